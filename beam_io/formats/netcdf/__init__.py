@@ -1,0 +1,1 @@
+"""netCDF files as xarray datasets, and datasets as blocks."""

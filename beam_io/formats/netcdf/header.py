@@ -1,0 +1,57 @@
+"""A netCDF file's structure, the same for the classic formats and netCDF4."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from beam_io.formats.sniffing import File
+from beam_io.planning.grid import Region, Shape
+from beam_io.planning.values import as_text
+
+
+class StoredArray(Protocol):
+    """Where a variable's numbers lie in its file. Small, and picklable."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def chunks(self) -> Shape | None: ...
+
+    def read_into(self, file: File, region: Region, out: np.ndarray) -> None: ...
+
+
+@dataclass(frozen=True)
+class RawVariable:
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    array: StoredArray
+    unsupported: str | None = None
+    """What it is, if Zarr and xarray cannot carry it."""
+    enum: dict[str, int] | None = None
+
+
+@dataclass
+class Group:
+    attrs: dict[str, Any]
+    variables: dict[str, RawVariable] = field(default_factory=dict)
+    dims: dict[str, str] = field(default_factory=dict)
+    """The full name of each dimension in use, which says what group defines it."""
+    unlimited: set[str] = field(default_factory=set)
+
+
+def attribute(name: str, value: Any) -> Any:
+    """An attribute as the netCDF library presents it: text as str, and one number as a scalar."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "OS" and all(isinstance(v, str | bytes) for v in value.flat):
+            texts = [attribute(name, text) for text in value.flat]
+            return texts[0] if len(texts) == 1 else texts
+        value = value.astype(value.dtype.newbyteorder("="))
+        return value.flat[0] if value.size == 1 else value
+    if isinstance(value, bytes) and name == "_FillValue":
+        return bytes(value)
+    return as_text(value).replace("\0", "") if isinstance(value, str | bytes) else value

@@ -1,0 +1,161 @@
+"""netCDF4's conventions for HDF5, read with h5py.
+
+The netCDF library cannot read a header by range and is not thread-safe, and h5netcdf takes ten
+times as long per file. The tests hold this reader equal to the netCDF library.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from beam_io.errors import UnreadableFile
+from beam_io.formats import hdf5
+from beam_io.formats.netcdf.header import Group, RawVariable, attribute
+from beam_io.formats.sniffing import File
+from beam_io.planning import grid
+from beam_io.planning.grid import Region, Shape
+from beam_io.planning.values import as_text, native
+
+_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "_NCProperties", "_nc3_strict"}
+_NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+
+
+@dataclass(frozen=True)
+class Hdf5Array:
+    shape: Shape
+    dtype: np.dtype
+    chunks: Shape | None
+    path: str
+
+    def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
+        dataset = file.hdf5[self.path]
+        written = grid.intersect(region, grid.whole(dataset.shape))
+        if written != region:
+            # Along an unlimited dimension, a variable may be shorter than the others.
+            out[...] = as_text(dataset.fillvalue or "") if self.dtype == object else dataset.fillvalue
+        hdf5.read_into(dataset, written, out[grid.slices(grid.relative(written, region))])
+
+
+@dataclass
+class _Found:
+    group: str
+    name: str
+    dataset: h5py.Dataset
+    shape: Shape
+    attrs: dict[str, Any]
+    is_scale: bool
+    linked: bool
+
+    @property
+    def path(self) -> str:
+        return f"{self.group}/{self.name}".lstrip("/")
+
+
+def read_header(file: File) -> dict[str, Group]:
+    groups: dict[str, Group] = {}
+    found = list(_walk(file.hdf5, "", groups, set()))
+    if groups[""].attrs.get("encoding-type") == "anndata":
+        raise UnreadableFile(f"{file.name} is an h5ad file.\nUse OpenH5AD, or beam-io h5ad.")
+    by_id = {item.attrs.get("_Netcdf4Dimid"): item.path for item in found if item.is_scale}
+    if len(by_id) != sum(item.is_scale for item in found):
+        by_id = {}
+    unlimited = {item.path for item in found if item.is_scale and item.dataset.maxshape[:1] == (None,)}
+    variables = [item for item in found if not _is_bare_dimension(item)]
+    phony: dict[tuple[str, int, int], str] = {}
+    dims = [_dimensions(item, by_id, phony) for item in variables]
+
+    lengths: dict[str, int] = {}
+    for item, own in zip(variables, dims, strict=True):
+        for dim, size in zip(own, item.shape, strict=True):
+            lengths[dim] = max(lengths.get(dim, 0), size)
+    for item, own in zip(variables, dims, strict=True):
+        group = groups[item.group]
+        names = tuple(_local_name(dim, group) for dim in own)
+        group.unlimited |= {name for name, dim in zip(names, own, strict=True) if dim in unlimited}
+        sizes = zip(own, item.shape, strict=True)
+        shape = tuple(lengths[dim] if dim in unlimited else size for dim, size in sizes)
+        group.variables[item.name.removeprefix("_nc4_non_coord_")] = _variable(item, names, shape)
+    return groups
+
+
+def _walk(node: h5py.Group, path: str, groups: dict[str, Group], seen: set[Any]) -> Iterator[_Found]:
+    seen.add(node.id)
+    groups[path] = Group(_attrs(node))
+    for name in node:
+        child = node.get(name)
+        if isinstance(child, h5py.Dataset) and child.shape is not None:
+            attrs = _attrs(child)
+            is_scale = attrs.get("CLASS") == "DIMENSION_SCALE" and bool(child.shape)
+            linked = child.id.fileno != node.id.fileno
+            yield _Found(path, name, child, child.shape, attrs, is_scale, linked)
+        elif isinstance(child, h5py.Group) and child.id not in seen:
+            yield from _walk(child, f"{path}/{name}".lstrip("/"), groups, seen)
+        elif child is None:
+            raise KeyError(f"the link {name!r} leads nowhere")
+
+
+def _attrs(node: h5py.HLObject) -> dict[str, Any]:
+    attrs, stored = {}, node.attrs
+    for name in stored:
+        if name not in _BOOKKEEPING:
+            value = stored[name]
+            if isinstance(value, h5py.Empty):
+                value = "" if value.dtype.kind in "OS" else np.empty(0, value.dtype)
+            attrs[as_text(name)] = attribute(name, value)
+    return attrs
+
+
+def _is_bare_dimension(item: _Found) -> bool:
+    return item.is_scale and str(item.attrs.get("NAME", "")).startswith(_NOT_A_VARIABLE)
+
+
+def _dimensions(
+    item: _Found, by_id: dict[Any, str], phony: dict[tuple[str, int, int], str]
+) -> list[str]:
+    """The full name of each of the variable's dimensions."""
+    if item.is_scale and len(item.shape) == 1:
+        return [item.path]
+    ids = np.ravel(item.attrs.get("_Netcdf4Coordinates", ())).tolist()
+    if len(ids) == len(item.shape) and all(i in by_id for i in ids):
+        return [by_id[i] for i in ids]
+    dims = []
+    for axis, size in enumerate(item.shape):
+        scales = [] if item.is_scale else item.dataset.dims[axis].values()
+        if scales:
+            dims.append(scales[-1].name.lstrip("/"))
+        else:
+            # Plain HDF5 has no dimensions. Like netCDF, make one up for each size.
+            name = f"{item.group}/phony_dim_{len(phony)}".lstrip("/")
+            dims.append(phony.setdefault((item.group, size, item.shape[:axis].count(size)), name))
+    return dims
+
+
+def _local_name(dim: str, group: Group) -> str:
+    """The dimension's name within the group, changed only if two would share it."""
+    bare = dim.rpartition("/")[2]
+    names = itertools.chain([bare], (f"{bare}_{n}" for n in itertools.count(2)))
+    return next(name for name in names if group.dims.setdefault(name, dim) == dim)
+
+
+def _variable(item: _Found, dims: tuple[str, ...], shape: Shape) -> RawVariable:
+    dataset, dtype = item.dataset, item.dataset.dtype
+    hidden = {"_Netcdf4Dimid", "_Netcdf4Coordinates", *(("CLASS", "NAME") if item.is_scale else ())}
+    attrs = {name: value for name, value in item.attrs.items() if name not in hidden}
+    properties = dataset.id.get_create_plist()
+    layout = properties.get_layout()
+    unsupported = None
+    if dtype.kind == "V":
+        unsupported = "a compound type" if dtype.names else "an opaque type"
+    elif dtype.kind == "O" and h5py.check_string_dtype(dtype) is None:
+        unsupported = "a variable-length or reference type"
+    elif item.linked or layout == h5py.h5d.VIRTUAL or properties.get_external_count():
+        unsupported = "its values in another file"
+    if dtype.kind == "O" and isinstance(attrs.get("_FillValue"), bytes):
+        attrs["_FillValue"] = as_text(attrs["_FillValue"])
+    chunks = properties.get_chunk() if layout == h5py.h5d.CHUNKED else None
+    array = Hdf5Array(shape, native(dtype), chunks, item.path)
+    return RawVariable(dims, attrs, array, unsupported, h5py.check_enum_dtype(dtype))

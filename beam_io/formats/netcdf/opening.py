@@ -1,0 +1,268 @@
+"""Opening a pinned source as an xarray dataset."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
+from xarray.core import indexing
+
+from beam_io.errors import BeamIOError, InvalidArgument, SchemaConflict, UnreadableFile
+from beam_io.formats import sniffing
+from beam_io.formats.memory import check_loadable
+from beam_io.formats.netcdf import classic, netcdf4
+from beam_io.formats.netcdf.engines import open_with_engine
+from beam_io.formats.netcdf.header import Group, RawVariable
+from beam_io.formats.netcdf.lazy import Reference, StagedArray
+from beam_io.formats.sniffing import File
+from beam_io.planning.netcdf.coding import PACKING, TIME, Coding
+from beam_io.storage.source import Source
+from beam_io.text import did_you_mean, listed, unknown_name
+
+ORIGIN = "beam_io_origin"
+"""The key in `Dataset.encoding` that names the source and its version."""
+UNMATCHED = "beam_io_unmatched"
+"""The key in `Dataset.encoding` for names in `drop_variables` that the file lacks."""
+
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "concat_characters",
+    "decode_coords",
+    "use_cftime",
+)
+_NETCDF_ENGINES = (None, "netcdf4", "h5netcdf", "scipy")
+_PRELOADED_ELEMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    load: bool = False
+    drop_variables: frozenset[str] = frozenset()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """For `xarray.open_dataset`."""
+
+    @classmethod
+    def of(cls, load: bool, drop: str | Iterable[str] | None, kwargs: Mapping[str, Any]) -> "OpenOptions":
+        kwargs = dict(kwargs)
+        names = [
+            name
+            for given in (drop, kwargs.pop("drop_variables", None))
+            for name in ([given] if isinstance(given, str) else given or ())
+        ]
+        known = (*_DECODERS, "decode_cf", "engine", "group", "chunks")
+        if kwargs.get("engine") in _NETCDF_ENGINES:
+            for name in kwargs.keys() - known:
+                raise InvalidArgument(
+                    f"open_kwargs has {name!r}, which does not apply to netCDF files here."
+                    f"{did_you_mean(name, known)} It takes: {', '.join(known)}."
+                )
+        return cls(load, frozenset(names), kwargs)
+
+
+def open_netcdf(source: Source, options: OpenOptions) -> xr.Dataset:
+    """A dataset that reads from `source` on demand, or with `options.load` has no tie to it."""
+    contents = None
+    if options.kwargs.get("engine") in _NETCDF_ENGINES:
+        contents, source = sniffing.peek(source, lambda file: _read(file, source, options))
+    if contents is None:
+        dataset = open_with_engine(source, {"engine": "cfgrib", **options.kwargs}, options.drop_variables)
+    else:
+        dataset = _assemble(source, contents, options)
+    dataset.encoding |= {"source": source.name, ORIGIN: astuple(source.origin)}
+    if options.load:
+        check_loadable(source.name, dataset.nbytes)
+        chunks, dataset = None, dataset.load()
+    else:
+        chunks = options.kwargs.get("chunks")
+    # A dataset pickles its close function, and with it whatever that function holds.
+    dataset.set_close(None)
+    return dataset if chunks is None else dataset.chunk(chunks)
+
+
+@dataclass(frozen=True)
+class _Contents:
+    groups: dict[str, Group]
+    preloaded: dict[tuple[str, str], np.ndarray]
+    """The variables that xarray reads while it opens a file."""
+    unmatched: frozenset[str]
+
+
+def _read(file: File, source: Source, options: OpenOptions) -> _Contents | None:
+    if file.kind == "grib":
+        return None
+    groups = (classic if file.kind == "classic" else netcdf4).read_header(file)
+    if (chosen := options.kwargs.get("group")) is not None:
+        if chosen.strip("/") not in groups:
+            valid = [group or "/" for group in groups]
+            raise SchemaConflict(f"{file.name}: {unknown_name(chosen, valid, 'group', 'open_kwargs')}")
+        groups = {"": groups[chosen.strip("/")]}
+        groups[""].dims = {dim: dim for dim in groups[""].dims}
+
+    matched, unsupported, preloaded = set(), {}, {}
+    for path, group in groups.items():
+        bounds = {v.attrs.get("bounds") for v in group.variables.values() if _is_time(v)}
+        for name, variable in list(group.variables.items()):
+            if dropped := options.drop_variables & {name, _qualified(path, name)}:
+                matched |= dropped
+                del group.variables[name]
+            elif variable.unsupported:
+                unsupported[_qualified(path, name)] = variable.unsupported
+            elif variable.dims == (name,) or (
+                (_is_time(variable) or name in bounds or variable.array.dtype.kind in "OS")
+                and math.prod(variable.array.shape) <= _PRELOADED_ELEMENTS
+            ):
+                preloaded[path, name] = Reference.of(source, variable.array).read(file)
+    if unsupported:
+        raise SchemaConflict(
+            f"In {file.name}, {listed((f'{n!r} has {what}' for n, what in unsupported.items()), 20)}, "
+            "which Zarr and xarray cannot carry.\nLeave it out with drop_variables "
+            f"(--drop-variables {','.join(unsupported)})."
+        )
+    return _Contents(groups, preloaded, options.drop_variables - matched)
+
+
+def _is_time(variable: RawVariable) -> bool:
+    return "since" in str(variable.attrs.get("units", ""))
+
+
+def _qualified(group: str, name: Any) -> str:
+    return f"{group}/{name}" if group else name
+
+
+def _assemble(source: Source, contents: _Contents, options: OpenOptions) -> xr.Dataset:
+    """One dataset for the whole file. Members of groups are named "group/name"."""
+    try:
+        decoded = {path: _decode(source, path, contents, options) for path in contents.groups}
+        dataset = decoded[""] if len(decoded) == 1 else _flatten(decoded, contents.groups)
+        dataset = xr.open_dataset(_Decoded(dataset), engine=_Backend, cache=False)
+    except BeamIOError:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
+        detail = " ".join([str(error), *getattr(error, "__notes__", ())]).partition(" with value ")[0]
+        raise UnreadableFile(
+            f"xarray cannot decode {source.name}: {detail}\n"
+            "Leave the variable out with drop_variables (--drop-variables), or set open_kwargs."
+        ) from None
+    unlimited = {group.dims[dim] for group in contents.groups.values() for dim in group.unlimited}
+    dataset.encoding = {"unlimited_dims": unlimited & set(dataset.dims)}
+    if contents.unmatched:
+        dataset.encoding[UNMATCHED] = tuple(sorted(contents.unmatched))
+    return dataset
+
+
+def _flatten(decoded: dict[str, xr.Dataset], groups: dict[str, Group]) -> xr.Dataset:
+    variables, coordinates, attrs = {}, [], dict(decoded[""].attrs)
+    for path, dataset in decoded.items():
+        attrs |= {f"{path}/": dict(dataset.attrs)} if path else {}
+        coordinates += [_qualified(path, name) for name in dataset.coords]
+        for name, variable in dataset.variables.items():
+            renamed = variable.to_base_variable()
+            renamed.dims = tuple(groups[path].dims[str(dim)] for dim in variable.dims)
+            variables[_qualified(path, name)] = renamed
+    return xr.Dataset(variables, attrs=attrs).set_coords(coordinates)
+
+
+def _decode(source: Source, path: str, contents: _Contents, options: OpenOptions) -> xr.Dataset:
+    """xarray decodes the group. Then each lazy variable gets an array that can be traced."""
+    group = contents.groups[path]
+    decoders = {name: value for name, value in options.kwargs.items() if name in _DECODERS}
+    if options.kwargs.get("decode_cf") is False:
+        decoders = dict.fromkeys(_DECODERS[:-1], False)
+
+    def raw(name: str) -> xr.Variable:
+        variable = group.variables[name]
+        data: Any = contents.preloaded.get((path, name))
+        if data is None:
+            plain = Coding.of(variable.array.dtype, {})
+            data = indexing.LazilyIndexedArray(StagedArray(source, variable.array, plain))
+        return xr.Variable(variable.dims, data, dict(variable.attrs), _encoding(variable))
+
+    def attempt(names: Iterable[str], **changes: Any) -> xr.Dataset:
+        store = _Store({name: raw(name) for name in names}, group.attrs)
+        with warnings.catch_warnings(action="ignore"):
+            dataset = StoreBackendEntrypoint().open_dataset(store, **decoders | changes)
+            for name, variable in dataset.variables.items():
+                if (values := contents.preloaded.get((path, name))) is not None:
+                    _load_and_check(variable, values)
+        return dataset
+
+    try:
+        dataset = attempt(group.variables)
+    except (ValueError, OverflowError):
+        failing = _undecodable(group, attempt)
+        wanted = decoders.get("decode_times", True)
+        dataset = attempt(group.variables, decode_times={n: n not in failing and wanted for n in group.variables})
+        for name in failing:
+            for key in set(TIME) - group.variables[name].attrs.keys():
+                dataset.variables[name].attrs.pop(key, None)
+
+    for name, variable in dataset.variables.items():
+        stored = group.variables[name]
+        if variable.dims != (name,) and stored.array.dtype.kind not in "OS":
+            attrs = {key: variable.encoding.get(key) for key in (*PACKING, *TIME)}
+            attrs["dtype"] = None if "dtype" in variable.attrs else stored.attrs.get("dtype")
+            coding = Coding.of(stored.array.dtype, attrs, variable.dtype)
+            variable.data = indexing.LazilyIndexedArray(StagedArray(source, stored.array, coding))
+    return dataset
+
+
+def _load_and_check(variable: xr.Variable, raw: np.ndarray) -> None:
+    """xarray tries only the first and last time, and cftime turns a missing one into the epoch."""
+    variable.load()
+    if variable.dtype == object and "units" in variable.encoding:
+        fills = [variable.encoding[key] for key in PACKING[:2] if key in variable.encoding]
+        if np.isnan(raw).any() or any(np.isin(raw, fill).any() for fill in fills):
+            raise ValueError("cftime cannot represent missing times")
+
+
+def _undecodable(group: Group, attempt: Any) -> set[str]:
+    """The time variables that fail to decode, each together with its bounds."""
+    failing: set[str] = set()
+    for name, variable in group.variables.items():
+        if _is_time(variable):
+            pair = {name, str(variable.attrs.get("bounds"))} & group.variables.keys()
+            try:
+                attempt(pair)
+            except (ValueError, OverflowError):
+                failing |= pair
+    return failing
+
+
+def _encoding(variable: RawVariable) -> dict[str, Any]:
+    array = variable.array
+    encoding: dict[str, Any] = {"dtype": str if array.dtype == object else array.dtype}
+    if variable.enum:
+        encoding["dtype"] = np.dtype(array.dtype, metadata={"enum": variable.enum})
+    if array.chunks:
+        encoding["chunksizes"] = array.chunks
+        encoding["preferred_chunks"] = dict(zip(variable.dims, array.chunks, strict=True))
+    return encoding
+
+
+class _Store(AbstractDataStore):
+    def __init__(self, variables: dict[str, xr.Variable], attrs: dict[str, Any]) -> None:
+        self._variables, self._attrs = variables, attrs
+
+    def get_variables(self) -> dict[str, xr.Variable]:
+        return self._variables
+
+    def get_attrs(self) -> dict[str, Any]:
+        return self._attrs
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    dataset: xr.Dataset
+
+
+class _Backend(BackendEntrypoint):
+    """Passing through `xarray.open_dataset` gives a dataset its indexes and copy-on-write."""
+
+    def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xr.Dataset:
+        return filename_or_obj.dataset

@@ -1,0 +1,88 @@
+"""Small arrays as hashable values, and casts that never change a value."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+TEXT_ITEM_BYTES = 128
+"""What one Python string is assumed to take in memory."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """An array that can be compared, hashed and shared. Object arrays hold text."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+    compressed: bool = False
+
+    @classmethod
+    def of(cls, array: Any, compress: bool = False) -> "Values":
+        array = np.asarray(array)
+        data = _as_bytes(array)
+        return cls(
+            array.dtype.str, array.shape, zlib.compress(data, 1) if compress else data, compress
+        )
+
+    def array(self) -> np.ndarray:
+        data = zlib.decompress(self.data) if self.compressed else self.data
+        if self.dtype == "|O":
+            return np.array(json.loads(data), dtype=object).reshape(self.shape)
+        return np.frombuffer(data, self.dtype).reshape(self.shape)
+
+
+def _as_bytes(array: np.ndarray) -> bytes:
+    return json.dumps(array.ravel().tolist()).encode() if array.dtype == object else array.tobytes()
+
+
+def digest(*parts: Any) -> str:
+    """A stable digest of arrays, bytes, and anything whose repr is its value."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(f"{part.dtype.descr}{part.shape}".encode())
+            part = _as_bytes(part)
+        state.update(part if isinstance(part, bytes) else repr(part).encode())
+    return state.hexdigest()
+
+
+def item_bytes(dtype: Any) -> int:
+    dtype = np.dtype(dtype)
+    return TEXT_ITEM_BYTES if dtype.kind in "OT" else max(dtype.itemsize, 1)
+
+
+def native(dtype: Any) -> np.dtype:
+    """The type in this machine's byte order, without h5py's metadata."""
+    dtype = np.dtype(dtype)
+    return np.dtype(dtype.str).newbyteorder("=") if dtype.kind in "biufcSUO" else dtype
+
+
+def exact_cast(values: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The values as `dtype`, and those among them that the cast changed."""
+    dtype = np.dtype(dtype)
+    # NumPy calls int64 to float64 safe, though it rounds above 2**53.
+    rounds = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
+    if np.can_cast(values.dtype, dtype) and not rounds:
+        return values.astype(dtype, copy=False), np.empty(0, values.dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+        back = (cast.real if values.dtype.kind != "c" else cast).astype(values.dtype)
+    changed = (cast != values) | (back != values)
+    if values.dtype.kind in "fc" and dtype.kind in "fc":
+        changed &= ~np.isnan(values)
+    return cast, values[changed]
+
+
+def as_text(value: str | bytes) -> str:
+    """Bytes that are not UTF-8 are read as Latin-1, which loses none of them."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")

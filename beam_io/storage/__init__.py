@@ -1,0 +1,1 @@
+"""Pinned sources, staged copies, targets, and the checks on all three."""

@@ -1,0 +1,80 @@
+"""An opener's options for reaching its sources, and what it does with each before opening it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from beam_io.errors import InvalidArgument
+from beam_io.storage import cache, checks, copies, peeking, prefetch, staging
+from beam_io.storage.faults import Fault
+from beam_io.storage.location import Location
+from beam_io.storage.source import Source, Staging
+from beam_io.text import check_positive, parse_size
+
+
+@dataclass(frozen=True)
+class Access:
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    staging: Staging = field(default_factory=Staging)
+    cache: Location | None = None
+    max_concurrency: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        staging_dir: Any = None,
+        staging_limit: int | str | None = None,
+        cache: Any = None,
+        max_concurrency: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Access":
+        """Checks the options as users give them, and touches no storage."""
+        check_positive(max_concurrency, "max_concurrency")
+        folder = None if staging_dir is None else Location.of(staging_dir)
+        if folder is not None and folder.kind != "local":
+            raise InvalidArgument(
+                f"staging_dir must be a folder on each worker, not {folder.name}. "
+                "For a place that workers share, use cache."
+            )
+        limit = None if staging_limit is None else parse_size(staging_limit, "staging_limit")
+        return cls(
+            dict(storage_options or {}),
+            Staging(folder and folder.url, limit),
+            None if cache is None else Location.of(cache),
+            max_concurrency,
+        )
+
+    def pin(self, wheres: Sequence[Any], stages: bool) -> list[Source | Fault]:
+        """Check the sources, and if it `stages`, that this worker could hold the largest."""
+        locations = [Location.of(where, self.storage_options) for where in wheres]
+        found = checks.pin_sources(locations, self.staging, self.max_concurrency)
+        remote = [source for source in found if isinstance(source, Source) and source.remote]
+        if remote and stages:
+            largest = max(remote, key=lambda source: source.pin.size or 0)
+            staging.area(self.staging).check_room(largest.name, largest.pin.size or 0)
+            if self.cache is not None:
+                checks.check_writable(self._cache_for(largest), "cache")
+        return found
+
+    def _cache_for(self, source: Source) -> Location:
+        """storage_options are the sources'. They suit a cache only in the same kind of store."""
+        assert self.cache is not None
+        alike = self.cache.kind == source.location.kind and not self.cache.options
+        return Location.of(self.cache.url, self.storage_options) if alike and self.cache.filesystem is None else self.cache
+
+    def ready(self, sources: Sequence[Source], whole: bool) -> Iterator[Source]:
+        """Each source in turn, cached if asked, with the next ones on their way meanwhile.
+
+        Unless `whole`, large files are not staged, since only their headers will be read.
+        """
+
+        def fetch(source: Source) -> Source:
+            if self.cache is not None:
+                source = cache.cached(source, self._cache_for(source))
+            if source.remote and (whole or not peeking.by_range(source)):
+                return copies.witnessed(source)
+            return source
+
+        if not all(map(prefetch.may_run_ahead, sources)):
+            return map(fetch, sources)
+        return prefetch.ahead(fetch, sources, lambda source: source.pin.size or 0)

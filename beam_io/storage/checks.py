@@ -1,0 +1,176 @@
+"""Checks that find a bad source or target before any bulk work."""
+
+import collections
+import os
+import tempfile
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
+
+from beam_io.errors import StorageCheckFailed
+from beam_io.planning.inputs import Origin
+from beam_io.storage import faults, machine, origins
+from beam_io.storage.faults import Fault
+from beam_io.storage.folder import open_folder
+from beam_io.storage.location import Location
+from beam_io.storage.source import Source, Staging
+from beam_io.text import bulleted, count, format_size, natural
+
+PROBE_PREFIX = ".beam_io-probe-"
+_THREADS = 64
+_PATIENCE = 32
+"""After this many of a host's files are unavailable and none is found, the rest are not tried."""
+_ONE_MACHINE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs", "apfs", "hfs"}
+
+
+def pin_sources(
+    locations: Sequence[Location], staging: Staging, max_concurrency: int | None = None
+) -> list[Source | Fault]:
+    """Each location's current version, or why it has none. No file body is read."""
+    unavailable: collections.Counter[str] = collections.Counter()
+    answered: set[str] = set()
+
+    def pin(location: Location) -> Source | Fault:
+        host = urlsplit(location.name).netloc if location.kind != "local" else ""
+        if unavailable[host] >= _PATIENCE and host not in answered:
+            return Fault(faults.UNAVAILABLE, location.name, "not tried, as its host is down")
+        try:
+            found = faults.retrying(lambda: origins.stat(location))
+        except Fault as fault:
+            unavailable[host] += fault.kind == faults.UNAVAILABLE
+            return fault
+        answered.add(host)
+        if not found.version:
+            found = replace(found, nonce=uuid.uuid4().hex)
+        remote = location.kind != "local"
+        verified_by = found.checksum[0] if found.checksum else "size" if found.size else "nothing"
+        origin = Origin(
+            location.name, found.version, found.size, verified_by, remote, max_concurrency
+        )
+        return Source(location, found, origin, staging)
+
+    # Under a cap, the caller runs as many of these calls as it allows requests.
+    if max_concurrency or all(location.kind == "local" for location in locations):
+        return list(map(pin, locations))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(pin, locations))
+
+
+def raise_for(found: Sequence[Fault]) -> None:
+    """One error that names every bad source."""
+    if not found:
+        return
+    kinds = collections.Counter(sorted(fault.kind for fault in found))
+    # Rare kinds come first, so that shortening the list never hides one.
+    ordered = sorted(found, key=lambda fault: (kinds[fault.kind], fault.kind, natural(fault.name)))
+    tally = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
+    raise StorageCheckFailed(
+        f"{count(len(found), 'source')} cannot be read ({tally}):\n"
+        f"{bulleted([fault.line for fault in ordered], 100)}\n"
+        + "\n".join(faults.REMEDIES[kind] for kind in kinds)
+    )
+
+
+def check_writable(location: Location, role: str) -> None:
+    """Write an object, read it back and delete it. Nothing is left behind."""
+    if location.kind == "http":
+        raise StorageCheckFailed(
+            f"The {role} {location.name} cannot be written over HTTP.\nUse a path, gs:// or s3://."
+        )
+    try:
+        if location.kind == "local":
+            _probe_disk(_nearest_existing(location.url))
+        else:
+            _probe_remote(location)
+    except OSError as error:
+        detail = f"{error.filename or location.name}: {error.strerror}"
+    except Fault as fault:
+        detail = f"{fault.kind}: {fault.detail}"
+    else:
+        return
+    raise StorageCheckFailed(
+        f"The {role} {location.name} cannot be written, read back and deleted from on "
+        f"{machine.host()} ({detail}).\n"
+        "Check that its bucket or disk exists, and that this account may do all three."
+    )
+
+
+def check_scratch_room(location: Location, needed: int) -> None:
+    if location.kind == "local":
+        folder = _nearest_existing(location.url)
+        if needed > (free := machine.free_space(folder, machine.is_in_memory(folder))):
+            raise StorageCheckFailed(
+                f"{location.name} has {format_size(free)} free, and this rechunk needs "
+                f"{format_size(needed)} of scratch.\nSet scratch (--scratch) to a larger place."
+            )
+
+
+def _probe_disk(folder: str) -> None:
+    # A folder that can be written can be given subfolders, so the missing ones can wait.
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=PROBE_PREFIX, buffering=0) as file:
+            file.write(b"probe")
+            with open(file.name, "rb") as again:
+                if again.read() != b"probe":
+                    raise Fault(faults.UNUSABLE, folder, "a file read back differently")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, folder) from None
+
+
+def _probe_remote(location: Location) -> None:
+    folder, token = open_folder(location), uuid.uuid4().hex
+    key = PROBE_PREFIX + token
+    folder.put(key, token.encode())
+    returned = folder.get(key)
+    folder.delete(key)
+    if returned != token.encode():
+        raise Fault(faults.UNUSABLE, location.name, "an object read back differently")
+    if folder.get(key) is not None:
+        raise Fault(faults.UNUSABLE, location.name, "a deleted object is still there")
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """The folder that the launcher found at or above a local target, for workers to recognise.
+
+    A worker with a disk of its own at that path could otherwise run a small job all alone, and
+    report a store that nobody else can see.
+    """
+
+    path: str
+    boot_id: str
+    identity: tuple[int, int]
+    filesystem: str
+
+    @classmethod
+    def at(cls, location: Location) -> "Landmark | None":
+        return cls._of(_nearest_existing(location.url)) if location.kind == "local" else None
+
+    @classmethod
+    def _of(cls, path: str) -> "Landmark":
+        info = os.stat(path)
+        return cls(path, machine.boot_id(), (info.st_dev, info.st_ino), machine.filesystem_type(path))
+
+    def check(self, location: Location) -> None:
+        here = self._of(self.path) if os.path.exists(self.path) else None
+        if here is not None and here.boot_id == self.boot_id:
+            shared = here.identity == self.identity
+        else:
+            shared = here is not None and not {here.filesystem, self.filesystem} <= _ONE_MACHINE
+        if not shared:
+            raise not_shared(location, f"its {self.path} is not the launcher's")
+
+
+def not_shared(location: Location, evidence: str) -> StorageCheckFailed:
+    return StorageCheckFailed(
+        f"Worker {machine.host()} cannot see {location.name}: {evidence}.\n"
+        "Use a bucket, or a path that is shared and mounted on every worker."
+    )

@@ -1,0 +1,163 @@
+"""From a pinned source to a verified file on this machine."""
+
+import contextlib
+import gzip
+import hashlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import google_crc32c
+import xxhash
+
+from beam_io.errors import UnreadableFile
+from beam_io.planning.values import digest
+from beam_io.storage import faults, origins, staging
+from beam_io.storage.faults import Fault
+from beam_io.storage.source import NoRanges, Source, changed
+from beam_io.storage.staging import Copy, NewCopy
+from beam_io.text import MiB
+
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+@contextlib.contextmanager
+def local_path(source: Source) -> Iterator[str]:
+    """A path that holds the pinned version, inflated if gzipped, while the context is open."""
+    if source.gzipped:
+        with derived(source, "inflated", lambda copy: _inflate(source, copy)) as path:
+            yield path
+    elif source.remote:
+        with staged(source) as copy:
+            yield copy.path
+    else:
+        origins.check_unchanged(source.location, source.pin)
+        try:
+            yield source.location.url
+        except Exception:
+            # A file that is overwritten mid-read can look damaged in any way.
+            origins.check_unchanged(source.location, source.pin)
+            raise
+        origins.check_unchanged(source.location, source.pin)
+
+
+@contextlib.contextmanager
+def derived(source: Source, purpose: str, produce: Callable[[NewCopy], None]) -> Iterator[str]:
+    """A file made from the source once per machine, and kept like a staged copy."""
+    key = digest(_key(source), purpose, source.seen)
+    with staging.area(source.staging).hold(key, source.name, produce) as copy:
+        yield copy.path
+
+
+@contextlib.contextmanager
+def staged(source: Source) -> Iterator[Copy]:
+    """The source's bytes in the staging folder."""
+    area = staging.area(source.staging)
+    for last_try in (False, True):
+        with area.hold(_key(source), source.name, lambda new: _download(source, new)) as copy:
+            if _agrees(source, copy):
+                yield copy
+                return
+        discard(source)
+        if last_try:
+            raise changed(source.location, "two reads of the same bytes differ")
+
+
+def is_sound(source: Source) -> bool:
+    """Whether the file holds the bytes that the source has seen."""
+    if source.remote:
+        with staged(source):
+            return True
+    with local_path(source) as path, open(path, "rb") as file:
+        return _agrees(source, Copy(path, os.path.getsize(path), staging.file_digest(file)))
+
+
+def is_staged(source: Source) -> bool:
+    return staging.area(source.staging).has(_key(source))
+
+
+def discard(source: Source) -> None:
+    """Forget the staged copy, so that the next reader fetches the file afresh."""
+    if source.remote:
+        staging.area(source.staging).discard(_key(source))
+
+
+def witnessed(source: Source) -> Source:
+    """Stage the source, and return one that accepts no other bytes on any machine."""
+    with staged(source) as copy:
+        return replace(source, seen=((0, copy.size, copy.digest),))
+
+
+def _key(source: Source) -> str:
+    pin = source.pin
+    return digest(source.location.url, source.location.name, pin.version, pin.size, pin.nonce)
+
+
+def _agrees(source: Source, copy: Copy) -> bool:
+    for start, stop, expected in source.seen:
+        found = copy.digest
+        if (start, stop) != (0, copy.size):
+            with open(copy.path, "rb") as file:
+                found = xxhash.xxh3_64_hexdigest(os.pread(file.fileno(), stop - start, start))
+        if found != expected:
+            return False
+    return True
+
+
+def _download(source: Source, copy: NewCopy) -> None:
+    location, pin = source.location, source.pin
+    copy.expect(pin.size or 0)
+
+    def fetch(blocks: Iterator[bytes]) -> None:
+        copy.restart()
+        checksum = _hasher(pin.checksum[0]) if pin.checksum else None
+        for block in blocks:
+            copy.write(block)
+            if checksum:
+                checksum.update(block)
+        if pin.size is not None and copy.size != pin.size:
+            detail = f"sent {copy.size:,} of {pin.size:,} bytes"
+            raise Fault(faults.UNAVAILABLE, location.name, detail)
+        if checksum and pin.checksum and checksum.digest().hex() != pin.checksum[1]:
+            detail = f"the bytes it sends do not match its {pin.checksum[0]} checksum"
+            raise Fault(faults.UNAVAILABLE, location.name, detail)
+
+    def windows(size: int) -> Iterator[bytes]:
+        for start in range(0, size, origins.WINDOW):
+            try:
+                yield origins.read_range(location, pin, start, min(start + origins.WINDOW, size))
+            except Fault as fault:
+                raise _Exhausted(fault) from None
+
+    if pin.ranges and (size := pin.size or 0) > origins.WINDOW:
+        try:
+            return faults.retrying(lambda: fetch(windows(size)))
+        except _Exhausted as error:
+            raise error.args[0] from None
+        except NoRanges:
+            pass
+    return faults.retrying(lambda: fetch(origins.read(location, pin, None)))
+
+
+class _Exhausted(Exception):
+    """Carries a fault that has had its retries past the retries of the whole download."""
+
+
+def _hasher(algorithm: str) -> Any:
+    if algorithm == "crc32c":
+        return google_crc32c.Checksum()
+    return hashlib.new(algorithm, usedforsecurity=False)
+
+
+def _inflate(source: Source, copy: NewCopy) -> None:
+    try:
+        with local_path(replace(source, gzipped=False)) as path, gzip.open(path) as file:
+            while block := file.read(4 * MiB):
+                copy.write(block)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        discard(source)
+        raise UnreadableFile(
+            f"{source.name} is a truncated or damaged gzip file ({error}).\nFetch it again."
+        ) from None

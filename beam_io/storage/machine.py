@@ -1,0 +1,88 @@
+"""The limits of the machine that this process runs on, containers included."""
+
+import contextlib
+import math
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from beam_io.text import GiB
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def host() -> str:
+    return socket.gethostname()
+
+
+def boot_id() -> str:
+    """The same for all processes and containers under one kernel."""
+    return _read(Path("/proc/sys/kernel/random/boot_id")) or host()
+
+
+def cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [usable or 1]
+    for folder in _cgroups("cpu"):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def memory_limit() -> int:
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroups("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def memory_share(processes: int | None = None) -> int:
+    """What one worker process may use. Runners start one per core, and keep about 1 GiB."""
+    limit = memory_limit()
+    return max((limit - GiB) // (processes or cores()), min(limit, GiB))
+
+
+def filesystem_type(path: str) -> str:
+    real = Path(os.path.realpath(path))
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    # Of several mounts at one place, the last hides the others.
+    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
+
+
+def is_in_memory(path: str) -> bool:
+    return filesystem_type(path) in ("tmpfs", "ramfs")
+
+
+def free_space(path: str, in_memory: bool) -> int:
+    """Bytes that can still be written. Files on a tmpfs may take half the memory limit."""
+    usage = shutil.disk_usage(path)
+    if not in_memory:
+        return usage.free
+    spare = min(psutil.virtual_memory().available, memory_limit() // 2 - usage.used)
+    return max(min(usage.free, spare), 0)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, in version 1 or 2."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, own = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUP_ROOT / (controller if controllers else "")
+            path = Path(own.lstrip("/"))
+            yield from (root / ancestor for ancestor in (path, *path.parents))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,340 @@
+"""A folder of copies that all processes on a machine share.
+
+A copy is written as `KEY.part` under an exclusive lock, and renamed to `KEY` once whole. Readers
+hold a shared lock on it, which keeps eviction away. The kernel drops a dead process's locks, so
+nothing needs cleaning up for the next process to carry on. `KEY.sum` holds the copy's digest.
+"""
+
+import atexit
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import shutil
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from beam_io.errors import StorageCheckFailed
+from beam_io.storage import machine
+from beam_io.storage.source import Staging
+from beam_io.text import MiB, format_size
+
+FORMAT = "v1"
+_GROWTH = 16 * MiB
+_WAIT_SECONDS = 900
+_MORE_DISK = "Give workers more disk (Dataflow: --disk_size_gb) or set staging_dir."
+_held = threading.local()
+
+
+@dataclass(frozen=True)
+class Copy:
+    path: str
+    size: int
+    digest: str
+
+
+class NewCopy:
+    """A copy being written. It claims its room in the folder as it grows."""
+
+    def __init__(self, file: BinaryIO, reserve: Callable[[int, int], None]) -> None:
+        self._file, self._reserve = file, reserve
+        self._room = self.size = 0
+
+    def expect(self, size: int) -> None:
+        if size > self._room:
+            self._reserve(self._room, size)
+            self._room = size
+
+    def write(self, data: bytes, offset: int | None = None) -> None:
+        offset = self.size if offset is None else offset
+        end = offset + len(data)
+        if end > self._room:
+            self.expect(end + min(end // 8, _GROWTH))
+        self._file.seek(offset)
+        self._file.write(data)
+        self.size = max(self.size, end)
+
+    def restart(self) -> None:
+        self.size = 0
+
+
+class StagingArea:
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        self.folder, self._limit = folder, limit
+        self._in_memory = machine.is_in_memory(str(folder))
+        self._sound: dict[str, tuple[tuple[int, ...], str]] = {}
+
+    def has(self, key: str) -> bool:
+        return (self.folder / key).exists()
+
+    def capacity(self) -> int:
+        """Bytes that may be staged. Without a limit, copies are evicted beyond half the room."""
+        return self._limit or (self._free() + self._usage()) // 2
+
+    def check_room(self, name: str, size: int) -> None:
+        """Refuse a file that would not fit even if every other copy were evicted."""
+        self._check_limit(name, size)
+        if size > (room := self._free() + self._usage()):
+            raise self._no_room(name, size, room)
+
+    @contextlib.contextmanager
+    def hold(self, key: str, name: str, produce: Callable[[NewCopy], None]) -> Iterator[Copy]:
+        """A sound copy, which stays while the context is open. `produce` makes it if needed."""
+        path = self.folder / key
+        while True:
+            with _locked(path, fcntl.LOCK_SH) as file:
+                if file is not None and (copy := self._verified(path, file)):
+                    _held.count = getattr(_held, "count", 0) + 1
+                    try:
+                        yield copy
+                    finally:
+                        _held.count -= 1
+                    return
+                damaged = os.fstat(file.fileno()).st_ino if file else None
+            try:
+                self._create(path, name, produce, damaged)
+            except OSError as error:
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                problem = "is full" if full else f"cannot be written ({error.strerror})"
+                raise self._failure(f"{problem}, so {name} was not staged") from None
+
+    def discard(self, key: str) -> None:
+        (self.folder / key).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """Remove every copy that is not in use."""
+        with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as ledger:
+            assert ledger is not None
+            _record(ledger, self._evict(down_to=0))
+
+    def _verified(self, path: Path, file: BinaryIO) -> Copy | None:
+        """Each process hashes a copy once, and again if it is touched."""
+        info = os.fstat(file.fileno())
+        identity, digest = self._sound.get(path.name, ((), ""))
+        if identity != _identity(info):
+            digest = file_digest(file)
+            try:
+                if path.with_suffix(".sum").read_bytes() != digest.encode():
+                    return None
+            except FileNotFoundError:
+                return None
+            self._sound[path.name] = _identity(info), digest
+        return Copy(str(path), info.st_size, digest)
+
+    def _create(
+        self, path: Path, name: str, produce: Callable[[NewCopy], None], damaged: int | None
+    ) -> None:
+        part = path.with_suffix(".part")
+        with _locked(part, fcntl.LOCK_EX, create=True) as file:
+            assert file is not None
+            try:
+                with contextlib.suppress(FileNotFoundError):
+                    if path.stat().st_ino != damaged or self._is_sound(path):
+                        part.unlink()  # Another process made it while this one waited.
+                        return
+                    path.unlink()
+                file.truncate(0)
+                copy = NewCopy(file, functools.partial(self._reserve, file, name))
+                produce(copy)
+                file.truncate(copy.size)
+                file.flush()
+                digest = file_digest(file)
+                path.with_suffix(".sum").write_text(digest)
+            except BaseException:
+                part.unlink(missing_ok=True)
+                raise
+            part.rename(path)
+            self._sound[path.name] = _identity(os.fstat(file.fileno())), digest
+
+    def _is_sound(self, path: Path) -> bool:
+        """A fresh copy may reuse the inode of the damaged one that it replaced."""
+        with path.open("rb") as file:
+            return self._verified(path, file) is not None
+
+    def _reserve(self, file: BinaryIO, name: str, have: int, size: int) -> None:
+        """Grow the file to `size`, evicting idle copies or waiting for busy ones as needed."""
+        self._check_limit(name, size)
+        more = size - have
+        # A thread that holds a copy may be what another waits for, so it gives up sooner.
+        deadline = time.monotonic() + (10 if getattr(_held, "count", 0) else _WAIT_SECONDS)
+        while True:
+            with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as ledger:
+                assert ledger is not None
+                # The ledger only overestimates. Eviction counts the files and corrects it.
+                used, capacity = self._usage(), self.capacity()
+                if used + more > capacity or more > self._free():
+                    used = self._evict(down_to=min(capacity, self._free() + used) * 4 // 5 - more)
+                free = self._free()
+                fits = more <= free and used + more <= (self._limit or used + more)
+                _record(ledger, used + more * fits)
+                if fits:
+                    _allocate(file, size)
+                    return
+            if size > free + used or used <= have or time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        if more <= free:
+            problem = f"has {format_size(used)} in use, and {name} needs {format_size(size)}"
+            raise self._failure(problem, "Raise staging_limit, or run fewer workers per machine.")
+        raise self._no_room(name, size, free + have)
+
+    def _check_limit(self, name: str, size: int) -> None:
+        if self._limit and size > self._limit:
+            raise StorageCheckFailed(
+                f"{name} needs {format_size(size)} of staging space, and staging_limit is "
+                f"{format_size(self._limit)}.\nRaise staging_limit."
+            )
+
+    def _no_room(self, name: str, size: int, free: int) -> StorageCheckFailed:
+        where = " (it is a tmpfs, so its files count as memory)" if self._in_memory else ""
+        return self._failure(f"has {format_size(free)} free{where}, and {name} needs {format_size(size)}")
+
+    def _evict(self, down_to: int) -> int:
+        """Remove idle copies, oldest first. Returns the bytes that remain."""
+        entries = []
+        for path in self.folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if path.suffix != ".sum" and path.name != "usage":
+                    info = path.stat()
+                    entries.append((path.suffix != ".part", info.st_mtime_ns, info.st_size, path))
+        used = sum(size for _, _, size, _ in entries)
+        for whole, _, size, path in sorted(entries):
+            if whole and used <= down_to:
+                break
+            with _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as idle:
+                if idle is not None:
+                    if whole:
+                        path.with_suffix(".sum").unlink(missing_ok=True)
+                    path.unlink(missing_ok=True)
+                    used -= size
+        return used
+
+    def _usage(self) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            return int((self.folder / "usage").read_bytes())
+        return 0
+
+    def _free(self) -> int:
+        return machine.free_space(str(self.folder), self._in_memory)
+
+    def _failure(self, problem: str, remedy: str = _MORE_DISK) -> StorageCheckFailed:
+        return StorageCheckFailed(f"{self.folder} on worker {machine.host()} {problem}.\n{remedy}")
+
+
+@contextlib.contextmanager
+def _locked(path: Path, mode: int, create: bool = False) -> Iterator[BinaryIO | None]:
+    """The locked file now at `path`; None if there is none, or it is busy under LOCK_NB."""
+    while True:
+        try:
+            descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
+        except FileNotFoundError:
+            if create:
+                raise
+            break
+        with open(descriptor, "r+b") as file:
+            try:
+                fcntl.flock(file, mode)
+                current = path.stat().st_ino == os.fstat(descriptor).st_ino
+            except BlockingIOError:
+                break
+            except FileNotFoundError:
+                current = False
+            if current:
+                yield file
+                return
+    yield None
+
+
+def _identity(info: os.stat_result) -> tuple[int, ...]:
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def file_digest(file: BinaryIO) -> str:
+    file.seek(0)
+    state = xxhash.xxh3_64()
+    while block := file.read(MiB):
+        state.update(block)
+    return state.hexdigest()
+
+
+def _record(ledger: BinaryIO, used: int) -> None:
+    ledger.seek(0)
+    ledger.write(b"%20d" % used)
+    ledger.flush()
+
+
+def _allocate(file: BinaryIO, size: int) -> None:
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.truncate(size)
+
+
+_areas: dict[tuple[Path, int | None], StagingArea] = {}
+_temporary: set[Path] = set()
+_opening = threading.Lock()
+
+
+def area(staging: Staging) -> StagingArea:
+    """This machine's staging area for these settings, made and checked on first use."""
+    root = Path(staging.folder or tempfile.gettempdir(), f"beam-io-{os.getuid()}")
+    with _opening:
+        known = _areas.get((root, staging.limit))
+        if known is None or not known.folder.is_dir():
+            try:
+                _make_private(root)
+                if staging.folder is None and root not in _temporary:
+                    _remove_at_exit(root)
+                (root / FORMAT).mkdir(exist_ok=True)
+                tempfile.TemporaryFile(dir=root / FORMAT).close()
+            except OSError as error:
+                raise StorageCheckFailed(
+                    f"{root} on worker {machine.host()} cannot be written ({error.strerror}).\n"
+                    "Set staging_dir to a folder that the workers can write."
+                ) from None
+            known = _areas[root, staging.limit] = StagingArea(root / FORMAT, staging.limit)
+        return known
+
+
+def clear_temporary() -> None:
+    """Drop idle copies from the default folder, for processes that outlive their job."""
+    for (root, _), known in list(_areas.items()):
+        if root in _temporary and known.folder.is_dir():
+            known.clear()
+
+
+def _make_private(root: Path) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    info = root.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid():
+        raise PermissionError(errno.EPERM, "it is a link, or belongs to another user")
+    if info.st_mode & 0o077:
+        root.chmod(0o700)
+
+
+def _remove_at_exit(root: Path) -> None:
+    """Every process that uses the default folder locks it, and the last one out removes it."""
+    users = contextlib.ExitStack()
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            users.enter_context(_locked(root / "users", fcntl.LOCK_SH, create=True))
+            break
+        _make_private(root)
+    _temporary.add(root)
+    owner = os.getpid()
+
+    @atexit.register
+    def leave() -> None:
+        users.close()
+        with _locked(root / "users", fcntl.LOCK_EX | fcntl.LOCK_NB) as last:
+            if last is not None and os.getpid() == owner:
+                shutil.rmtree(root, ignore_errors=True)

@@ -1,0 +1,111 @@
+"""The first half of the graph: describe every element, draft a schema, and measure what it asks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.pvalue import AsSingleton
+
+from beam_io.errors import InvalidArgument
+from beam_io.formats.protocol import Format, Parcel
+from beam_io.planning.inputs import Pool
+from beam_io.storage import meter
+from beam_io.transforms.common import Gather, lane, refuse_unsafe_runner, reported, step, tagged
+
+
+@dataclass(frozen=True)
+class Survey:
+    """PCollections. `drafted` and `answers` have one element each."""
+
+    drafted: Any
+    answers: Any
+    downloaded: Any
+    parcels: Any
+    measured: Any
+
+    def pieces(self, format: Format, plan: Any) -> list[Any]:
+        """Every block as keyed pieces, by the `questions`, `schema` and `assign` of `plan`."""
+        return [
+            self.parcels | "Split" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=False),
+            self.measured | "SplitMeasured" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=True),
+        ]
+
+
+def survey(
+    elements: Any,
+    format: Format,
+    begin: Callable[[Pool[Any]], tuple[Any, Any]],
+    check: Callable[[], None] | None = None,
+) -> Survey:
+    """`begin` gives a draft and its questions. `check` runs on a worker before its first element."""
+    refuse_unsafe_runner(elements.pipeline)
+    described = elements | "Describe" >> beam.ParDo(_Describe(format, check)).with_outputs(
+        "parcels", "downloaded", main="descriptions"
+    )
+    drafted = (
+        described.descriptions
+        | "GatherDescriptions" >> beam.CombineGlobally(Gather(format.pool))
+        | "Draft" >> beam.FlatMap(_draft, begin).with_outputs("questions", main="draft")
+    )
+    questions = AsSingleton(drafted.questions)
+    measured = (
+        described.parcels
+        | "Ask" >> beam.FlatMap(_ask, format, questions)
+        | "GroupAsked" >> beam.GroupByKey()
+        | "Measure" >> beam.FlatMap(_measure, format, questions).with_outputs("parcels", "downloaded", main="answers")
+    )
+    answers = measured.answers | "GatherAnswers" >> beam.CombineGlobally(Gather(Pool))
+    downloaded = (described.downloaded, measured.downloaded)
+    return Survey(drafted.draft, answers, downloaded, described.parcels, measured.parcels)
+
+
+class _Describe(beam.DoFn):
+    def __init__(self, format: Format, check: Callable[[], None] | None) -> None:
+        self._format, self._check = format, check
+
+    def start_bundle(self) -> None:
+        # Fused with the opener, this comes before the worker's first download.
+        with reported():
+            if self._check is not None:
+                self._check()
+                self._check = None
+
+    def process(self, element: Any) -> Iterator[Any]:
+        with reported():
+            if not isinstance(element, tuple | list) or len(element) != 2:
+                raise InvalidArgument(f"Expected (key, data), but got a {type(element).__name__}.")
+            for item in self._format.describe(*element):
+                yield tagged("parcels", item) if isinstance(item, Parcel) else item
+        if size := meter.take("result"):
+            yield tagged("downloaded", size)
+
+
+@step
+def _draft(pool: Any, begin: Callable[[Pool[Any]], tuple[Any, Any]]) -> Iterator[Any]:
+    draft, questions = begin(pool)
+    yield draft
+    yield tagged("questions", questions)
+
+
+def _ask(parcel: Any, format: Any, questions: Any) -> Iterator[Any]:
+    if asked := tuple(block for block in parcel.blocks if format.asks(questions, block)):
+        yield lane(parcel.input_id, parcel.max_concurrency), replace(parcel, blocks=asked)
+
+
+@step
+def _measure(group: Any, format: Any, questions: Any) -> Iterator[Any]:
+    for parcel in group[1]:
+        answers, measured = format.measure(questions, parcel)
+        yield answers
+        yield tagged("parcels", measured)
+    if size := meter.take("result"):
+        yield tagged("downloaded", size)
+
+
+@step
+def _split(parcel: Any, format: Any, plan: Any, measured: bool) -> Iterator[Any]:
+    for block in parcel.blocks:
+        if measured or not format.asks(plan.questions, block):
+            for piece in plan.schema.place(parcel.input_id, parcel.name, block):
+                yield from plan.assign(piece)

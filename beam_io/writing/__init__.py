@@ -1,0 +1,1 @@
+"""Zarr objects, receipts, the commit, and verification."""
