@@ -12,7 +12,7 @@ import numpy as np
 
 from beam_io.planning import grid
 from beam_io.planning.grid import Region, Shape
-from beam_io.planning.values import as_text, item_bytes
+from beam_io.planning.values import as_text, item_bytes, native
 from beam_io.text import KiB, MiB
 
 MIN_TUNED_CHUNK = 4 * KiB
@@ -46,9 +46,14 @@ def read_into(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
 def read(dataset: h5py.Dataset, start: int, stop: int) -> np.ndarray:
     """Whole rows."""
     region = ((start, stop), *grid.whole(dataset.shape[1:]))
-    out = np.empty(grid.shape_of(region), dataset.dtype.newbyteorder("="))
+    out = np.empty(grid.shape_of(region), loaded_type(dataset))
     read_into(dataset, region, out)
     return out
+
+
+def loaded_type(dataset: h5py.Dataset) -> np.dtype:
+    """Strings of either kind become text."""
+    return np.dtype(object) if dataset.dtype.kind == "S" else native(dataset.dtype)
 
 
 def read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
@@ -67,7 +72,9 @@ def read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) ->
 def _decoded(values: np.ndarray, out: np.ndarray) -> np.ndarray:
     if out.dtype != object:
         return values
-    return np.array([as_text(text) for text in values.ravel().tolist()], object).reshape(values.shape)
+    return np.array([as_text(text) for text in values.ravel().tolist()], object).reshape(
+        values.shape
+    )
 
 
 def load_filter_plugins() -> None:

@@ -70,6 +70,9 @@ class Input:
         return self.origin.name
 
 
+THE_STORE = Input("", "", Origin("the store"), ((), "", ""))
+"""Stands for the store among the inputs of an append, in messages."""
+
 Intern = Callable[[Any], Any]
 
 
@@ -131,6 +134,8 @@ def by_value(pairs: Iterable[tuple[str, Input]]) -> str:
     for value, source in pairs:
         names.setdefault(value, []).append(source.name)
     ranked = sorted(names.items(), key=lambda item: -len(item[1]))
-    parts = [f"{value} in {listed(files, 10 if i else 1)}" for i, (value, files) in enumerate(ranked)]
+    parts = [
+        f"{value} in {listed(files, 10 if i else 1)}" for i, (value, files) in enumerate(ranked)
+    ]
     more = f", and {len(parts) - 10:,} other values" if len(parts) > 10 else ""
     return f"{parts[0]} but {'; '.join(parts[1:10])}{more}"

@@ -68,7 +68,7 @@ class Family:
     grain: Shape | None = None
     """The box that the sources read as a whole, such as an HDF5 chunk."""
     file_shape: Shape | None = None
-    """The largest box that comes from one file."""
+    """The largest box that comes from one file. Only a family with one may go through scratch."""
     workspace: int = 0
     """Bytes that reading one piece takes, beyond the task's buffers."""
     copies: float = 0
@@ -233,7 +233,9 @@ class Stored(Protocol):
     def read(self, path: str) -> np.ndarray: ...
 
 
-_RESERVED = re.compile(r"\.*|zarr\.json|\.z(array|attrs|group|metadata)|\.beam_io|beam_io_manifest.*")
+_RESERVED = re.compile(
+    r"\.*|zarr\.json|\.z(array|attrs|group|metadata)|\.beam_io|beam_io_manifest.*"
+)
 
 
 def safe_name(name: str) -> str:

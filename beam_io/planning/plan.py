@@ -1,6 +1,7 @@
 """The plan: which task writes which objects, in which batch, and what that will cost."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ class Plan:
     memory: int
     """The projected peak of one worker process."""
     budget: int
+    remote: bool
+    """Workers download what they read."""
 
     def tasks(self, late: bool) -> Iterator[Task]:
         for path, route in self.routes.items():
@@ -74,8 +77,10 @@ class Plan:
 
     def batch(self, task: Task) -> int:
         index, total = self._rank(task)
-        # Without this shift, every variable that is a single task would land in batch 0.
-        shift = sum(task.family.encode()) % self.batches if total < self.batches else 0
+        # Arrays with few tasks would all land in the same batches. That is slower, unless it
+        # saves each of several workers downloading the same files.
+        spread = total < self.batches and not self.remote
+        shift = zlib.crc32(task.family.encode()) % self.batches if spread else 0
         return (index * self.batches + shift) // total
 
     def task_bytes(self, task: Task) -> int:
@@ -147,7 +152,7 @@ def make_plan(layout: Layout, max_memory: int, cores: int, remote_target: bool =
     memory = fixed + (task_memory(largest) if largest else 0)
     if memory > max_memory:
         raise TooLarge(_over_budget(largest, memory, fixed, max_memory))
-    return Plan(layout, routes, batches, memory, max_memory)
+    return Plan(layout, routes, batches, memory, max_memory, bool(remote))
 
 
 def _new_bytes(family: Family) -> int:
@@ -157,7 +162,7 @@ def _new_bytes(family: Family) -> int:
 def _readers_per_file(route: Route, batches: int) -> float:
     """How many batches, and so workers, would download each file."""
     family = route.family
-    if route.slab or not family.lead:
+    if route.slab or not family.lead or family.file_shape is None:
         return 1
     ranges = grid.cell_ranges(family.new, route.box)
     tasks = math.prod(map(len, ranges))

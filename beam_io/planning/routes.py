@@ -83,7 +83,9 @@ def choose_route(family: Family, budget: int, whole_files: bool = False) -> Rout
     axes = range(len(family.shape))
     order = [*family.lead, *(axis for axis in axes if axis not in family.lead)]
     grain = family.file_shape if whole_files else family.grain
-    grain = tuple(max(min(g, n), 1) for g, n in zip(grain or family.unit, family.shape, strict=True))
+    grain = tuple(
+        max(min(g, n), 1) for g, n in zip(grain or family.unit, family.shape, strict=True)
+    )
 
     most = DIRECT_BYTES
     while True:
@@ -94,7 +96,7 @@ def choose_route(family: Family, budget: int, whole_files: bool = False) -> Rout
             break
         most //= 2
 
-    plain = len(family.arrays) == 1 and family.arrays[0].dtype != object
+    plain = family.file_shape is not None and family.arrays[0].dtype != object
     if not plain or rereads(grain, direct.box, family.shape) <= MAX_REREADS:
         return direct
     return _through_scratch(family, order, budget) or direct

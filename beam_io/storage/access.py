@@ -1,7 +1,7 @@
 """An opener's options for reaching its sources, and what it does with each before opening it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beam_io.errors import InvalidArgument
@@ -10,6 +10,12 @@ from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source, Staging
 from beam_io.text import check_positive, parse_size
+
+
+def pinned(where: Any) -> Source | None:
+    """The source behind a file that an earlier transform has checked."""
+    source = getattr(where, "pinned", None)
+    return source if isinstance(source, Source) else None
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,12 @@ class Access:
 
     def pin(self, wheres: Sequence[Any], stages: bool) -> list[Source | Fault]:
         """Check the sources, and if it `stages`, that this worker could hold the largest."""
-        locations = [Location.of(where, self.storage_options) for where in wheres]
-        found = checks.pin_sources(locations, self.staging, self.max_concurrency)
+        new = [Location.of(where, self.storage_options) for where in wheres if not pinned(where)]
+        checked = iter(checks.pin_sources(new, self.staging, self.max_concurrency))
+        found = [
+            replace(s, staging=self.staging) if (s := pinned(where)) else next(checked)
+            for where in wheres
+        ]
         remote = [source for source in found if isinstance(source, Source) and source.remote]
         if remote and stages:
             largest = max(remote, key=lambda source: source.pin.size or 0)
@@ -60,7 +70,11 @@ class Access:
         """storage_options are the sources'. They suit a cache only in the same kind of store."""
         assert self.cache is not None
         alike = self.cache.kind == source.location.kind and not self.cache.options
-        return Location.of(self.cache.url, self.storage_options) if alike and self.cache.filesystem is None else self.cache
+        return (
+            Location.of(self.cache.url, self.storage_options)
+            if alike and self.cache.filesystem is None
+            else self.cache
+        )
 
     def ready(self, sources: Sequence[Source], whole: bool) -> Iterator[Source]:
         """Each source in turn, cached if asked, with the next ones on their way meanwhile.

@@ -157,7 +157,9 @@ class Landmark:
     @classmethod
     def _of(cls, path: str) -> "Landmark":
         info = os.stat(path)
-        return cls(path, machine.boot_id(), (info.st_dev, info.st_ino), machine.filesystem_type(path))
+        return cls(
+            path, machine.boot_id(), (info.st_dev, info.st_ino), machine.filesystem_type(path)
+        )
 
     def check(self, location: Location) -> None:
         here = self._of(self.path) if os.path.exists(self.path) else None

@@ -80,7 +80,7 @@ def _as_fault(error: Exception, location: Location) -> Fault:
     else:
         kind = UNUSABLE
     text = getattr(root, "strerror", None) or str(root).partition("\n")[0] or name
-    return Fault(kind, location.name, scrub(text, location.url, location.options)[:200])
+    return Fault(kind, location.name, scrub(text, location.full_url, location.options)[:200])
 
 
 def _is_network_trouble(error: BaseException) -> bool:

@@ -187,7 +187,9 @@ class _RemoteFolder:
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
         start, end = span or (None, None)
-        return self._unless_missing(key, lambda: self._fs.cat_file(self._path(key), start=start, end=end))
+        return self._unless_missing(
+            key, lambda: self._fs.cat_file(self._path(key), start=start, end=end)
+        )
 
     def put(self, key: str, data: Buffer) -> None:
         self._write(key, data, "overwrite")

@@ -81,7 +81,11 @@ class _Response:
     async def _request(self, method: str, url: str, headers: dict[str, str], read: bool) -> Any:
         session = await self._fs.set_session()
         options = {"allow_redirects": True, **self._fs.kwargs, "auto_decompress": False}
-        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **headers,
+        }
         response = await session.request(method, self._fs.encode_url(url), **options)
         if read and response.status == (206 if "Range" in headers else 200):
             # Saves a small file a second trip to the event loop.

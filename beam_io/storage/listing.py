@@ -125,7 +125,8 @@ def _search(location: Location) -> list[str]:
         paths = [
             match
             for match, info in matches.items()
-            if info["type"] != "directory" and (hidden or not match.rpartition("/")[2].startswith("."))
+            if info["type"] != "directory"
+            and (hidden or not match.rpartition("/")[2].startswith("."))
         ]
     else:
         return [location.url]

@@ -30,12 +30,18 @@ class Location:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     filesystem: Any = field(default=None, hash=False)
     """A filesystem that the URL alone cannot recreate. `url` is then a path in it."""
+    secrets: str = ""
+    """More of the query, which is no part of the name."""
 
     @classmethod
     def of(cls, where: Any, options: Mapping[str, Any] | None = None) -> "Location":
         """From a path, a URL, an fsspec file, or an object with `fs` and `root_path`."""
         if isinstance(where, Location):
             return where
+        if getattr(where, "compression", None) not in (None, "gzip"):
+            raise InvalidArgument(
+                f"Files under {where.compression} cannot be read. Unpack them, or use gzip."
+            )
         path = getattr(where, "root_path", None) or getattr(where, "path", None)
         if hasattr(where, "fs") and isinstance(path, str):
             return cls._in_filesystem(where.fs, path, options or {})
@@ -59,7 +65,9 @@ class Location:
     @property
     def kind(self) -> str:
         """ "local", "http", "gcs", "s3" or "other"."""
-        if self.filesystem is not None or ("::" in self.url and "://" in self.url.split("::", 1)[1]):
+        if self.filesystem is not None or (
+            "::" in self.url and "://" in self.url.split("::", 1)[1]
+        ):
             return "other"
         scheme, separator, _ = self.url.partition("://")
         return _KINDS.get(scheme, "other") if separator else "local"
@@ -68,6 +76,14 @@ class Location:
     def name(self) -> str:
         fs = self.filesystem
         return redact(self.url if fs is None else fs.unstrip_protocol(self.url))
+
+    @property
+    def full_url(self) -> str:
+        return (
+            f"{self.url}{'&' if '?' in self.url else '?'}{self.secrets}"
+            if self.secrets
+            else self.url
+        )
 
     def __repr__(self) -> str:
         return f"Location({self.name!r})"
@@ -85,14 +101,16 @@ class Location:
         elif self.kind == "s3":
             timeouts = {"connect_timeout": timeout(), "read_timeout": timeout()}
             config = timeouts | dict(self.options.get("config_kwargs") or {})
-            return self._connect({"use_listings_cache": False, **self.options, "config_kwargs": config})
+            return self._connect(
+                {"use_listings_cache": False, **self.options, "config_kwargs": config}
+            )
         elif self.kind == "http":
             defaults = {"timeout": _http_timeout()}
         return self._connect(defaults | dict(self.options))
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         try:
-            return fsspec.url_to_fs(self.url, **options)
+            return fsspec.url_to_fs(self.full_url, **options)
         except ImportError:
             remedy = "beam-io's s3 extra" if self.kind == "s3" else "its fsspec package"
             raise InvalidArgument(

@@ -196,7 +196,9 @@ class StagingArea:
 
     def _no_room(self, name: str, size: int, free: int) -> StorageCheckFailed:
         where = " (it is a tmpfs, so its files count as memory)" if self._in_memory else ""
-        return self._failure(f"has {format_size(free)} free{where}, and {name} needs {format_size(size)}")
+        return self._failure(
+            f"has {format_size(free)} free{where}, and {name} needs {format_size(size)}"
+        )
 
     def _evict(self, down_to: int) -> int:
         """Remove idle copies, oldest first. Returns the bytes that remain."""
@@ -280,7 +282,7 @@ def _allocate(file: BinaryIO, size: int) -> None:
 
 
 _areas: dict[tuple[Path, int | None], StagingArea] = {}
-_temporary: set[Path] = set()
+_temporary: dict[Path, contextlib.ExitStack] = {}
 _opening = threading.Lock()
 
 
@@ -289,11 +291,12 @@ def area(staging: Staging) -> StagingArea:
     root = Path(staging.folder or tempfile.gettempdir(), f"beam-io-{os.getuid()}")
     with _opening:
         known = _areas.get((root, staging.limit))
-        if known is None or not known.folder.is_dir():
+        joined = staging.folder is not None or root in _temporary
+        if known is None or not joined or not known.folder.is_dir():
             try:
                 _make_private(root)
-                if staging.folder is None and root not in _temporary:
-                    _remove_at_exit(root)
+                if not joined:
+                    _join_temporary(root)
                 (root / FORMAT).mkdir(exist_ok=True)
                 tempfile.TemporaryFile(dir=root / FORMAT).close()
             except OSError as error:
@@ -321,7 +324,7 @@ def _make_private(root: Path) -> None:
         root.chmod(0o700)
 
 
-def _remove_at_exit(root: Path) -> None:
+def _join_temporary(root: Path) -> None:
     """Every process that uses the default folder locks it, and the last one out removes it."""
     users = contextlib.ExitStack()
     while True:
@@ -329,12 +332,15 @@ def _remove_at_exit(root: Path) -> None:
             users.enter_context(_locked(root / "users", fcntl.LOCK_SH, create=True))
             break
         _make_private(root)
-    _temporary.add(root)
-    owner = os.getpid()
+    _temporary[root] = users
 
-    @atexit.register
-    def leave() -> None:
-        users.close()
-        with _locked(root / "users", fcntl.LOCK_EX | fcntl.LOCK_NB) as last:
-            if last is not None and os.getpid() == owner:
-                shutil.rmtree(root, ignore_errors=True)
+
+@atexit.register
+def leave_temporary() -> None:
+    with _opening:
+        while _temporary:
+            root, users = _temporary.popitem()
+            users.close()
+            with _locked(root / "users", fcntl.LOCK_EX | fcntl.LOCK_NB) as last:
+                if last is not None:
+                    shutil.rmtree(root, ignore_errors=True)

@@ -61,7 +61,11 @@ class PinSources(beam.PTransform):
     """Lists of `(element, source)`, released only when no source has failed its check."""
 
     def __init__(
-        self, access: Access, stages: bool, target: Location | None = None, landmark: Landmark | None = None
+        self,
+        access: Access,
+        stages: bool,
+        target: Location | None = None,
+        landmark: Landmark | None = None,
     ) -> None:
         super().__init__()
         self._arguments = access, stages, target, landmark
@@ -72,13 +76,16 @@ class PinSources(beam.PTransform):
         if cap := self._cap:
             batches = (
                 elements
-                | "Lanes" >> beam.Map(lambda e: (lane(Location.of(split_element(e)[1]).name, cap), e))
+                | "Lanes"
+                >> beam.Map(lambda e: (lane(Location.of(split_element(e)[1]).name, cap), e))
                 | "GroupLanes" >> beam.GroupByKey()
                 | beam.Values()
             )
         else:
             batches = elements | beam.BatchElements(_CHECKED_AT_ONCE, _CHECKED_AT_ONCE)
-        pinned = batches | "Pin" >> beam.FlatMap(_pin, *self._arguments).with_outputs("bad", main="good")
+        pinned = batches | "Pin" >> beam.FlatMap(_pin, *self._arguments).with_outputs(
+            "bad", main="good"
+        )
         bad = pinned.bad | beam.combiners.ToList() | "Report" >> beam.FlatMap(_report)
         return (
             pinned.good
@@ -89,7 +96,11 @@ class PinSources(beam.PTransform):
 
 @step
 def _pin(
-    elements: Iterable[Any], access: Access, stages: bool, target: Location | None, landmark: Landmark | None
+    elements: Iterable[Any],
+    access: Access,
+    stages: bool,
+    target: Location | None,
+    landmark: Landmark | None,
 ) -> Iterator[Any]:
     if target is not None:
         if landmark is not None:
@@ -102,7 +113,7 @@ def _pin(
         good = [pair for pair in zip(batch, found, strict=True) if isinstance(pair[1], Source)]
         events.emit("checked", len(batch))
         for group in _groups(good):
-            cap = access.max_concurrency
+            cap = group[0][1].origin.max_concurrency
             yield lane(group[0][1].name, cap) if cap else uuid.uuid4().int >> 65, group
 
 

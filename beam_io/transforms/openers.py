@@ -18,7 +18,7 @@ from beam_io.transforms.common import add, split_element, step
 Place = str | os.PathLike[str]
 
 
-class _Open(beam.PTransform):
+class Open(beam.PTransform):
     def __init__(self, access: Access, opener: Callable[[Source], Any], whole: bool) -> None:
         super().__init__()
         self._access, self._opener, self._whole = access, opener, whole
@@ -32,7 +32,9 @@ class _Open(beam.PTransform):
 
 
 @step
-def _open(batch: Any, access: Access, opener: Callable[[Source], Any], whole: bool) -> Iterator[Any]:
+def _open(
+    batch: Any, access: Access, opener: Callable[[Source], Any], whole: bool
+) -> Iterator[Any]:
     sources = access.ready([source for _, source in batch], whole)
     for (element, _), source in zip(batch, sources, strict=True):
         yield split_element(element)[0], opener(source)
@@ -45,7 +47,7 @@ def _loads(materialize: str) -> bool:
     return materialize == "memory"
 
 
-class OpenNetCDF(_Open):
+class OpenNetCDF(Open):
     """Turns a URL, or `(key, URL or fsspec file)`, into `(key, xarray.Dataset)`.
 
     Every source is checked and pinned to its current version before any is downloaded.
@@ -81,7 +83,7 @@ class OpenNetCDF(_Open):
         super().__init__(access, partial(open_netcdf, options=options), whole=False)
 
 
-class OpenH5AD(_Open):
+class OpenH5AD(Open):
     """Turns a URL, or `(key, URL or fsspec file)`, into `(key, handle)` or `(key, AnnData)`.
 
     A staged handle is a few hundred bytes, and offers `obs`, `var`, `shape` and `to_memory()`.

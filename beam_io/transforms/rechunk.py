@@ -33,7 +33,9 @@ class Rechunk(beam.PTransform):
         missing: str = "error",
     ) -> None:
         super().__init__()
-        self._format = NetCDFFormat.of(concat_dim, chunks, overlap=overlap, gaps=gaps, missing=missing)
+        self._format = NetCDFFormat.of(
+            concat_dim, chunks, overlap=overlap, gaps=gaps, missing=missing
+        )
 
     def expand(self, elements: Any) -> Any:
         found = survey(elements, self._format, partial(_begin, self._format))

@@ -27,8 +27,10 @@ class Survey:
     def pieces(self, format: Format, plan: Any) -> list[Any]:
         """Every block as keyed pieces, by the `questions`, `schema` and `assign` of `plan`."""
         return [
-            self.parcels | "Split" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=False),
-            self.measured | "SplitMeasured" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=True),
+            self.parcels
+            | "Split" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=False),
+            self.measured
+            | "SplitMeasured" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=True),
         ]
 
 
@@ -53,7 +55,10 @@ def survey(
         described.parcels
         | "Ask" >> beam.FlatMap(_ask, format, questions)
         | "GroupAsked" >> beam.GroupByKey()
-        | "Measure" >> beam.FlatMap(_measure, format, questions).with_outputs("parcels", "downloaded", main="answers")
+        | "Measure"
+        >> beam.FlatMap(_measure, format, questions).with_outputs(
+            "parcels", "downloaded", main="answers"
+        )
     )
     answers = measured.answers | "GatherAnswers" >> beam.CombineGlobally(Gather(Pool))
     downloaded = (described.downloaded, measured.downloaded)

@@ -28,14 +28,16 @@ class Write(beam.PTransform):
     def __init__(self, format: Format, destination: Destination) -> None:
         super().__init__()
         require_zarr_3(type(self).__name__)
-        self._format, self._destination = format, destination
+        self._format, self.destination = format, destination
 
     def expand(self, elements: Any) -> Any:
         refuse_unsafe_runner(elements.pipeline)
-        format, destination = self._format, self._destination.checked_at_launch()
+        format, destination = self._format, self.destination.checked_at_launch()
         meter.take("result")  # What this process downloaded before is no part of this job.
 
-        found = survey(elements, format, partial(_begin, format, destination), destination.check_access)
+        found = survey(
+            elements, format, partial(_begin, format, destination), destination.check_access
+        )
         prepared = found.drafted | "Prepare" >> beam.FlatMap(
             _prepare, format, destination, AsSingleton(found.answers)
         ).with_outputs("pieces", "late", "receipts", main="job")
@@ -142,7 +144,9 @@ class WriteToZarr(Write):
             raise InvalidArgument("Zarr 2 has no shards. Drop shards, or use zarr_format=3.")
         super().__init__(
             NetCDFFormat.of(concat_dim, chunks, shards, encoding, attrs, overlap, gaps, missing),
-            Destination.of(target, zarr_format, compressor, max_memory, if_exists, storage_options, scratch),
+            Destination.of(
+                target, zarr_format, compressor, max_memory, if_exists, storage_options, scratch
+            ),
         )
 
 
@@ -183,7 +187,10 @@ class WriteToAnnDataZarr(Write):
     ) -> None:
         from beam_io.formats.h5ad.format import H5ADFormat
 
-        super().__init__(
-            H5ADFormat.of(join, label, index_unique, chunk_rows, qc, sharded=zarr_format == 3),
-            Destination.of(target, zarr_format, compressor, max_memory, if_exists, storage_options, scratch),
+        destination = Destination.of(
+            target, zarr_format, compressor, max_memory, if_exists, storage_options, scratch
         )
+        format = H5ADFormat.of(
+            join, label, index_unique, chunk_rows, qc, zarr_format == 3, destination.max_memory
+        )
+        super().__init__(format, destination)

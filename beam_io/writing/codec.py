@@ -55,7 +55,9 @@ class Codec:
         """One object, from values that fill its chunks or stop at the array's edge."""
         if array.shards is None:
             return self._encode_chunk(array, values)
-        counts = tuple(shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True))
+        counts = tuple(
+            shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True)
+        )
         index = np.full((*counts, 2), 2**64 - 1, "<u8")
         parts, offset = [], 0
         for cell, part in grid.split(grid.whole(values.shape), array.chunks):
@@ -78,7 +80,9 @@ class Codec:
         return bytes(flat) if self.compressor == "none" else self._blosc().encode(flat)
 
     def _blosc(self) -> Any:
-        return numcodecs.Blosc(self.compressor, COMPRESSORS[self.compressor], numcodecs.Blosc.SHUFFLE)
+        return numcodecs.Blosc(
+            self.compressor, COMPRESSORS[self.compressor], numcodecs.Blosc.SHUFFLE
+        )
 
     def decode(self, array: ArraySpec, cell: Cell, data: bytes) -> np.ndarray:
         """The part of one object that lies within the array."""
@@ -106,12 +110,20 @@ class Codec:
         prefix = f"{path}/" if path else ""
         if self.zarr_format == 2:
             return {f"{prefix}.zattrs": dict(attrs), f"{prefix}.zgroup": {"zarr_format": 2}}
-        return {f"{prefix}zarr.json": {"attributes": dict(attrs), "zarr_format": 3, "node_type": "group"}}
+        return {
+            f"{prefix}zarr.json": {
+                "attributes": dict(attrs),
+                "zarr_format": 3,
+                "node_type": "group",
+            }
+        }
 
     def _structure(self, array: ArraySpec) -> dict[str, Any]:
         if array.dtype.names and self.zarr_format == 3:
             return self._record_structure(array)
-        options: dict[str, Any] = {"compressors": None if self.compressor == "none" else self._blosc()}
+        options: dict[str, Any] = {
+            "compressors": None if self.compressor == "none" else self._blosc()
+        }
         if self.zarr_format == 3:
             options["dimension_names"] = array.dims
             options["chunk_key_encoding"] = {"name": "default", "separator": array.separator}

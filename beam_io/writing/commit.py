@@ -27,12 +27,16 @@ def commit(job: Job, handed_in: Iterable[Receipt]) -> WriteResult:
         written += receipt.written
         chunks += receipt.chunks
     location = job.destination.location
-    result = WriteResult(location.name, len(job.plan.layout.inputs), downloaded, written, chunks, job.notes)
+    result = WriteResult(
+        location.name, len(job.plan.layout.inputs), downloaded, written, chunks, job.notes
+    )
 
     if not job.destination.dry_run:
         folder = open_folder(location)
         stored = Published.open(folder)
-        if not job.idle and (stored is None or stored.manifest.job != job.id or not _is_whole(folder, job)):
+        if not job.idle and (
+            stored is None or stored.manifest.job != job.id or not _is_whole(folder, job)
+        ):
             _publish(job, stored if job.base else None, objects, result)
         _clean_up(job, folder)
     staging.clear_temporary()
@@ -45,14 +49,18 @@ def _is_whole(folder: Folder, job: Job) -> bool:
     return job.codec.zarr_format == 3 or folder.get(".zgroup") is not None
 
 
-def _publish(job: Job, base: Published | None, objects: dict[str, Seal], result: WriteResult) -> None:
+def _publish(
+    job: Job, base: Published | None, objects: dict[str, Seal], result: WriteResult
+) -> None:
     target = ClaimedTarget(job.destination.location, job.id)
     target.check()
     _check_objects(job, target.folder, objects)
 
     layout = job.plan.layout
     arrays = (base.arrays if base else {}) | {array.path: array for array in layout.arrays}
-    seals = (base.manifest.objects if base else {}) | {k.removesuffix(SWAP): s for k, s in objects.items()}
+    seals = (base.manifest.objects if base else {}) | {
+        k.removesuffix(SWAP): s for k, s in objects.items()
+    }
     if base is not None:
         for path, old in base.arrays.items():
             if old.separator != arrays[path].separator:
@@ -64,13 +72,16 @@ def _publish(job: Job, base: Published | None, objects: dict[str, Seal], result:
         job.id,
         job.fingerprint,
         base.manifest.options if base else job.settings,
-        (base.manifest.sources if base else []) + [source_record(source) for source in layout.inputs],
+        (base.manifest.sources if base else [])
+        + [source_record(source) for source in layout.inputs],
         arrays,
         seals,
         layout.state,
         result,
     )
-    members, root = metadata.documents(job.codec, (base.groups if base else {}) | dict(layout.groups), arrays.values())
+    members, root = metadata.documents(
+        job.codec, (base.groups if base else {}) | dict(layout.groups), arrays.values()
+    )
     members[record.key(manifest.NEXT if base else manifest.NAME)] = record.to_bytes()
     for key in (key for key in objects if key.endswith(SWAP)):
         live = key.removesuffix(SWAP)
@@ -81,7 +92,11 @@ def _publish(job: Job, base: Published | None, objects: dict[str, Seal], result:
         target.write(*item)
         target.confirm(*item)
 
-    earlier = dict(zip(members, each(target.folder, target.folder.get, members), strict=True)) if base else {}
+    earlier = (
+        dict(zip(members, each(target.folder, target.folder.get, members), strict=True))
+        if base
+        else {}
+    )
     try:
         each(target.folder, write, members.items())
         target.check()
@@ -95,8 +110,12 @@ def _publish(job: Job, base: Published | None, objects: dict[str, Seal], result:
 def _check_objects(job: Job, folder: Folder, objects: dict[str, Seal]) -> None:
     """Zarr reads a lost chunk as fill, so only the plan can say that the store is complete."""
     entries = folder.entries()
-    planned = [key for late in (False, True) for task in job.plan.tasks(late) for key in job.keys(task)]
-    if lost := [k for k in planned if k not in objects or not receipts.matches(entries.get(k), objects[k])]:
+    planned = [
+        key for late in (False, True) for task in job.plan.tasks(late) for key in job.keys(task)
+    ]
+    if lost := [
+        k for k in planned if k not in objects or not receipts.matches(entries.get(k), objects[k])
+    ]:
         raise DamagedStore(
             f"{count(len(lost), 'object')} of {folder.location.name} did not arrive as written: "
             f"{listed(lost, 10)}.\nNothing was published. Check the storage, and run the job "

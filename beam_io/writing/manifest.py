@@ -176,14 +176,20 @@ class Published:
         parts = list(grid.split(grid.whole(array.shape), array.unit))
 
         def read_one(cell: Cell) -> np.ndarray:
-            return read_object(self.folder, codec, array, cell, self.manifest.objects[codec.key(array, cell)])
+            return read_object(
+                self.folder, codec, array, cell, self.manifest.objects[codec.key(array, cell)]
+            )
 
-        for (_, region), part in zip(parts, each(self.folder, read_one, [c for c, _ in parts]), strict=True):
+        for (_, region), part in zip(
+            parts, each(self.folder, read_one, [c for c, _ in parts]), strict=True
+        ):
             values[grid.slices(region)] = part
         return values
 
 
-def read_object(folder: Folder, codec: Codec, array: ArraySpec, cell: Cell, seal: Seal) -> np.ndarray:
+def read_object(
+    folder: Folder, codec: Codec, array: ArraySpec, cell: Cell, seal: Seal
+) -> np.ndarray:
     """The values of one object as they were committed, or an error."""
     key = codec.key(array, cell)
     for candidate in (key, key + BACKUP):
@@ -203,7 +209,10 @@ def holds(codec: Codec, array: ArraySpec, cell: Cell, data: bytes, seal: Seal) -
     """
     if (len(data), checksum(data)) == seal:
         return True
-    if all(stop <= n for (_, stop), n in zip(grid.cell_region(cell, array.unit), array.shape, strict=True)):
+    if all(
+        stop <= n
+        for (_, stop), n in zip(grid.cell_region(cell, array.unit), array.shape, strict=True)
+    ):
         return False
     try:
         within = codec.encode(array, codec.decode(array, cell, data))

@@ -30,7 +30,8 @@ def documents(
         root = {".zattrs": root[".zattrs"], ".zmetadata": consolidated, ".zgroup": root[".zgroup"]}
     else:
         nodes = {
-            key.removesuffix("/zarr.json"): doc | (_inline({}) if doc["node_type"] == "group" else {})
+            key.removesuffix("/zarr.json"): doc
+            | (_inline({}) if doc["node_type"] == "group" else {})
             for key, doc in members.items()
         }
         root["zarr.json"] |= _inline(nodes)
@@ -38,7 +39,9 @@ def documents(
 
 
 def _inline(nodes: dict[str, Any]) -> dict[str, Any]:
-    return {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes}}
+    return {
+        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes}
+    }
 
 
 def _serialised(docs: dict[str, Any]) -> dict[str, bytes]:
@@ -61,7 +64,9 @@ def read_consolidated(folder: Folder) -> Consolidated | None:
             root = json.loads(data)
             nodes = (root.get("consolidated_metadata") or {}).get("metadata", {})
             attrs = {path: doc.get("attributes", {}) for path, doc in ({"": root} | nodes).items()}
-            return Consolidated(attrs, {p: tuple(d["shape"]) for p, d in nodes.items() if "shape" in d})
+            return Consolidated(
+                attrs, {p: tuple(d["shape"]) for p, d in nodes.items() if "shape" in d}
+            )
         if (data := folder.get(".zmetadata")) is None:
             return None
         found = Consolidated({}, {})

@@ -69,19 +69,31 @@ def begin(format: Format, destination: Destination, pool: Pool[Any]) -> Drafted:
 def _published(folder: Folder, format: str) -> Published:
     stored = Published.open(folder)
     if stored is None or stored.manifest.format != format:
-        what = "has no beam_io manifest" if stored is None else f"was made from {stored.manifest.format} files"
-        raise TargetConflict(f"{folder.location.name} {what}, so it cannot be continued.\n{_START_OVER}")
+        what = (
+            "has no beam_io manifest"
+            if stored is None
+            else f"was made from {stored.manifest.format} files"
+        )
+        raise TargetConflict(
+            f"{folder.location.name} {what}, so it cannot be continued.\n{_START_OVER}"
+        )
     return stored
 
 
-def prepare(format: Format, destination: Destination, drafted: Drafted, answers: Iterable[Any]) -> Prepared:
+def prepare(
+    format: Format, destination: Destination, drafted: Drafted, answers: Iterable[Any]
+) -> Prepared:
     """Fix the plan, and claim the target. Safe to run twice."""
     destination.check_access()
     schema, constants = format.schema(drafted.draft, answers)
     layout, settings = schema.layout, format.settings()
     budget = min(destination.max_memory or machine.memory_share(), machine.memory_limit())
     plan = make_plan(layout, budget, machine.cores(), destination.location.kind != "local")
-    settings = {**settings, "zarr_format": drafted.codec.zarr_format, "compressor": drafted.codec.compressor}
+    settings = {
+        **settings,
+        "zarr_format": drafted.codec.zarr_format,
+        "compressor": drafted.codec.compressor,
+    }
     fingerprint = digest(
         format.name,
         json.dumps(settings, sort_keys=True),
@@ -103,12 +115,16 @@ def prepare(format: Format, destination: Destination, drafted: Drafted, answers:
         job = _skip_finished(replace(job, edges=_edges(job, folder)), finished)
 
     for note in layout.notes:
-        logging.getLogger("beam_io").log(logging.WARNING if note.warning else logging.INFO, note.text)
+        logging.getLogger("beam_io").log(
+            logging.WARNING if note.warning else logging.INFO, note.text
+        )
     work = sum(plan.task_bytes(task) for late in (False, True) for task in job.pending(late))
     summary = {"target": destination.location.name, **plan.summary(), "notes": list(job.notes)}
     events.emit("plan", summary | {"zarr_format": job.codec.zarr_format, "work_bytes": work})
     kept = {key: finished[key] for task in job.done for key in job.keys(task)}
-    return Prepared(replace(job, idle=job.idle or destination.dry_run), constants, Receipt(kept, earlier=True))
+    return Prepared(
+        replace(job, idle=job.idle or destination.dry_run), constants, Receipt(kept, earlier=True)
+    )
 
 
 def _check_places(job: Job) -> None:
@@ -219,7 +235,9 @@ def _settle_base(job: Job, folder: Folder) -> None:
     """The store must be the one that the plan continues, with its manifest in its final place."""
     stored = _published(folder, job.format)
     if stored.manifest.job != job.base:
-        raise TargetConflict(f"Another job changed {stored.name} meanwhile.\nRun this append again.")
+        raise TargetConflict(
+            f"Another job changed {stored.name} meanwhile.\nRun this append again."
+        )
     stored.settle()
 
 
@@ -241,13 +259,17 @@ def _skip_finished(job: Job, finished: dict[str, Seal]) -> Job:
     """A task is done if its objects are there, and whatever the second pass still needs of it."""
     plan = job.plan
     in_scratch = job.scratch.existing() if job.uses_scratch else set()
-    done = {task for task in plan.tasks(late=True) if all(key in finished for key in job.keys(task))}
+    done = {
+        task for task in plan.tasks(late=True) if all(key in finished for key in job.keys(task))
+    }
     waiting = [plan.routes[task.family] for task in plan.tasks(late=True) if task not in done]
     slabs = {route.family.path for route in waiting}
     summaries = any(route.family.derivation for route in waiting)
     for task in plan.tasks(late=False):
         route = plan.routes[task.family]
-        kinds = ["slab"] * (task.family in slabs) + ["summary"] * (summaries and route.family.summarised)
+        kinds = ["slab"] * (task.family in slabs) + ["summary"] * (
+            summaries and route.family.summarised
+        )
         if all(Scratch.key(kind, route, task.cell) in in_scratch for kind in kinds) and all(
             key in finished for key in job.keys(task)
         ):

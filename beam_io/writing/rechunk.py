@@ -31,9 +31,12 @@ class Regrid:
     @classmethod
     def of(cls, schema: Schema, questions: Any) -> "Regrid":
         along = {dim for target in schema.targets.values() for dim in target.axes}
-        dims = tuple(d for d, n in schema.sizes.items() if n and (schema.chunks[d] < n or d in along))
+        dims = tuple(
+            d for d, n in schema.sizes.items() if n and (schema.chunks[d] < n or d in along)
+        )
         size = sum(
-            item_bytes(t.coding.decoded) * math.prod(min(schema.chunks[d], schema.sizes[d]) for d in t.dims)
+            item_bytes(t.coding.decoded)
+            * math.prod(min(schema.chunks[d], schema.sizes[d]) for d in t.dims)
             for t in schema.targets.values()
         )
         if size > ELEMENT_LIMIT:
@@ -51,7 +54,9 @@ class Regrid:
             for _, part in grid.split(whole.region, box):
                 spans = dict(zip(dims, part, strict=True))
                 region = tuple(spans.get(dim, (0, schema.sizes[dim])) for dim in self.dims)
-                cut = Piece(piece.family, part, whole.payload.cut(grid.relative(part, whole.region)))
+                cut = Piece(
+                    piece.family, part, whole.payload.cut(grid.relative(part, whole.region))
+                )
                 for cell in grid.cells(region, tuple(schema.chunks[dim] for dim in self.dims)):
                     yield cell, cut
 
@@ -63,13 +68,19 @@ class Regrid:
             yield piece
             return
         shape = grid.shape_of(piece.region)
-        slab = grid.grow(grain, shape, reversed(range(len(shape))), DIRECT_BYTES // family.item_bytes)
+        slab = grid.grow(
+            grain, shape, reversed(range(len(shape))), DIRECT_BYTES // family.item_bytes
+        )
         for _, part in grid.split(grid.whole(shape), slab):
             values = np.empty(grid.shape_of(part), family.arrays[0].dtype)
             piece.payload.cut(part).read_into([values])
-            yield replace(piece, region=grid.absolute(part, piece.region), payload=Loaded((values,)))
+            yield replace(
+                piece, region=grid.absolute(part, piece.region), payload=Loaded((values,))
+            )
 
-    def assemble(self, cell: tuple[int, ...], pieces: Iterable[Piece]) -> tuple[Offsets, xr.Dataset]:
+    def assemble(
+        self, cell: tuple[int, ...], pieces: Iterable[Piece]
+    ) -> tuple[Offsets, xr.Dataset]:
         schema = self.schema
         starts = {dim: i * schema.chunks[dim] for dim, i in zip(self.dims, cell, strict=True)}
         spans = {dim: (0, size) for dim, size in schema.sizes.items()}
@@ -85,8 +96,12 @@ class Regrid:
         for name, target in schema.targets.items():
             coding, hidden = target.coding, {*target.coding.attrs, "coordinates"}
             attrs = {k: v for k, v in arrays[target.path].attrs.items() if k not in hidden}
-            encoding = {} if coding.kind == "text" else coding.attrs | {"dtype": np.dtype(coding.dtype)}
-            variables[name] = xr.Variable(target.dims, coding.decode(raw[target.path]), attrs, encoding)
+            encoding = (
+                {} if coding.kind == "text" else coding.attrs | {"dtype": np.dtype(coding.dtype)}
+            )
+            variables[name] = xr.Variable(
+                target.dims, coding.decode(raw[target.path]), attrs, encoding
+            )
         groups = {
             path: {key: value for key, value in attrs.items() if key != "coordinates"}
             for path, attrs in schema.layout.groups.items()

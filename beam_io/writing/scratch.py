@@ -44,7 +44,9 @@ class Scratch:
 
     def check_visible(self) -> None:
         if self._folder.get(_MARKER) is None:
-            raise checks.not_shared(self._place, "the scratch folder that the job prepared is not there")
+            raise checks.not_shared(
+                self._place, "the scratch folder that the job prepared is not there"
+            )
 
     def existing(self) -> set[str]:
         return set(self._folder.entries())

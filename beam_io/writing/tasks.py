@@ -133,10 +133,14 @@ class _Writer:
         # The buffer starts where its first object does, and ends with a whole chunk.
         frame = tuple(
             (start - start % unit, grid.round_up(stop, chunk))
-            for (start, stop), unit, chunk in zip(region, family.unit, family.arrays[0].chunks, strict=True)
+            for (start, stop), unit, chunk in zip(
+                region, family.unit, family.arrays[0].chunks, strict=True
+            )
         )
         buffers = [np.empty(grid.shape_of(frame), array.dtype) for array in family.arrays]
-        fill(task, region, [buffer[grid.slices(grid.relative(region, frame))] for buffer in buffers])
+        fill(
+            task, region, [buffer[grid.slices(grid.relative(region, frame))] for buffer in buffers]
+        )
 
         self._target.check()
         sealed: dict[str, Seal] = {}
@@ -144,7 +148,10 @@ class _Writer:
             for axis, ((_, stop), (start, _)) in enumerate(zip(region, frame, strict=True)):
                 buffer[(slice(None),) * axis + (slice(stop - start, None),)] = array.padding()
             for unit, part in grid.split(frame, family.unit):
-                key, values = job.codec.key(array, unit), buffer[grid.slices(grid.relative(part, frame))]
+                key, values = (
+                    job.codec.key(array, unit),
+                    buffer[grid.slices(grid.relative(part, frame))],
+                )
                 if family.kept is not None and key in job.edges:
                     stored = replace(array, shape=family.kept)
                     old = read_object(self._target.folder, job.codec, stored, unit, job.edges[key])
@@ -155,14 +162,21 @@ class _Writer:
                 self._chunks += values.size // math.prod(array.chunks)
                 self._upload(key, data)
         self._objects |= sealed
-        self._upload(receipts.key(job.fingerprint, task, route.box), Receipt(sealed).to_bytes(), last=True)
+        self._upload(
+            receipts.key(job.fingerprint, task, route.box), Receipt(sealed).to_bytes(), last=True
+        )
 
     def _upload(self, key: str, data: bytes, last: bool = False) -> None:
         """With `last`, only once all earlier uploads have succeeded."""
         if self._pool is None:
             return self._target.write(key, data)
-        while self._uploads and not last and (
-            len(self._uploads) >= 64 or sum(size for _, size in self._uploads) + len(data) > 32 * MiB
+        while (
+            self._uploads
+            and not last
+            and (
+                len(self._uploads) >= 64
+                or sum(size for _, size in self._uploads) + len(data) > 32 * MiB
+            )
         ):
             self._uploads.popleft()[0].result()
         earlier = [future for future, _ in self._uploads] if last else []

@@ -45,7 +45,11 @@ def verify(location: Location) -> Verdict:
         data = folder.get(key)
         return key, None if data is None else holds(codec, *item, data, seals[key])
 
-    items = [(a, cell) for a in stored.arrays.values() for cell in grid.cells(grid.whole(a.shape), a.unit)]
+    items = [
+        (a, cell)
+        for a in stored.arrays.values()
+        for cell in grid.cells(grid.whole(a.shape), a.unit)
+    ]
     found = dict(ahead(judge, items, lambda item: seals[codec.key(*item)][0], most=256 * MiB))
     described = [key for array in stored.arrays.values() for key in codec.documents(array)]
     found |= {key: None for key in described if folder.get(key) is None}

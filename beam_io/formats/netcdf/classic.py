@@ -42,7 +42,9 @@ class ClassicArray:
             for _, part in grid.split(grid.whole(shape), half):
                 self.read_into(file, grid.absolute(part, region), out[grid.slices(part)])
             return
-        start = self.offset + sum(a * step for (a, _), step in zip(region, self.strides, strict=True))
+        start = self.offset + sum(
+            a * step for (a, _), step in zip(region, self.strides, strict=True)
+        )
         stored = self.dtype.newbyteorder(">")
         out[...] = np.ndarray(shape, stored, file.read(start, span), strides=self.strides)
 

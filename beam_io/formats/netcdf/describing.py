@@ -35,7 +35,9 @@ _GRAIN_BYTES = 256 * KiB
 _SMALL_BYTES = 256 * KiB
 
 
-def describe(key: Any, dataset: Any, concat_dims: tuple[str, ...]) -> Iterator[Parcel | Description]:
+def describe(
+    key: Any, dataset: Any, concat_dims: tuple[str, ...]
+) -> Iterator[Parcel | Description]:
     if isinstance(dataset, xr.DataArray) and dataset.name is not None:
         dataset = dataset.to_dataset()
     if not isinstance(dataset, xr.Dataset):
@@ -80,7 +82,9 @@ class _Describer:
             self._add_index(name)
         sizes = sorted((str(dim), size) for dim, size in dataset.sizes.items())
         steps = [(index.name, index.steps.data) for index in self.indexes]
-        self.input = identify(key, origin, digest(sorted(self.given), sizes, *(p for s in steps for p in s)))
+        self.input = identify(
+            key, origin, digest(sorted(self.given), sizes, *(p for s in steps for p in s))
+        )
 
     def run(self) -> Iterator[Parcel | Description]:
         source = self.input
@@ -138,7 +142,9 @@ class _Describer:
             raw[grid.slices(region)] = block
         values = coding.decode(raw) if _packing(variable) else np.asarray(variable.values)
         resolution = times.ticks(values).resolution() if coding.timed else 0
-        self.indexes.append(Index(name, Values.of(raw), Values.of(comparable(values, coding)), resolution))
+        self.indexes.append(
+            Index(name, Values.of(raw), Values.of(comparable(values, coding)), resolution)
+        )
         self._add_variable(name, coding, None)
 
     def _blocks(self) -> Iterator[tuple[Block, int]]:
@@ -150,7 +156,9 @@ class _Describer:
             chunks = None
             if name in self.references:
                 reference, coding = self.references[name]
-                coding = Coding.of(coding.dtype, packing) if (packing := _packing(variable)) else coding
+                coding = (
+                    Coding.of(coding.dtype, packing) if (packing := _packing(variable)) else coding
+                )
                 self.contents.append(digest(name, coding, reference.outline()))
                 if name not in small:
                     chunks = reference.chunks
@@ -164,7 +172,9 @@ class _Describer:
                 if name not in self.references:
                     self.contents.append(digest(name, coding, region, raw))
                 yield Block(name, dims, region, coding, Loaded((raw,))), size
-            grain = chunks or grid.trailing_box(variable.shape, _GRAIN_BYTES // item_bytes(coding.dtype))
+            grain = chunks or grid.trailing_box(
+                variable.shape, _GRAIN_BYTES // item_bytes(coding.dtype)
+            )
             self._add_variable(name, coding, grain)
 
     def _load_small(self) -> dict[str, np.ndarray]:
@@ -179,7 +189,8 @@ class _Describer:
         for source, names in wanted.items():
             references = {name: self.references[name][0] for name in names}
             values, witnessed = sniffing.peek(
-                source, lambda file, own=references: {n: r.read(file) for n, r in own.items()}  # type: ignore[misc]
+                source,
+                lambda file, own=references: {n: r.read(file) for n, r in own.items()},  # type: ignore[misc]
             )
             small |= values
             for name, (reference, coding) in self.references.items():
@@ -192,9 +203,13 @@ class _Describer:
         attrs = {key: variable.encoding[key] for key in _IN_ENCODING if key in variable.encoding}
         attrs |= {key: value for key, value in variable.attrs.items() if key not in coding.attrs}
         if coding.kind == "text":
-            attrs = {key: value for key, value in attrs.items() if key not in ("_FillValue", "_Encoding")}
+            attrs = {
+                key: value for key, value in attrs.items() if key not in ("_FillValue", "_Encoding")
+            }
         if labels := (getattr(variable.encoding.get("dtype"), "metadata", None) or {}).get("enum"):
-            self.notes.append(f"{name!r} is stored as integers, with its enum labels in the attribute 'enum'.")
+            self.notes.append(
+                f"{name!r} is stored as integers, with its enum labels in the attribute 'enum'."
+            )
             attrs.setdefault("enum", labels)
         role = "coordinate" if name in self.coordinates | self.inline else "data"
         self.variables[name] = Variable(

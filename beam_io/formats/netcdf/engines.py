@@ -35,7 +35,9 @@ def open_with_engine(source: Source, kwargs: Mapping[str, Any], drop: Iterable[s
             if name in staged.coords:
                 variable.load()
             else:
-                variable.data = indexing.LazilyIndexedArray(_EngineArray(source, kwargs, name, variable))
+                variable.data = indexing.LazilyIndexedArray(
+                    _EngineArray(source, kwargs, name, variable)
+                )
     # cfgrib records the time of opening and the path of the copy.
     if engine == "cfgrib":
         staged.attrs.pop("history", None)
@@ -58,12 +60,16 @@ def _opened(source: Source, kwargs: Mapping[str, Any]) -> Iterator[xr.Dataset]:
 
 
 class _EngineArray(BackendArray):
-    def __init__(self, source: Source, kwargs: Mapping[str, Any], name: Any, like: xr.Variable) -> None:
+    def __init__(
+        self, source: Source, kwargs: Mapping[str, Any], name: Any, like: xr.Variable
+    ) -> None:
         self.source, self.kwargs, self.name = source, kwargs, name
         self.shape, self.dtype = like.shape, like.dtype
 
     def __getitem__(self, key: Any) -> np.ndarray:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        )
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         with _opened(self.source, self.kwargs) as dataset:

@@ -58,10 +58,22 @@ class NetCDFFormat:
         except (TypeError, ValueError):
             raise InvalidArgument("attrs must map names to values that JSON can hold.") from None
         chunking = parse_chunking(chunks, "chunks"), parse_chunking(shards, "shards")
-        return cls(Options(tuple(map(str, dims)), *chunking, dict(encoding or {}), attrs or {}, overlap, gaps, missing))
+        return cls(
+            Options(
+                tuple(map(str, dims)),
+                *chunking,
+                dict(encoding or {}),
+                attrs or {},
+                overlap,
+                gaps,
+                missing,
+            )
+        )
 
     def settings(self) -> Mapping[str, Any]:
-        given = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name != "chunk_rule"}
+        given = {
+            f.name: getattr(self.options, f.name) for f in fields(Options) if f.name != "chunk_rule"
+        }
         given["encoding"] = {
             name: {key: np.dtype(v) if key == "dtype" else v for key, v in request.items()}
             for name, request in self.options.encoding.items()
@@ -81,7 +93,11 @@ class NetCDFFormat:
         return block.name in questions
 
     def measure(self, questions: Mapping[str, Question], parcel: Parcel) -> tuple[Answers, Parcel]:
-        found = [f for block in parcel.blocks for f in _measure(block, questions[block.name], parcel.name)]
+        found = [
+            f
+            for block in parcel.blocks
+            for f in _measure(block, questions[block.name], parcel.name)
+        ]
         return Answers(parcel.input_id, tuple(found)), parcel
 
     def schema(self, draft: Draft, answers: Iterable[Answers]) -> tuple[Schema, Iterator[Piece]]:

@@ -38,7 +38,9 @@ class Reference:
     """The array's axis behind each of the reference's own."""
 
     @classmethod
-    def of(cls, source: Source, array: StoredArray, key: Sequence[Any] | None = None) -> "Reference":
+    def of(
+        cls, source: Source, array: StoredArray, key: Sequence[Any] | None = None
+    ) -> "Reference":
         """`key` has an integer, a slice or an array of indices for each axis."""
         selection = tuple(map(_selection, key or [slice(None)] * len(array.shape), array.shape))
         kept = tuple(axis for axis, chosen in enumerate(selection) if not isinstance(chosen, int))
@@ -54,7 +56,9 @@ class Reference:
     @property
     def chunks(self) -> Shape | None:
         chunks = self.array.chunks
-        return chunks and tuple(min(chunks[axis], n) for axis, n in zip(self.axes, self.shape, strict=True))
+        return chunks and tuple(
+            min(chunks[axis], n) for axis, n in zip(self.axes, self.shape, strict=True)
+        )
 
     def cut(self, region: Region) -> Self:
         selection = list(self.selection)
@@ -81,7 +85,9 @@ class Reference:
     def read_from(self, file: File, out: np.ndarray) -> None:
         view = out.transpose(np.argsort(self.axes))
         view = view[(*(None if isinstance(s, int) else slice(None) for s in self.selection), ...)]
-        self._gather(file, [range(s, s + 1) if isinstance(s, int) else s for s in self.selection], view)
+        self._gather(
+            file, [range(s, s + 1) if isinstance(s, int) else s for s in self.selection], view
+        )
 
     def _gather(self, file: File, chosen: list[Any], out: np.ndarray) -> None:
         """Reads the box around the chosen indices, in parts where that box is much larger."""
@@ -126,7 +132,9 @@ class StagedArray(BackendArray):
         if (probes := _probes.get()) is not None:
             probes.append((self, key, marker := np.empty(0, self.dtype)))
             return marker
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        )
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         return self.coding.decode(Reference.of(self.source, self.array, key).read())

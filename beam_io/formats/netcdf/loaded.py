@@ -17,7 +17,9 @@ from beam_io.planning.netcdf.coding import PACKING, TIME, Coding, plain_text, pl
 from beam_io.planning.values import item_bytes, native
 
 
-def encode_variable(what: str, variable: xr.Variable) -> tuple[Coding, Iterator[tuple[Region, np.ndarray]]]:
+def encode_variable(
+    what: str, variable: xr.Variable
+) -> tuple[Coding, Iterator[tuple[Region, np.ndarray]]]:
     """The variable's own encoding if that still holds every value exactly, and else a plain one.
 
     Arithmetic may have carried the values beyond the encoding that they came with.
@@ -31,7 +33,9 @@ def encode_variable(what: str, variable: xr.Variable) -> tuple[Coding, Iterator[
             return iter([only])
         return (np.asarray(variable[grid.slices(region)[:-1]].values) for region in regions)
 
-    sample = only if only is not None else np.asarray(variable[(slice(0, 1),) * variable.ndim].values)
+    sample = (
+        only if only is not None else np.asarray(variable[(slice(0, 1),) * variable.ndim].values)
+    )
     own = _own_coding(variable.encoding, sample)
     if own is not None and only is not None:
         raw, lost = own.encode(only)
@@ -80,7 +84,9 @@ def _plain_coding(what: str, sample: np.ndarray, blocks: Iterator[np.ndarray]) -
             resolution = math.gcd(*(times.ticks(block).resolution() for block in blocks))
         except (AttributeError, TypeError, ValueError):
             raise _unsupported(what, "dates mixed with other objects") from None
-        return plain_time("time" if calendar else "duration", calendar, resolution, sample.dtype.str)
+        return plain_time(
+            "time" if calendar else "duration", calendar, resolution, sample.dtype.str
+        )
     if kind == "S":
         return plain_text(sample.dtype.itemsize, masked=False)
     if kind not in "OUT":

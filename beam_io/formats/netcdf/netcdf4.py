@@ -20,7 +20,13 @@ from beam_io.planning import grid
 from beam_io.planning.grid import Region, Shape
 from beam_io.planning.values import as_text, native
 
-_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "_NCProperties", "_nc3_strict"}
+_BOOKKEEPING = {
+    "DIMENSION_LIST",
+    "REFERENCE_LIST",
+    "DIMENSION_LABELS",
+    "_NCProperties",
+    "_nc3_strict",
+}
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 
 
@@ -36,7 +42,9 @@ class Hdf5Array:
         written = grid.intersect(region, grid.whole(dataset.shape))
         if written != region:
             # Along an unlimited dimension, a variable may be shorter than the others.
-            out[...] = as_text(dataset.fillvalue or "") if self.dtype == object else dataset.fillvalue
+            out[...] = (
+                as_text(dataset.fillvalue or "") if self.dtype == object else dataset.fillvalue
+            )
         hdf5.read_into(dataset, written, out[grid.slices(grid.relative(written, region))])
 
 
@@ -63,7 +71,9 @@ def read_header(file: File) -> dict[str, Group]:
     by_id = {item.attrs.get("_Netcdf4Dimid"): item.path for item in found if item.is_scale}
     if len(by_id) != sum(item.is_scale for item in found):
         by_id = {}
-    unlimited = {item.path for item in found if item.is_scale and item.dataset.maxshape[:1] == (None,)}
+    unlimited = {
+        item.path for item in found if item.is_scale and item.dataset.maxshape[:1] == (None,)
+    }
     variables = [item for item in found if not _is_bare_dimension(item)]
     phony: dict[tuple[str, int, int], str] = {}
     dims = [_dimensions(item, by_id, phony) for item in variables]
@@ -82,7 +92,9 @@ def read_header(file: File) -> dict[str, Group]:
     return groups
 
 
-def _walk(node: h5py.Group, path: str, groups: dict[str, Group], seen: set[Any]) -> Iterator[_Found]:
+def _walk(
+    node: h5py.Group, path: str, groups: dict[str, Group], seen: set[Any]
+) -> Iterator[_Found]:
     seen.add(node.id)
     groups[path] = Group(_attrs(node))
     for name in node:

@@ -48,7 +48,9 @@ class OpenOptions:
     """For `xarray.open_dataset`."""
 
     @classmethod
-    def of(cls, load: bool, drop: str | Iterable[str] | None, kwargs: Mapping[str, Any]) -> "OpenOptions":
+    def of(
+        cls, load: bool, drop: str | Iterable[str] | None, kwargs: Mapping[str, Any]
+    ) -> "OpenOptions":
         kwargs = dict(kwargs)
         names = [
             name
@@ -71,7 +73,9 @@ def open_netcdf(source: Source, options: OpenOptions) -> xr.Dataset:
     if options.kwargs.get("engine") in _NETCDF_ENGINES:
         contents, source = sniffing.peek(source, lambda file: _read(file, source, options))
     if contents is None:
-        dataset = open_with_engine(source, {"engine": "cfgrib", **options.kwargs}, options.drop_variables)
+        dataset = open_with_engine(
+            source, {"engine": "cfgrib", **options.kwargs}, options.drop_variables
+        )
     else:
         dataset = _assemble(source, contents, options)
     dataset.encoding |= {"source": source.name, ORIGIN: astuple(source.origin)}
@@ -100,7 +104,9 @@ def _read(file: File, source: Source, options: OpenOptions) -> _Contents | None:
     if (chosen := options.kwargs.get("group")) is not None:
         if chosen.strip("/") not in groups:
             valid = [group or "/" for group in groups]
-            raise SchemaConflict(f"{file.name}: {unknown_name(chosen, valid, 'group', 'open_kwargs')}")
+            raise SchemaConflict(
+                f"{file.name}: {unknown_name(chosen, valid, 'group', 'open_kwargs')}"
+            )
         groups = {"": groups[chosen.strip("/")]}
         groups[""].dims = {dim: dim for dim in groups[""].dims}
 
@@ -144,7 +150,9 @@ def _assemble(source: Source, contents: _Contents, options: OpenOptions) -> xr.D
     except BeamIOError:
         raise
     except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
-        detail = " ".join([str(error), *getattr(error, "__notes__", ())]).partition(" with value ")[0]
+        detail = " ".join([str(error), *getattr(error, "__notes__", ())]).partition(" with value ")[
+            0
+        ]
         raise UnreadableFile(
             f"xarray cannot decode {source.name}: {detail}\n"
             "Leave the variable out with drop_variables (--drop-variables), or set open_kwargs."
@@ -197,7 +205,9 @@ def _decode(source: Source, path: str, contents: _Contents, options: OpenOptions
     except (ValueError, OverflowError):
         failing = _undecodable(group, attempt)
         wanted = decoders.get("decode_times", True)
-        dataset = attempt(group.variables, decode_times={n: n not in failing and wanted for n in group.variables})
+        dataset = attempt(
+            group.variables, decode_times={n: n not in failing and wanted for n in group.variables}
+        )
         for name in failing:
             for key in set(TIME) - group.variables[name].attrs.keys():
                 dataset.variables[name].attrs.pop(key, None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from beam_io.errors import SchemaConflict
 from beam_io.planning import grid
-from beam_io.planning.inputs import Input, Origin
+from beam_io.planning.inputs import THE_STORE
 from beam_io.planning.layout import ArraySpec, Findings, Stored
 from beam_io.planning.netcdf.coding import Coding
 from beam_io.planning.netcdf.description import Description, Options, Variable
@@ -55,7 +55,9 @@ class Base:
                 steps.setdefault(dims[0], comparable(coding.decode(raw_steps[name]), coding))
             elif not grows and state["axes"]:
                 values, asked = coding.decode(stored.read(array.path)), Question(grid=True)
-                constants[name] = fingerprint(name, dims, grid.whole(array.shape), values, coding, asked)
+                constants[name] = fingerprint(
+                    name, dims, grid.whole(array.shape), values, coding, asked
+                )
         if options.concat_dims and set(options.concat_dims) != set(state["concat"]):
             raise SchemaConflict(
                 f"{stored.name} was joined along {listed(state['concat']) or 'no dimension'}, "
@@ -101,7 +103,7 @@ class Base:
                     f"but {size} in {names}.",
                     REBUILD,
                 )
-        store = Description(Input("", "", Origin("the store"), ((), "", "")), (), (), ())
+        store = Description(THE_STORE, (), (), ())
         known = {variable.name: variable for variable in self.variables}
         for name, holding in holdings.items():
             where = listed(files[i].input.name for i in holding.holders)
@@ -115,4 +117,6 @@ class Base:
             both = Holding(name, variants, (*holding.holders, len(files)))
             check_holding(both, [*files, store], self.state["concat"], findings)
             if not set(holding.dims) <= set(known[name].dims):
-                findings.conflict(f"{name!r} has a dimension in {where} that it lacks in the store.", REBUILD)
+                findings.conflict(
+                    f"{name!r} has a dimension in {where} that it lacks in the store.", REBUILD
+                )

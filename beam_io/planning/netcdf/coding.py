@@ -50,7 +50,9 @@ class Coding:
         """ "number", "text", "time" or "duration"."""
         if np.dtype(self.dtype).kind in "OS":
             return "text"
-        return {"M": "time", "O": "time", "m": "duration"}.get(np.dtype(self.decoded).kind, "number")
+        return {"M": "time", "O": "time", "m": "duration"}.get(
+            np.dtype(self.decoded).kind, "number"
+        )
 
     @property
     def timed(self) -> bool:
@@ -216,13 +218,17 @@ def representable(value: Any, dtype: np.dtype) -> np.ndarray | None:
 
 def plain_time(kind: str, calendar: str | None, resolution: int, decoded: str) -> Coding:
     """Whole units since 1970. Seconds at the coarsest, so that finer steps can be appended."""
-    unit = next(u for u, n in times.NANOSECONDS_IN.items() if n <= times.SECOND and resolution % n == 0)
+    unit = next(
+        u for u, n in times.NANOSECONDS_IN.items() if n <= times.SECOND and resolution % n == 0
+    )
     attrs: dict[str, Any] = {"_FillValue": np.int64(times.NAT)}
     if kind == "duration":
         return Coding.of("i8", attrs | {"units": unit, "dtype": str(np.dtype(decoded))}, decoded)
     # A fill value makes xarray read the numbers as floats before it hands them to cftime.
     attrs = attrs if decoded != "|O" else {}
-    return Coding.of("i8", attrs | {"units": f"{unit} since 1970-01-01", "calendar": calendar}, decoded)
+    return Coding.of(
+        "i8", attrs | {"units": f"{unit} since 1970-01-01", "calendar": calendar}, decoded
+    )
 
 
 def plain_text(width: int | None, masked: bool) -> Coding:

@@ -46,7 +46,10 @@ def cover(holders: Sequence[int], axes: Sequence[Axis]) -> Cover:
 
 
 def disagreements(
-    holders: Sequence[int], axes: Sequence[Axis], digests: Callable[[int], np.ndarray], stepwise: bool
+    holders: Sequence[int],
+    axes: Sequence[Axis],
+    digests: Callable[[int], np.ndarray],
+    stepwise: bool,
 ) -> Iterator[tuple[int, int]]:
     """Pairs of files that hold the same part with different values.
 
@@ -94,7 +97,10 @@ def _lanes(holders: Sequence[int], outer: Sequence[Axis]) -> dict[Part, list[int
     slots = [sorted({run for runs in axis.runs for run in runs or ()}) for axis in outer]
     lanes: dict[Part, list[int]] = {lane: [] for lane in itertools.product(*slots)}
     for i in holders:
-        own = [every if a.runs[i] is None else a.runs[i] or () for a, every in zip(outer, slots, strict=True)]
+        own = [
+            every if a.runs[i] is None else a.runs[i] or ()
+            for a, every in zip(outer, slots, strict=True)
+        ]
         for lane in itertools.product(*own):
             lanes[lane].append(i)
     return lanes

@@ -13,7 +13,9 @@ def concat_dims(files: Sequence[Description], asked: Sequence[str]) -> list[str]
     kinds = list({(id(f.variables), f.sizes, f.unlimited): f for f in files}.values())
     keyed = [dim for positions in {f.input.positions for f in files} for dim, _ in positions]
     chosen = list(dict.fromkeys([*asked, *sorted(set(keyed))]))
-    times = {_axis_name(v.name, v.dims) for f in kinds for v in f.variables if _is_time_axis(f, v.name)}
+    times = {
+        _axis_name(v.name, v.dims) for f in kinds for v in f.variables if _is_time_axis(f, v.name)
+    }
     for dim in asked:
         if dim not in keyed:
             _refuse_a_typo(dim, kinds, times)
@@ -50,7 +52,9 @@ def _refuse_a_typo(dim: str, kinds: Sequence[Description], times: set[str]) -> N
         )
 
 
-def _infer(files: Sequence[Description], kinds: Sequence[Description], times: set[str]) -> list[str]:
+def _infer(
+    files: Sequence[Description], kinds: Sequence[Description], times: set[str]
+) -> list[str]:
     dims = {base_name(dim) for f in kinds for dim, _ in f.sizes}
     candidates = {base_name(dim) for f in kinds for dim in f.unlimited} & dims
     candidates |= (times & dims) | {dim for dim in dims if dim.lower() == "time"}

@@ -63,15 +63,22 @@ class Draft:
     def _all_single_steps(self, holding: Holding, axis: Axis) -> bool:
         """Its files lack the dimension that others have, yet each has a place along it."""
         return all(
-            self.files[i].size(axis.dim) is None and axis.runs[i] is not None for i in holding.holders
+            self.files[i].size(axis.dim) is None and axis.runs[i] is not None
+            for i in holding.holders
         )
 
     def holders(self, holding: Holding) -> tuple[int, ...]:
         """The files that hold the variable and keep some steps, the preferred one first."""
         if holding.holders not in self._holders:
-            placed = [i for i in holding.holders if not self.axes or any(a.runs[i] != () for a in self._inner)]
+            placed = [
+                i
+                for i in holding.holders
+                if not self.axes or any(a.runs[i] != () for a in self._inner)
+            ]
             ordered = sorted(placed or holding.holders, key=self._start)
-            self._holders[holding.holders] = tuple(ordered[:: -1 if self.options.overlap == "last" else 1])
+            self._holders[holding.holders] = tuple(
+                ordered[:: -1 if self.options.overlap == "last" else 1]
+            )
         return self._holders[holding.holders]
 
     @property
@@ -99,7 +106,9 @@ class Draft:
         return holding.is_coordinate and named and not any(axis.stacked for axis in self.axes)
 
 
-def make_draft(descriptions: Iterable[Description], options: Options, stored: Stored | None) -> Draft:
+def make_draft(
+    descriptions: Iterable[Description], options: Options, stored: Stored | None
+) -> Draft:
     files = in_order(descriptions)
     base = Base.load(stored, options) if stored is not None else None
     if stored is not None:
@@ -109,7 +118,9 @@ def make_draft(descriptions: Iterable[Description], options: Options, stored: St
         return draft
     findings = draft.findings
 
-    variants = [v for h in gather(files).values() for v in h.variants] + (base.variables if base else [])
+    variants = [v for h in gather(files).values() for v in h.variants] + (
+        base.variables if base else []
+    )
     undecoded = {v.name for v in variants if v.undecoded_time}
     mixed = undecoded & {v.name for v in variants if v.coding.kind == "time"}
     draft.files = files = undecode(files, mixed)

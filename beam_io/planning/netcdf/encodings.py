@@ -33,7 +33,9 @@ class TimeFacts:
     earliest: int = 0
 
     def __or__(self, other: "TimeFacts") -> "TimeFacts":
-        return TimeFacts(math.gcd(self.resolution, other.resolution), min(self.earliest, other.earliest))
+        return TimeFacts(
+            math.gcd(self.resolution, other.resolution), min(self.earliest, other.earliest)
+        )
 
 
 def choose_coding(
@@ -79,7 +81,9 @@ def _choose_time(codings: Sequence[Coding], facts: TimeFacts) -> Coding:
     calendar = min((coding.calendar for coding in codings), key=str)
     # Only nanoseconds hold finer times, and they reach no further than the years 1678 to 2262.
     if facts.resolution % times.MICROSECOND and not decoded.endswith("[ns]"):
-        return replace(plain_time(codings[0].kind, calendar, times.MICROSECOND, decoded), lossy=True)
+        return replace(
+            plain_time(codings[0].kind, calendar, times.MICROSECOND, decoded), lossy=True
+        )
     return plain_time(codings[0].kind, calendar, facts.resolution, decoded)
 
 

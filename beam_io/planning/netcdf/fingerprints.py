@@ -60,7 +60,12 @@ def comparable(values: np.ndarray, coding: Coding) -> np.ndarray:
 
 
 def fingerprint(
-    name: str, dims: tuple[str, ...], region: Region, values: np.ndarray, coding: Coding, asked: Question
+    name: str,
+    dims: tuple[str, ...],
+    region: Region,
+    values: np.ndarray,
+    coding: Coding,
+    asked: Question,
 ) -> Fingerprint:
     steps = comparable(values, coding)
     start = region[dims.index(asked.along)][0] if asked.along in dims else 0
@@ -115,7 +120,11 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 def differ_by_rounding(a: np.ndarray, b: np.ndarray) -> bool:
     """Within a few float32 steps of each other, and much closer than their own neighbours."""
-    if a.shape != b.shape or {a.dtype.kind, b.dtype.kind} - set("fiu") or "f" not in a.dtype.kind + b.dtype.kind:
+    if (
+        a.shape != b.shape
+        or {a.dtype.kind, b.dtype.kind} - set("fiu")
+        or "f" not in a.dtype.kind + b.dtype.kind
+    ):
         return False
     a, b = a.astype(np.float64), b.astype(np.float64)
     tolerance = 8 * np.finfo(np.float32).eps * np.abs(a[np.isfinite(a)]).max(initial=0)

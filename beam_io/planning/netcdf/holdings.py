@@ -74,7 +74,9 @@ def undecode(files: Sequence[Description], names: set[str]) -> list[Description]
     def as_numbers(v: Variable) -> Variable:
         if v.name not in names or v.coding.kind != "time":
             return v
-        attrs = tuple((key, json.dumps(v.coding.attrs[key])) for key in TIME if key in v.coding.attrs)
+        attrs = tuple(
+            (key, json.dumps(v.coding.attrs[key])) for key in TIME if key in v.coding.attrs
+        )
         return replace(v, coding=v.coding.without_time(), attrs=v.attrs + attrs)
 
     def convert(file: Description) -> Description:
@@ -83,7 +85,9 @@ def undecode(files: Sequence[Description], names: set[str]) -> list[Description]
         variables = converted[id(file.variables)]
         codings = {v.name: v.coding for v in variables if v.name in names}
         indexes = tuple(
-            replace(x, steps=Values.of(codings[x.name].decode(x.raw.array()))) if x.name in codings else x
+            replace(x, steps=Values.of(codings[x.name].decode(x.raw.array())))
+            if x.name in codings
+            else x
             for x in file.indexes
         )
         return replace(file, variables=variables, indexes=indexes)
@@ -100,7 +104,9 @@ def check_holding(
     def own_dims(v: Variable) -> tuple[str, ...]:
         return tuple(sorted(dim for dim in v.dims if base_name(dim) not in concat))
 
-    if len(set(map(own_dims, variants))) > 1 or any(set(v.dims) - set(holding.dims) for v in variants):
+    if len(set(map(own_dims, variants))) > 1 or any(
+        set(v.dims) - set(holding.dims) for v in variants
+    ):
         found = holding.compare(files, lambda v: f"({', '.join(sorted(v.dims))})")
         findings.conflict(f"{name!r} has the dimensions {found}.", fix)
     if len({v.coding.kind for v in variants}) > 1:

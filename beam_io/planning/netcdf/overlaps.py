@@ -24,7 +24,12 @@ class Span:
 
 
 def resolve_overlaps(
-    spans: Sequence[Span], dim: str, policy: str, findings: Findings, label: Label, stored_until: Any
+    spans: Sequence[Span],
+    dim: str,
+    policy: str,
+    findings: Findings,
+    label: Label,
+    stored_until: Any,
 ) -> list[Any]:
     """Per span, an index of the steps that it keeps.
 

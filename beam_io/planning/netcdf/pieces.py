@@ -57,7 +57,11 @@ class Target:
                 if tuple(wanted) != block.region:
                     payload = payload.cut(grid.relative(tuple(wanted), block.region))
                 what = f"{block.name!r} in {file}"
-                yield Piece(self.path, tuple(region), Converted(payload, axes, block.coding, self.coding, what))
+                yield Piece(
+                    self.path,
+                    tuple(region),
+                    Converted(payload, axes, block.coding, self.coding, what),
+                )
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,9 @@ class Converted:
             raw = np.empty(view.shape, self.coding.dtype)
             self.raw.read_into([raw])
             for part in grid.bounded(grid.whole(raw.shape), RECODE_ELEMENTS):
-                view[grid.slices(part)] = recode(raw[grid.slices(part)], self.coding, self.stored, self.what)
+                view[grid.slices(part)] = recode(
+                    raw[grid.slices(part)], self.coding, self.stored, self.what
+                )
         if first.shape != out.shape:
             out[...] = first.copy()
 
@@ -117,7 +123,9 @@ def recode(raw: np.ndarray, coding: Coding, stored: Coding, what: str) -> np.nda
 def encode(values: np.ndarray, stored: Coding, what: str) -> np.ndarray:
     raw, lost = stored.encode(values)
     if lost.size:
-        details = ", ".join([str(np.dtype(stored.dtype)), *(f"{k}={v}" for k, v in stored.attrs.items())])
+        details = ", ".join(
+            [str(np.dtype(stored.dtype)), *(f"{k}={v}" for k, v in stored.attrs.items())]
+        )
         raise SchemaConflict(
             f"{what} has the value {lost[0]}, which the store's encoding ({details}) cannot hold.\n"
             "Write a new store with all the files, and with a wider encoding or none."

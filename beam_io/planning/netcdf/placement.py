@@ -151,7 +151,9 @@ def _place_inner(
     last = _oriented(before, sign).max() if sign and before is not None and before.size else None
     kept = resolve_overlaps(spans, seen.dim, options.overlap, findings, label, last)
 
-    union = np.unique(np.concatenate([s.steps[k] for s, k in zip(spans, kept, strict=True)] or [[]]))
+    union = np.unique(
+        np.concatenate([s.steps[k] for s, k in zip(spans, kept, strict=True)] or [[]])
+    )
     runs: list[tuple[Run, ...] | None] = [None if n is None else () for n in seen.lengths]
     for i, span, keep in zip(present, spans, kept, strict=True):
         runs[i] = _runs(np.arange(len(span.steps))[keep], np.searchsorted(union, span.steps[keep]))
@@ -184,7 +186,13 @@ def _direction(seen: _Seen, before: np.ndarray | None) -> int:
         if values.dtype.kind == "i" and values.size and values[0] == times.NAT:
             return 0
         if values.size > 1:
-            signs.add(1 if (values[1:] > values[:-1]).all() else -1 if (values[1:] < values[:-1]).all() else 0)
+            signs.add(
+                1
+                if (values[1:] > values[:-1]).all()
+                else -1
+                if (values[1:] < values[:-1]).all()
+                else 0
+            )
     if signs:
         return signs.pop() if len(signs) == 1 else 0
     # Single steps have no direction of their own. Time rises; keys may let levels fall.
@@ -265,7 +273,9 @@ def _slot_keys(
             return [(natural(label), label) for label in labels]
         falling = any(v.size > 1 for v in arrays) and all((v[1:] < v[:-1]).all() for v in arrays)
         lows = [np.sort(v[v != times.NAT])[:1].tolist() or [0] for v in arrays]
-        return [(-low if falling else low, label) for (low,), label in zip(lows, labels, strict=True)]
+        return [
+            (-low if falling else low, label) for (low,), label in zip(lows, labels, strict=True)
+        ]
     return _ranks(seen, lanes, present, outer)
 
 

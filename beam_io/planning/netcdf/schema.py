@@ -10,7 +10,13 @@ import numpy as np
 import xarray as xr
 
 from beam_io.planning import grid
-from beam_io.planning.chunking import Extent, base_name, choose_chunks, choose_shards, parse_chunking
+from beam_io.planning.chunking import (
+    Extent,
+    base_name,
+    choose_chunks,
+    choose_shards,
+    parse_chunking,
+)
 from beam_io.planning.layout import ArraySpec, Family, Layout, Loaded, Piece, safe_name
 from beam_io.planning.netcdf.attributes import merge_attrs
 from beam_io.planning.netcdf.coding import Coding, representable
@@ -74,7 +80,9 @@ class _Builder:
         owners = {self._path(group): f"the group {group!r}" for group in self.groups if group}
         for name, target in self.targets.items():
             if target.path != name:
-                self.findings.note(f"{name!r} is stored as {target.path!r}, a name that Zarr allows.")
+                self.findings.note(
+                    f"{name!r} is stored as {target.path!r}, a name that Zarr allows."
+                )
             if (other := owners.setdefault(target.path, repr(name))) != repr(name):
                 self.findings.conflict(
                     f"{name!r} and {other} would both be stored as {target.path!r}.",
@@ -89,10 +97,14 @@ class _Builder:
         if len({tuple(d for d in v.dims if d not in axes) for v in holding.variants}) > 1 or any(
             len(v.dims) == len(holding.dims) and v.dims != holding.dims for v in holding.variants
         ):
-            self.findings.note(f"{holding.name!r} is transposed to ({', '.join(dims)}) where files differ.")
+            self.findings.note(
+                f"{holding.name!r} is transposed to ({', '.join(dims)}) where files differ."
+            )
         if id(found.cover) not in self._parts:
             files = self.draft.files
-            self._parts[id(found.cover)] = {files[i].input.id: p for i, p in found.cover.parts.items()}
+            self._parts[id(found.cover)] = {
+                files[i].input.id: p for i, p in found.cover.parts.items()
+            }
         self.covers[holding.name] = found.cover
         return Target(
             self._path(holding.name),
@@ -113,7 +125,11 @@ class _Builder:
         if in_store:
             coding = in_store[0]
         else:
-            used = [v.coding for v, files in holding.variants.items() if any(i in cover.parts for i in files)]
+            used = [
+                v.coding
+                for v, files in holding.variants.items()
+                if any(i in cover.parts for i in files)
+            ]
             coding = choose_coding(name, used or holding.codings, facts, holes, self.findings)
             if name in self.draft.options.encoding:
                 request = self.draft.options.encoding[name]
@@ -162,7 +178,9 @@ class _Builder:
             state = self._state()
         else:
             groups = {**self.base.groups, "": {**self.base.groups[""], **self.draft.options.attrs}}
-            families = [self._continued(name) for name, target in self.targets.items() if target.axes]
+            families = [
+                self._continued(name) for name, target in self.targets.items() if target.axes
+            ]
             state = dict(self.base.state)
         if undecoded := [name for name, h in holdings.items() if h.first.undecoded_time]:
             self.findings.note(
@@ -237,14 +255,21 @@ class _Builder:
             )
 
     def _new_families(
-        self, attrs: Mapping[str, dict[str, Any]], root: Mapping[str, Any], coordinates: frozenset[str]
+        self,
+        attrs: Mapping[str, dict[str, Any]],
+        root: Mapping[str, Any],
+        coordinates: frozenset[str],
     ) -> list[Family]:
         options = self.draft.options
         asked = options.chunks
         if options.chunk_rule is not None:
-            asked = parse_chunking(options.chunk_rule(self._template(attrs, root, coordinates)), "chunks")
+            asked = parse_chunking(
+                options.chunk_rule(self._template(attrs, root, coordinates)), "chunks"
+            )
         extents = [
-            Extent(t.dims, item_bytes(t.coding.dtype)) for t in self.targets.values() if not self._is_index(t)
+            Extent(t.dims, item_bytes(t.coding.dtype))
+            for t in self.targets.values()
+            if not self._is_index(t)
         ]
         growing = [a.dim for a in self.draft.axes if base_name(a.dim) == self.draft.concat[-1]]
         self.chunks = chunks = choose_chunks(asked, self.sizes, extents, growing)
@@ -257,7 +282,9 @@ class _Builder:
                 target.path,
                 target.shape,
                 np.dtype(target.coding.dtype),
-                tuple(max(n, 1) for n in target.shape) if whole else tuple(chunks[d] for d in target.dims),
+                tuple(max(n, 1) for n in target.shape)
+                if whole
+                else tuple(chunks[d] for d in target.dims),
                 None if whole or shards is None else tuple(shards[dim] for dim in target.dims),
                 fill,
                 attrs[name] | coding_attrs,
@@ -267,7 +294,10 @@ class _Builder:
         return families
 
     def _template(
-        self, attrs: Mapping[str, dict[str, Any]], root: Mapping[str, Any], coordinates: frozenset[str]
+        self,
+        attrs: Mapping[str, dict[str, Any]],
+        root: Mapping[str, Any],
+        coordinates: frozenset[str],
     ) -> xr.Dataset:
         """The whole dataset, with zeros that take no memory in place of values."""
         variables = {
@@ -281,18 +311,29 @@ class _Builder:
         grain, workspace, recoded = [1] * len(target.dims), 0, False
         for variant in holding.variants if holding else ():
             own = dict(zip(variant.dims, variant.grain or (), strict=False))
-            grain = [max(size, own.get(dim, 1)) for size, dim in zip(grain, target.dims, strict=True)]
+            grain = [
+                max(size, own.get(dim, 1)) for size, dim in zip(grain, target.dims, strict=True)
+            ]
             # A source chunk as stored, inflated and unshuffled.
-            workspace = max(workspace, 3 * math.prod(own.values()) * item_bytes(variant.coding.dtype))
+            workspace = max(
+                workspace, 3 * math.prod(own.values()) * item_bytes(variant.coding.dtype)
+            )
             recoded |= not variant.coding.stores_like(target.coding)
-        longest = {a.dim: max((r.length for runs in a.runs for r in runs or ()), default=1) for a in self.draft.axes}
+        longest = {
+            a.dim: max((r.length for runs in a.runs for r in runs or ()), default=1)
+            for a in self.draft.axes
+        }
         widest = max((item_bytes(c.dtype) for c in holding.codings), default=0) if holding else 0
         return Family(
             (array,),
             lead=tuple(target.dims.index(dim) for dim in target.axes),
             grain=tuple(grain),
-            file_shape=tuple(longest.get(d, n) for d, n in zip(target.dims, target.shape, strict=True)),
-            workspace=workspace + 16 * MiB + recoded * 64 * min(RECODE_ELEMENTS, math.prod(array.shape)),
+            file_shape=tuple(
+                longest.get(d, n) for d, n in zip(target.dims, target.shape, strict=True)
+            ),
+            workspace=workspace
+            + 16 * MiB
+            + recoded * 64 * min(RECODE_ELEMENTS, math.prod(array.shape)),
             copies=widest / item_bytes(array.dtype) if recoded else 0,
         )
 

@@ -75,7 +75,9 @@ def scale(units: str, calendar: str) -> tuple[int, int]:
     fine = units.strip().lower().startswith("nano")
     sample = xr.Variable("n", np.arange(2), {"units": units, "calendar": calendar})
     with warnings.catch_warnings(action="ignore"):
-        coder = xr.coders.CFDatetimeCoder(use_cftime=None if fine or calendar in GREGORIAN else True)
+        coder = xr.coders.CFDatetimeCoder(
+            use_cftime=None if fine or calendar in GREGORIAN else True
+        )
         found = ticks(coder.decode(sample).values)
     zero, one = (int(count) * found.length for count in found.counts)
     return zero, one - zero

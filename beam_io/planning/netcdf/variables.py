@@ -52,7 +52,9 @@ class Evidence:
             if (key := (index.steps, holding.name)) not in self._of_index:
                 steps = index.steps.array()
                 dims = holding.dims[: steps.ndim]
-                self._of_index[key] = fingerprints.digests(steps, dims, grid.whole(steps.shape), along)
+                self._of_index[key] = fingerprints.digests(
+                    steps, dims, grid.whole(steps.shape), along
+                )
             return self._of_index[key]
         parts = self._fingerprints(holding.name, i)
         total = np.zeros(max((p.start + p.digests.shape[0] for p in parts), default=1), np.uint64)
@@ -67,8 +69,12 @@ class Evidence:
             return index.steps.array()
         variable = file.variable(holding.name)
         assert variable is not None
-        parts = [(p.region, p.values.array()) for p in self._fingerprints(holding.name, i) if p.values]
-        values = np.empty([file.size(d) or 0 for d in variable.dims], parts[0][1].dtype if parts else "f8")
+        parts = [
+            (p.region, p.values.array()) for p in self._fingerprints(holding.name, i) if p.values
+        ]
+        values = np.empty(
+            [file.size(d) or 0 for d in variable.dims], parts[0][1].dtype if parts else "f8"
+        )
         for region, part in parts:
             values[grid.slices(region)] = part
         return values.transpose(match_dims(variable.dims, holding.dims))
@@ -160,21 +166,30 @@ def _settle_grid(draft: Draft, holding: Holding, evidence: Evidence) -> Resoluti
     kept = max(groups, key=lambda group: (evidence.values(holding, group[0]).itemsize, len(group)))
     values = evidence.values(holding, kept[0])
     others = [g for g in groups if g is not kept]
-    different = [g for g in others if not differ_by_rounding(values, evidence.values(holding, g[0]))]
+    different = [
+        g for g in others if not differ_by_rounding(values, evidence.values(holding, g[0]))
+    ]
     name, source = holding.name, draft.files[kept[0]].input.name
     if not different:
-        draft.findings.note(f"{name!r} differs between files by rounding only. That of {source} is kept.")
+        draft.findings.note(
+            f"{name!r} differs between files by rounding only. That of {source} is kept."
+        )
     elif holding.first.role == "support":
         return None
     else:
-        flipped = all(np.array_equal(np.flip(evidence.values(holding, g[0])), values) for g in different)
+        flipped = all(
+            np.array_equal(np.flip(evidence.values(holding, g[0])), values) for g in different
+        )
         files = listed((draft.files[i].input.name for group in different for i in group), 10)
         draft.findings.conflict(
             f"The grid differs: {name!r} {'is flipped' if flipped else 'has other values'} in "
             f"{files}, compared with {source}.",
             f"{'Sort' if flipped else 'Regrid'} the files in a step before the writer"
-            + (f", or add {name!r} to concat_dim if they follow each other along it." if holding.first.is_index
-               else f", or make it a data variable there with reset_coords({name!r})."),
+            + (
+                f", or add {name!r} to concat_dim if they follow each other along it."
+                if holding.first.is_index
+                else f", or make it a data variable there with reset_coords({name!r})."
+            ),
         )
     return Resolution([], Cover({kept[0]: [()]}, [], True))
 
@@ -188,8 +203,12 @@ def _compare_with_store(draft: Draft, holding: Holding, evidence: Evidence) -> N
         if not np.array_equal(evidence.digests(holding, i), stored.digests.array())
     ]
     if differing and draft.is_grid(holding) and stored.values is not None:
-        values = stored.values.array().transpose(match_dims(draft.base.dims[holding.name], holding.dims))
-        differing = [i for i in differing if not differ_by_rounding(values, evidence.values(holding, i))]
+        values = stored.values.array().transpose(
+            match_dims(draft.base.dims[holding.name], holding.dims)
+        )
+        differing = [
+            i for i in differing if not differ_by_rounding(values, evidence.values(holding, i))
+        ]
         if not differing:
             draft.findings.note(f"{holding.name!r} differs from the store's by rounding only.")
     if differing:
@@ -207,7 +226,11 @@ def _check_present(draft: Draft, holding: Holding, found: Resolution) -> None:
     if not holes:
         return
     there = sorted({i for hole in holes[:50] for i in files_at(hole, axes)} - set(holding.holders))
-    where = f"from {listed((draft.files[i].input.name for i in there), 10)}" if there else "where no file lies"
+    where = (
+        f"from {listed((draft.files[i].input.name for i in there), 10)}"
+        if there
+        else "where no file lies"
+    )
     message = f"{holding.name!r} is absent {where}, first at {_describe(holes[0], axes)}."
     if draft.options.missing == "error":
         draft.findings.conflict(

@@ -1,0 +1,4 @@
+from beam_io.cli.main import run
+
+if __name__ == "__main__":
+    run()

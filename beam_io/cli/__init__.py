@@ -1,0 +1,1 @@
+"""The beam-io command."""

@@ -1,0 +1,88 @@
+"""The entry point."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from beam_io.cli.arguments import build_parser
+from beam_io.errors import BeamIOError, InvalidArgument, StorageCheckFailed
+from beam_io.text import count, format_size
+
+
+def run() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = main(sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Once its workers are gone, a runner's threads wait for them forever.
+    os._exit(status)
+
+
+def main(argv: Sequence[str]) -> int:
+    argv = list(argv)
+    end = argv.index("--") if "--" in argv else len(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv[:end])
+    args.beam = argv[end + 1 :]
+    if args.version:
+        from importlib.metadata import version
+
+        print("beam-io", version("beam-io"))
+        return 0
+    if args.command is None:
+        parser.error("choose a command")
+    try:
+        return _dispatch(args)
+    except BeamIOError as error:
+        kind = (
+            "StorageCheckFailed" if isinstance(error, StorageCheckFailed) else type(error).__name__
+        )
+        print(f"{kind}: {error}", file=sys.stderr)
+        if getattr(args, "json", False):
+            print(json.dumps({"error": kind, "message": str(error)}))
+        return 2 if isinstance(error, InvalidArgument) else 1
+    except KeyboardInterrupt:
+        again = "append" if getattr(args, "if_exists", None) == "append" else "resume"
+        hint = f" Run it again with --if-exists {again} to carry on." if "target" in args else ""
+        print(f"\nInterrupted.{hint}", file=sys.stderr)
+        return 130
+
+
+def _dispatch(args: Any) -> int:
+    if args.command == "verify":
+        return _verify(args)
+    if args.command == "demo":
+        from beam_io.cli.demo import demo
+
+        return demo(args.keep)
+    from beam_io.cli.convert import convert
+
+    convert(args)
+    return 0
+
+
+def _verify(args: Any) -> int:
+    from beam_io.storage.location import Location
+    from beam_io.writing.verify import verify
+
+    verdict = verify(Location.of(args.url, args.storage_options))
+    if args.json:
+        print(json.dumps({"ok": verdict.ok, **asdict(verdict)}))
+    elif verdict.ok:
+        print(
+            f"{verdict.target} matches its manifest: {count(verdict.objects, 'object')}, {format_size(verdict.bytes)}."
+        )
+    else:
+        for state, keys in (("lost", verdict.lost), ("altered", verdict.altered)):
+            for key in keys:
+                print(f"{state:<8} {key}")
+        print(
+            f"DamagedStore: {verdict.target} has {len(verdict.lost):,} lost and {len(verdict.altered):,} "
+            "altered objects.\nWrite it again with --if-exists replace.",
+            file=sys.stderr,
+        )
+    return 0 if verdict.ok else 1

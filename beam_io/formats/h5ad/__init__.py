@@ -1,0 +1,1 @@
+"""h5ad files as handles or AnnData, and either as blocks."""

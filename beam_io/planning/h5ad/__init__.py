@@ -1,0 +1,1 @@
+"""The rules that stack AnnData objects."""

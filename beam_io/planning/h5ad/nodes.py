@@ -1,0 +1,73 @@
+"""AnnData's on-disk layout, spelled out so that it does not vary with anndata's version."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_io.planning.grid import Shape
+from beam_io.planning.h5ad.description import Column, Node
+
+_VERSIONS = dict.fromkeys(
+    ("array", "string-array", "rec-array", "string", "numeric-scalar", "dataframe", "categorical"),
+    "0.2.0",
+)
+
+
+def _attrs(kind: str, extra: dict[str, Any]) -> str:
+    return json.dumps(
+        {"encoding-type": kind, "encoding-version": _VERSIONS.get(kind, "0.1.0")} | extra
+    )
+
+
+def group(path: str, kind: str = "dict", **attrs: Any) -> Node:
+    return Node(path, _attrs(kind, attrs))
+
+
+def array(path: str, dtype: Any, shape: Shape, kind: str | None = None) -> Node:
+    dtype = np.dtype(dtype)
+    if dtype.kind == "O":
+        usual = "string-array" if shape else "string"
+    else:
+        usual = "rec-array" if dtype.names else "array" if shape else "numeric-scalar"
+    return Node(path, _attrs(kind or usual, {}), dtype, shape)
+
+
+def index_key(index_name: str | None, columns: Sequence[str]) -> str:
+    """Where a frame keeps its index. That key is the index's name too."""
+    return index_name if index_name is not None and index_name not in columns else "_index"
+
+
+def frame(path: str, index: str, columns: Sequence[str], rows: int) -> list[Node]:
+    """The frame and its index."""
+    attrs: dict[str, Any] = {"_index": index, "column-order": list(columns)}
+    return [group(path, "dataframe", **attrs), array(f"{path}/{index}", object, (rows,))]
+
+
+def column(path: str, spec: Column, rows: int) -> list[Node]:
+    """The column's group if it has one, the arrays with a value per row, and any categories."""
+    if spec.categories is not None:
+        return [
+            group(path, "categorical", ordered=spec.ordered),
+            array(f"{path}/codes", np.int32, (rows,)),
+            array(f"{path}/categories", spec.dtype, spec.categories.shape),
+        ]
+    if not spec.masked:
+        return [array(path, spec.dtype, (rows,))]
+    kinds = {"O": "nullable-string-array", "b": "nullable-boolean"}
+    return [
+        group(path, kinds.get(np.dtype(spec.dtype).kind, "nullable-integer")),
+        array(f"{path}/values", spec.dtype, (rows,)),
+        array(f"{path}/mask", bool, (rows,)),
+    ]
+
+
+def sparse(path: str, dtype: Any, shape: Shape, entries: int) -> list[Node]:
+    """The group, data, indices and indptr. indptr is always int64, so an append cannot outgrow it."""
+    return [
+        group(path, "csr_matrix", shape=list(shape)),
+        array(f"{path}/data", dtype, (entries,)),
+        array(f"{path}/indices", np.int32 if shape[1] < 2**31 else np.int64, (entries,)),
+        array(f"{path}/indptr", np.int64, (shape[0] + 1,)),
+    ]
