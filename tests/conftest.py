@@ -71,3 +71,8 @@ def server(tmp_path):
     """Serves the test's own folder."""
     with Server(tmp_path) as running:
         yield running
+
+
+@pytest.fixture(params=["netcdf", "h5ad"])
+def kind(request):
+    return request.param

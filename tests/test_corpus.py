@@ -37,7 +37,9 @@ def assert_series(target, files, notes):
     for source in sources:
         climate.assert_holds(store, source)
     for name in (None, *store.variables):
-        attrs = [(s[name] if name else s).attrs for s in sources if name is None or name in s.variables]
+        attrs = [
+            (s[name] if name else s).attrs for s in sources if name is None or name in s.variables
+        ]
         merged = {key: value for own in attrs for key, value in own.items()}
         differing = {key for own in attrs for key in own if str(own[key]) != str(merged[key])}
         climate.assert_same_attrs((store[name] if name else store).attrs, merged, differing)
@@ -56,7 +58,15 @@ def test_a_series_equals_its_sources(corpus, target, name, zarr_format, by_comma
 @pytest.mark.parametrize("name", SERIES[2:])
 def test_a_series_converts_over_http(corpus, target, name, materialize, zarr_format):
     files = sorted((corpus / "netcdf/series" / name).iterdir())
-    flags = "--materialize", materialize, "--zarr-format", zarr_format, "--chunks", "time=400", "--json"
+    flags = (
+        "--materialize",
+        materialize,
+        "--zarr-format",
+        zarr_format,
+        "--chunks",
+        "time=400",
+        "--json",
+    )
     with Server(files[0].parent) as server:
         result = json.loads(beam_io("netcdf", *server.urls(files), "--target", target, *flags).out)
     assert_series(target, files, result["notes"])
@@ -68,10 +78,14 @@ def test_the_overlapping_series_needs_a_choice(corpus, target, zarr_format):
     files = sorted((corpus / "netcdf/series/cmip5_hadgem2_360day_overlap").iterdir())
     arguments = "netcdf", *files, "--target", target, "--zarr-format", zarr_format
     refusal = beam_io(*arguments, status=1).err
-    assert all(text in refusal for text in (files[1].name, files[2].name, "2099-12-16", "--overlap"))
+    assert all(
+        text in refusal for text in (files[1].name, files[2].name, "2099-12-16", "--overlap")
+    )
     assert not target.parent.exists()
     beam_io(*arguments, "--overlap", "last")
-    climate.assert_equal(climate.stored(target), climate.joined(files).drop_duplicates("time", keep="last"))
+    climate.assert_equal(
+        climate.stored(target), climate.joined(files).drop_duplicates("time", keep="last")
+    )
 
 
 def test_the_ensemble_of_mixed_calendars_is_refused(corpus, target):
@@ -150,11 +164,16 @@ H5AD = [
 
 def test_every_file_of_the_corpus_is_listed_here(corpus):
     assert {p.stem for p in (corpus / "h5ad").iterdir()} == set(H5AD)
-    assert {p.name for p in (corpus / "netcdf/single").iterdir()} == {*SINGLE, "ref_tst_compounds.nc"}
+    assert {p.name for p in (corpus / "netcdf/single").iterdir()} == {
+        *SINGLE,
+        "ref_tst_compounds.nc",
+    }
     assert len(list((corpus / "netcdf/series").iterdir())) == len(SERIES) + 2
 
 
-@pytest.mark.parametrize(("zarr_format", "materialize"), [(3, "staged"), (2, "staged"), (3, "memory")])
+@pytest.mark.parametrize(
+    ("zarr_format", "materialize"), [(3, "staged"), (2, "staged"), (3, "memory")]
+)
 @pytest.mark.parametrize("name", H5AD)
 def test_an_h5ad_file_keeps_every_element(corpus, target, name, zarr_format, materialize):
     file = corpus / "h5ad" / f"{name}.h5ad"
@@ -167,7 +186,9 @@ def test_an_h5ad_file_keeps_every_element(corpus, target, name, zarr_format, mat
             lazy = anndata.experimental.read_lazy(target)
         assert lazy.shape == expected.shape
         if expected.X is not None:
-            assert (cells.dense(lazy.X.compute()) == cells.dense(expected.X))[cells.dense(expected.X) > 0].all()
+            assert (cells.dense(lazy.X.compute()) == cells.dense(expected.X))[
+                cells.dense(expected.X) > 0
+            ].all()
 
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
@@ -175,5 +196,7 @@ def test_the_three_layouts_stack(corpus, target, zarr_format):
     files = sorted((corpus / "h5ad").glob("soma_pbmc-small-x-*"))
     flags = "--label", "file", "--index-unique", "-", "--zarr-format", zarr_format
     beam_io("h5ad", *files, "--target", target, *flags)
-    cells.assert_concatenation(cells.stored(target), cells.concatenated(files, label="file", index_unique="-"))
+    cells.assert_concatenation(
+        cells.stored(target), cells.concatenated(files, label="file", index_unique="-")
+    )
     assert anndata.experimental.read_lazy(target).shape == (240, 20)

@@ -62,16 +62,30 @@ def refusal(tmp_path, target):
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
 def test_one_file_keeps_every_element(stack, tmp_path, zarr_format):
-    data = sample(obs={"n": pd.array([1, None, 3, 4, 5], "Int8"), "kind": pd.Categorical(list("bbaab"), ["b", "a"], ordered=True)})
+    data = sample(
+        obs={
+            "n": pd.array([1, None, 3, 4, 5], "Int8"),
+            "kind": pd.Categorical(list("bbaab"), ["b", "a"], ordered=True),
+        }
+    )
     data.raw = sample(genes="ABCDEF", var={"symbol": list("abcdef")}, varm={"pcs": np.ones((6, 2))})
     data.layers["dense"], data.obsp["dense"] = dense(data.X), np.eye(5)
-    data.obsm = {"cube": np.ones((5, 2, 3)), "frame": pd.DataFrame({"x": range(5)}, data.obs_names), "sparse": data.X.tocsc()}
-    data.varm["wide"], data.varp["near"] = np.arange(8000.0).reshape(4, 2000), scipy.sparse.eye(4, format="csc")
+    data.obsm = {
+        "cube": np.ones((5, 2, 3)),
+        "frame": pd.DataFrame({"x": range(5)}, data.obs_names),
+        "sparse": data.X.tocsc(),
+    }
+    data.varm["wide"], data.varp["near"] = (
+        np.arange(8000.0).reshape(4, 2000),
+        scipy.sparse.eye(4, format="csc"),
+    )
     data.uns = {
         "nested": {"text": "é", "number": 1.5, "yes": True, "empty": {}, "none": None},
         "records": np.rec.fromarrays([["a", "bc"], [1.0, 2.0]], names="name,score"),
         "words": np.array([["a", "b"]], object),
-        "table": pd.DataFrame({"c": pd.Categorical(["x", None]), "b": pd.array([True, None])}, index=[3, 1]),
+        "table": pd.DataFrame(
+            {"c": pd.Categorical(["x", None]), "b": pd.array([True, None])}, index=[3, 1]
+        ),
         "nothing": np.empty((0, 2)),
     }
     atlas, notes = stack([data], like_concat=False, zarr_format=zarr_format)
@@ -80,7 +94,9 @@ def test_one_file_keeps_every_element(stack, tmp_path, zarr_format):
 
 
 @pytest.mark.parametrize("layout", ["csr", "dense"])
-@pytest.mark.parametrize(("first", "value", "common"), [("i4", np.float32(0.5), "f8"), ("u1", np.int16(300), "i2")])
+@pytest.mark.parametrize(
+    ("first", "value", "common"), [("i4", np.float32(0.5), "f8"), ("u1", np.int16(300), "i2")]
+)
 def test_the_common_type_changes_no_value(stack, layout, first, value, common):
     second = sample("b", layout=layout, dtype=value.dtype)
     second.X = second.X * value
@@ -91,8 +107,15 @@ def test_the_common_type_changes_no_value(stack, layout, first, value, common):
 
 def test_layouts_mix_into_sorted_csr(stack, target):
     unsorted = scipy.sparse.csr_matrix((np.float32([1, 2, 3]), [3, 0, 2], [0, 3, 3]), shape=(2, 4))
-    samples = [sample("a", 2, X=unsorted), sample("b", layout="csc"), sample("c", 0), sample("d", layout="dense")]
-    atlas, _ = stack([*samples, sample("e", 3, X=scipy.sparse.csr_matrix((3, 4), dtype="f4"))], chunk_rows=1)
+    samples = [
+        sample("a", 2, X=unsorted),
+        sample("b", layout="csc"),
+        sample("c", 0),
+        sample("d", layout="dense"),
+    ]
+    atlas, _ = stack(
+        [*samples, sample("e", 3, X=scipy.sparse.csr_matrix((3, 4), dtype="f4"))], chunk_rows=1
+    )
     assert atlas.X.format == "csr"
     assert zarr.open_group(target)["X/indices"][:3].tolist() == [0, 2, 3]
 
@@ -100,29 +123,50 @@ def test_layouts_mix_into_sorted_csr(stack, target):
 def test_files_without_x_convert(stack):
     assert stack([sample("a", X=None), sample("b", X=None)], like_concat=False)[0].X is None
     atlas, notes = stack([sample("a", X=None), sample("b")], like_concat=False, if_exists="replace")
-    np.testing.assert_array_equal(dense(atlas.X), np.vstack([np.zeros((5, 4)), dense(sample("b").X)]))
+    np.testing.assert_array_equal(
+        dense(atlas.X), np.vstack([np.zeros((5, 4)), dense(sample("b").X)])
+    )
     assert "X is zero for the cells of" in notes
 
 
 @pytest.mark.parametrize("layout", ["csr", "dense"])
 @pytest.mark.parametrize("join", ["outer", "inner"])
 def test_genes_join_by_name(stack, layout, join):
-    atlas, _ = stack([sample("a", genes="DBA", layout=layout), sample("b", genes="ACD", layout=layout, dtype="i4")], join=join)
+    atlas, _ = stack(
+        [
+            sample("a", genes="DBA", layout=layout),
+            sample("b", genes="ACD", layout=layout, dtype="i4"),
+        ],
+        join=join,
+    )
     if join == "outer":
-        assert atlas.varm["measured"].T.tolist() == [[True, True, False, True], [True, False, True, True]]
+        assert atlas.varm["measured"].T.tolist() == [
+            [True, True, False, True],
+            [True, False, True, True],
+        ]
         assert list(atlas.uns["measured_files"]) == ["s0", "s1"]
 
 
 def test_joins_that_make_no_sense_are_refused(refusal, stack):
-    assert "No gene in var is common" in refusal([sample("a", genes="AB"), sample("b", genes="CD")], join="inner")
+    assert "No gene in var is common" in refusal(
+        [sample("a", genes="AB"), sample("b", genes="CD")], join="inner"
+    )
     with warnings.catch_warnings(action="ignore"):
         assert "s0.h5ad (A)" in refusal([sample("a", genes="AAB"), sample("b", genes="AB")])
-        assert list(stack([sample("a", genes="AAB"), sample("b", genes="AAB")])[0].var_names) == list("AAB")
+        assert list(
+            stack([sample("a", genes="AAB"), sample("b", genes="AAB")], False)[0].var_names
+        ) == list("AAB")
 
 
 def test_var_takes_the_first_value_present(stack):
     first = sample("a", genes="12", var={"symbol": ["A", "B"], "length": [10, 20]})
-    atlas, notes = stack([first, sample("b", genes="23", var={"symbol": ["B", "C"]}), sample("c", genes="3", var={"symbol": ["Z"]})])
+    atlas, notes = stack(
+        [
+            first,
+            sample("b", genes="23", var={"symbol": ["B", "C"]}),
+            sample("c", genes="3", var={"symbol": ["Z"]}),
+        ]
+    )
     assert list(atlas.var["symbol"]) == ["A", "B", "C"]
     assert cells_of(atlas.var["length"]) == [10, 20, None]
     assert "var['symbol'] has conflicting values, and the first is kept. Not kept: 3 in" in notes
@@ -132,15 +176,27 @@ def test_what_some_files_lack_is_kept_by_an_outer_join_and_listed_by_an_inner(st
     first = sample("a", obs={"age": range(5)}, obsm={"pca": np.ones((5, 2), "i4")})
     first.layers = {"sparse": first.X, "dense": dense(first.X)}
     atlas, _ = stack([sample("b"), first], like_concat=False)
-    np.testing.assert_array_equal(dense(atlas.layers["sparse"]), np.vstack([np.zeros((5, 4)), dense(first.X)]))
-    np.testing.assert_array_equal(atlas.layers["dense"], np.vstack([np.full((5, 4), np.nan), dense(first.X)]))
-    np.testing.assert_array_equal(atlas.obsm["pca"], np.vstack([np.full((5, 2), np.nan), np.ones((5, 2))]))
+    np.testing.assert_array_equal(
+        dense(atlas.layers["sparse"]), np.vstack([np.zeros((5, 4)), dense(first.X)])
+    )
+    np.testing.assert_array_equal(
+        atlas.layers["dense"], np.vstack([np.full((5, 4), np.nan), dense(first.X)])
+    )
+    np.testing.assert_array_equal(
+        atlas.obsm["pca"], np.vstack([np.full((5, 2), np.nan), np.ones((5, 2))])
+    )
     _, notes = stack([sample("b"), first], join="inner", if_exists="replace")
-    assert all(f"Left out {what}" in notes for what in ("layers/sparse", "layers/dense", "obsm/pca", "obs['age']"))
+    assert all(
+        f"Left out {what}" in notes
+        for what in ("layers/sparse", "layers/dense", "obsm/pca", "obs['age']")
+    )
 
 
 def test_raw_joins_on_its_own_genes_and_obsp_is_block_diagonal(stack, tmp_path):
-    samples = [sample(name, obsp={"near": scipy.sparse.eye(5, k=1, format="csr") * n}) for n, name in enumerate("ab", 1)]
+    samples = [
+        sample(name, obsp={"near": scipy.sparse.eye(5, k=1, format="csr") * n})
+        for n, name in enumerate("ab", 1)
+    ]
     for data, name, genes in zip(samples, "ab", ("ABCDE", "FABCD"), strict=True):
         data.raw = sample(name, genes=genes, var={"symbol": list(genes.lower())})
     atlas, _ = stack(samples)
@@ -158,32 +214,52 @@ def test_categories_unite(stack):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_all_nan_column_takes_the_other_files_type(stack, order):
-    samples = [sample("a", 2, obs={"kind": [np.nan] * 2}), sample("b", 2, obs={"kind": pd.Categorical(["x", "y"])})]
+    samples = [
+        sample("a", 2, obs={"kind": [np.nan] * 2}),
+        sample("b", 2, obs={"kind": pd.Categorical(["x", "y"])}),
+    ]
     assert list(stack(samples[::order])[0].obs["kind"].cat.categories) == ["x", "y"]
 
 
 def test_bool_and_int_columns_become_nullable(stack):
     first = sample("a", 1, obs={"id": [2**53 + 1], "ok": [True], "name": ["x"]})
     obs = stack([first, sample("b", 1)], like_concat=False)[0].obs
-    assert [cells_of(obs[name]) for name in ("id", "ok", "name")] == [[2**53 + 1, None], [True, None], ["x", None]]
+    assert [cells_of(obs[name]) for name in ("id", "ok", "name")] == [
+        [2**53 + 1, None],
+        [True, None],
+        ["x", None],
+    ]
     assert (obs["id"].dtype, obs["ok"].dtype) == ("Int64", "boolean")
 
 
 def test_numbers_and_text_in_one_column_are_refused(refusal):
-    message = refusal([sample("a", 2, obs={"age": [1, 2]}), sample("b", 2, obs={"age": ["old", "young"]})])
-    assert all(text in message for text in ("obs['age']", "numbers in", "s0.h5ad", "text in", "s1.h5ad"))
+    message = refusal(
+        [sample("a", 2, obs={"age": [1, 2]}), sample("b", 2, obs={"age": ["old", "young"]})]
+    )
+    assert all(
+        text in message for text in ("obs['age']", "numbers in", "s0.h5ad", "text in", "s1.h5ad")
+    )
 
 
 def test_repeated_cell_names_point_at_index_unique(stack, tmp_path):
     _, notes = stack([sample("a", 1), sample("b"), sample("a", 3)])
     assert "Warning: Cell names repeat" in notes
     assert ["s0.h5ad" in notes, "s1.h5ad" in notes, "index_unique" in notes] == [True, False, True]
-    atlas, notes = stack([sample("a", 1), sample("a", 1)], False, index_unique="_", label="file", if_exists="replace")
-    assert (list(atlas.obs_names), list(atlas.obs["file"]), notes) == (["a0_s0", "a0_s1"], ["s0", "s1"], "")
+    atlas, notes = stack(
+        [sample("a", 1), sample("a", 1)], False, index_unique="_", label="file", if_exists="replace"
+    )
+    assert (list(atlas.obs_names), list(atlas.obs["file"]), notes) == (
+        ["a0_s0", "a0_s1"],
+        ["s0", "s1"],
+        "",
+    )
 
 
 def test_labels_are_keys_or_the_shortest_unique_names(tmp_path, target):
-    files = [save(sample(name, 1), tmp_path / path) for name, path in zip("abc", ("x/data.h5ad", "y/data.h5ad", "z.h5ad"), strict=True)]
+    files = [
+        save(sample(name, 1), tmp_path / path)
+        for name, path in zip("abc", ("x/data.h5ad", "y/data.h5ad", "z.h5ad"), strict=True)
+    ]
     serial.h5ad([*files[:2], ("zebra", files[2])], target, label="file")
     assert list(stored(target).obs["file"]) == ["x/data", "y/data", "zebra"]
 
@@ -210,10 +286,18 @@ def test_a_filter_from_hdf5plugin_is_read(tmp_path, target):
 
 
 def test_what_cannot_be_carried_is_listed(target):
-    first = sample("a", obs={"day": pd.date_range("2000", periods=5)}, uns={"same": 1, "seed": 1, "code": print})
+    first = sample(
+        "a",
+        obs={"day": pd.date_range("2000", periods=5)},
+        uns={"same": 1, "seed": 1, "code": print},
+    )
     first.raw, first.varm["pcs"] = first, np.ones((4, 2))
-    notes = " ".join(serial.atlas([(0, first), (1, sample("b", uns={"same": 1, "seed": 2}))], target).notes)
-    assert all(what in notes for what in ("obs['day']", "uns/code", "uns/seed", "varm/pcs", "Left out raw"))
+    notes = " ".join(
+        serial.atlas([(0, first), (1, sample("b", uns={"same": 1, "seed": 2}))], target).notes
+    )
+    assert all(
+        what in notes for what in ("obs['day']", "uns/code", "uns/seed", "varm/pcs", "Left out raw")
+    )
     assert stored(target).uns == {"same": 1}
 
 
@@ -235,7 +319,9 @@ def test_user_code_may_filter_cells(tmp_path, target):
     def filtered(handle):
         return handle.to_memory()[handle.obs["n"] > 2] if handle.shape[0] == 5 else handle
 
-    files = save_all([sample("a", obs={"n": range(5)}), sample("b", 2, obs={"n": [0, 1]})], tmp_path)
+    files = save_all(
+        [sample("a", obs={"n": range(5)}), sample("b", 2, obs={"n": [0, 1]})], tmp_path
+    )
     serial.h5ad(files, target, step=filtered)
     assert_concatenation(stored(target), concatenated(files)[3:])
 
@@ -250,7 +336,9 @@ def test_a_large_matrix_is_read_in_bounded_bands(tmp_path, target, monkeypatch, 
             yield band
 
     monkeypatch.setattr(matrices.StagedRows, "bands", recorded)
-    file = save(sample(rows=6000, genes=list(map(str, range(1000))), layout=layout), tmp_path / "a.h5ad")
+    file = save(
+        sample(rows=6000, genes=list(map(str, range(1000))), layout=layout), tmp_path / "a.h5ad"
+    )
     serial.h5ad([file], target, chunk_rows=700, zarr_format=2)
     np.testing.assert_array_equal(dense(stored(target).X), dense(read(file).X))
     assert max(sizes) <= 2**20 < sum(sizes) / 3
@@ -281,9 +369,13 @@ def test_qc_equals_scanpy_reading_the_store_through_dask(tmp_path, target, layou
     serial.h5ad(save_all(samples, tmp_path), target, qc=True, chunk_rows=10, zarr_format=2)
     group = zarr.open_group(target)
     obs, var = (anndata.io.read_elem(group[name]) for name in ("obs", "var"))
-    lazy = anndata.AnnData(anndata.experimental.read_elem_lazy(group["X"], chunks=(10, 30)), obs[[]], var[[]])
+    lazy = anndata.AnnData(
+        anndata.experimental.read_elem_lazy(group["X"], chunks=(10, 30)), obs[[]], var[[]]
+    )
     assert lazy.X.numblocks[0] > 64
-    for ours, theirs in zip((obs, var), scanpy.pp.calculate_qc_metrics(lazy, percent_top=None, log1p=False), strict=True):
+    for ours, theirs in zip(
+        (obs, var), scanpy.pp.calculate_qc_metrics(lazy, percent_top=None, log1p=False), strict=True
+    ):
         pd.testing.assert_frame_equal(ours, theirs[list(ours)], check_dtype=False, rtol=1e-6)
         assert set(ours) == set(theirs)
 
@@ -292,9 +384,25 @@ def test_qc_equals_scanpy_reading_the_store_through_dask(tmp_path, target, layou
 @pytest.mark.parametrize("layout", ["csr", "dense"])
 def test_an_append_equals_one_job(tmp_path, target, zarr_format, layout):
     samples = [
-        sample("a", 5, "ABCD", layout, obs={"kind": pd.Categorical(list("xxyyx"))}, obsp={"near": scipy.sparse.eye(5, format="csr")}),
-        sample("b", 3, "ABCD", layout, "i4", {"kind": pd.Categorical(list("yww")), "age": [1, 2, 3]}),
-        sample("c", 4, "DB", layout, obsm={"pca": np.ones((4, 2))}, obsp={"near": scipy.sparse.eye(4, format="csr")}),
+        sample(
+            "a",
+            5,
+            "ABCD",
+            layout,
+            obs={"kind": pd.Categorical(list("xxyyx"))},
+            obsp={"near": scipy.sparse.eye(5, format="csr")},
+        ),
+        sample(
+            "b", 3, "ABCD", layout, "i4", {"kind": pd.Categorical(list("yww")), "age": [1, 2, 3]}
+        ),
+        sample(
+            "c",
+            4,
+            "DB",
+            layout,
+            obsm={"pca": np.ones((4, 2))},
+            obsp={"near": scipy.sparse.eye(4, format="csr")},
+        ),
     ]
     files = save_all(samples, tmp_path)
     options = {"zarr_format": zarr_format, "chunk_rows": 2}
@@ -312,9 +420,15 @@ def test_an_append_equals_one_job(tmp_path, target, zarr_format, layout):
 @pytest.mark.parametrize(
     ("new", "message"),
     [
-        (sample("b", genes="ABZ", dtype="i4", obs={"n": range(5)}), r"genes that the store's var lacks: .*s1.h5ad \(Z\)"),
+        (
+            sample("b", genes="ABZ", dtype="i4", obs={"n": range(5)}),
+            r"genes that the store's var lacks: .*s1.h5ad \(Z\)",
+        ),
         (sample("b", dtype="i4"), "not nullable in the store"),
-        (sample("b", X=scipy.sparse.csr_matrix(np.full((5, 4), 2.7)), obs={"n": range(5)}), "has the value 2.7"),
+        (
+            sample("b", X=scipy.sparse.csr_matrix(np.full((5, 4), 2.7)), obs={"n": range(5)}),
+            "has the value 2.7",
+        ),
     ],
 )
 def test_an_append_that_does_not_fit_leaves_the_store_whole(tmp_path, target, new, message):

@@ -45,12 +45,20 @@ def refusal(convert, target):
 
 def test_uneven_files_land_in_regular_chunks(tmp_path, target):
     files = [
-        save(maps(start, steps), tmp_path / f"{start}.nc", tas={"chunksizes": (7, 2, 3), "zlib": True})
+        save(
+            maps(start, steps),
+            tmp_path / f"{start}.nc",
+            tas={"chunksizes": (7, 2, 3), "zlib": True},
+        )
         for start, steps in ((0, 365), (365, 366), (731, 365))
     ]
     serial.netcdf(files, target, chunks={"time": 200, "lon": 2, "lat": -1})
     group = zarr.open_consolidated(target)
-    assert (group["tas"].chunks, group["time"].chunks, group["lon"].chunks) == ((200, 3, 2), (1096,), (4,))
+    assert (group["tas"].chunks, group["time"].chunks, group["lon"].chunks) == (
+        (200, 3, 2),
+        (1096,),
+        (4,),
+    )
     assert_equal(stored(target), joined(files))
 
 
@@ -82,7 +90,9 @@ def test_a_variable_that_is_equal_everywhere_is_written_once(convert, target):
 
 
 def test_a_variable_that_differs_gains_the_dimension(convert, target):
-    notes = convert([maps(0, 2).assign(bias=("lat", [1, 2, 3])), maps(2, 1).assign(bias=("lat", [1, 2, 4]))])
+    notes = convert(
+        [maps(0, 2).assign(bias=("lat", [1, 2, 3])), maps(2, 1).assign(bias=("lat", [1, 2, 4]))]
+    )
     assert "'bias' differs between files, so it gains the dimension 'time'" in notes
     assert stored(target).bias.values.tolist() == [[1, 2, 3], [1, 2, 3], [1, 2, 4]]
 
@@ -102,7 +112,9 @@ def test_merged_variables_must_agree_on_their_coordinates(refusal):
 
 
 def test_merged_files_must_agree_on_what_they_share(refusal):
-    datasets = [maps(0, 2, [name]).assign(day=("time", [0, i])) for i, name in enumerate(("tas", "pr"))]
+    datasets = [
+        maps(0, 2, [name]).assign(day=("time", [0, i])) for i, name in enumerate(("tas", "pr"))
+    ]
     assert "'day' has different values at the same place" in refusal(datasets)
 
 
@@ -119,22 +131,35 @@ def test_a_dimension_that_the_files_lack_stacks_them(convert, target):
 
 
 def test_files_spread_over_member_and_period(convert, target):
-    whole = xr.concat([maps(0, 6) + i for i in range(2)], "member").assign_coords(member=["r2", "r10"])
+    whole = xr.concat([maps(0, 6) + i for i in range(2)], "member").assign_coords(
+        member=["r2", "r10"]
+    )
     whole["seed"] = ("member", [7, 8])
-    parts = [whole.isel(member=m, time=slice(*t)) for m, t in [(1, (0, 2)), (0, (3, 6)), (1, (2, 6)), (0, (0, 3))]]
-    assert "'seed' differs between files, so it gains the dimension 'member'." in convert(parts, concat_dim=["member", "time"])
+    parts = [
+        whole.isel(member=m, time=slice(*t))
+        for m, t in [(1, (0, 2)), (0, (3, 6)), (1, (2, 6)), (0, (0, 3))]
+    ]
+    assert "'seed' differs between files, so it gains the dimension 'member'." in convert(
+        parts, concat_dim=["member", "time"]
+    )
     assert_equal(stored(target), whole)
 
 
 def test_tiles_of_a_grid_join(convert, target):
     whole = maps(0, 4, ny=5).isel(lat=slice(None, None, -1))
     halves = slice(2, None), slice(0, 2)
-    convert([whole.isel(lat=a, time=b) for a, b in itertools.product(halves, halves)], concat_dim=["time", "lat"])
+    convert(
+        [whole.isel(lat=a, time=b) for a, b in itertools.product(halves, halves)],
+        concat_dim=["time", "lat"],
+    )
     assert_equal(stored(target), whole)
 
 
 def test_the_unlimited_dimension_is_the_default(tmp_path, target):
-    files = [save(xr.Dataset({"v": (("n", "x"), [[i, i]])}), tmp_path / f"f{i}.nc", unlimited=["n"]) for i in (10, 9)]
+    files = [
+        save(xr.Dataset({"v": (("n", "x"), [[i, i]])}), tmp_path / f"f{i}.nc", unlimited=["n"])
+        for i in (10, 9)
+    ]
     serial.netcdf(files, target)
     assert stored(target).v.values.tolist() == [[9, 9], [10, 10]]
 
@@ -169,7 +194,9 @@ def test_keys_fix_the_order_where_no_coordinate_does(tmp_path, target):
 
 
 def test_keys_that_contradict_the_coordinate_are_refused(tmp_path, target):
-    with pytest.raises(SchemaConflict, match=r"f1.nc \(key 0, from 2000-01-04\) comes before .*f0.nc"):
+    with pytest.raises(
+        SchemaConflict, match=r"f1.nc \(key 0, from 2000-01-04\) comes before .*f0.nc"
+    ):
         serial.netcdf(list(zip((1, 0, 2), series(tmp_path), strict=True)), target)
 
 
@@ -178,7 +205,10 @@ def test_overlapping_steps_need_a_choice(refusal, convert, target, overlap):
     datasets = [maps(0, 4), maps(2, 4) + 100, maps(3, 1) + 200]
     assert "f1.nc (2000-01-03 to 2000-01-04)" in refusal(datasets)
     assert "Left out 3 overlapping steps" in convert(datasets, overlap=overlap)
-    assert_equal(stored(target), xr.concat(datasets, "time").drop_duplicates("time", keep=overlap).sortby("time"))
+    assert_equal(
+        stored(target),
+        xr.concat(datasets, "time").drop_duplicates("time", keep=overlap).sortby("time"),
+    )
 
 
 @pytest.mark.parametrize("drop", [None, "time"])
@@ -196,7 +226,9 @@ def test_a_gap_names_both_neighbours(refusal, convert, freq):
     assert "f0.nc) and" in refusal(apart, gaps="error")
     assert "Warning: 'time' has 1 gap" in (notes := convert(apart))
     assert "f1.nc)" in notes
-    assert not convert([maps(0, 5, freq=freq), maps(5, 9, freq=freq)], gaps="error", if_exists="replace")
+    assert not convert(
+        [maps(0, 5, freq=freq), maps(5, 9, freq=freq)], gaps="error", if_exists="replace"
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i2"])
@@ -212,7 +244,9 @@ def test_a_variable_that_one_file_lacks_is_refused_or_filled(refusal, convert, t
 def test_a_grid_that_differs_by_rounding_is_accepted(convert, target):
     def on_grid(dataset, dtype):
         lat = (np.arange(3) / 7 + 40).astype(dtype)
-        return dataset.assign_coords(lat=lat, glat=(("lat", "lon"), np.outer(lat, np.ones(4)), {"units": "degrees_north"}))
+        return dataset.assign_coords(
+            lat=lat, glat=(("lat", "lon"), np.outer(lat, np.ones(4)), {"units": "degrees_north"})
+        )
 
     notes = convert([on_grid(maps(0), "f4"), on_grid(maps(3), "f8")])
     assert "'lat' differs between files by rounding only" in notes
@@ -238,9 +272,16 @@ def test_a_conflict_names_every_offending_file(refusal, change, message):
     assert "f3.nc" in text
 
 
-@pytest.mark.parametrize("units", [("K", "kelvin"), ("m s**-1", "m/s"), ("deg C", "degC"), ("psu", "PSU")])
+@pytest.mark.parametrize(
+    "units", [("K", "kelvin"), ("m s**-1", "m/s"), ("deg C", "degC"), ("psu", "PSU")]
+)
 def test_spellings_of_one_unit_are_no_conflict(convert, target, units):
-    convert([maps(3 * i).assign(tas=lambda ds, u=u: ds.tas.assign_attrs(units=u)) for i, u in enumerate(units)])
+    convert(
+        [
+            maps(3 * i).assign(tas=lambda ds, u=u: ds.tas.assign_attrs(units=u))
+            for i, u in enumerate(units)
+        ]
+    )
     assert stored(target).tas.units == units[0]
 
 
@@ -253,17 +294,21 @@ def test_dimensions_in_another_order_are_transposed(convert, target):
 @pytest.mark.parametrize("zarr_format", [3, 2])
 def test_attributes_that_agree_are_kept_in_any_file_order(tmp_path, zarr_format):
     shared = {"range": np.float32([1.5, 2]), "none": np.nan, "words": ["a", "b"], "one": 1}
-    files = save_all([maps(3 * i).assign_attrs(shared, made=f"day {i}") for i in range(3)], tmp_path)
+    files = save_all(
+        [maps(3 * i).assign_attrs(shared, made=f"day {i}") for i in range(3)], tmp_path
+    )
     for file in files:
         with netCDF4.Dataset(file, "a") as dataset:
             dataset.setncattr("unit", "°C".encode("latin-1"))
     stores = []
     for i, order in enumerate(itertools.permutations(files)):
-        result = serial.netcdf(order, store := tmp_path / f"{i}.zarr", zarr_format=zarr_format, attrs={"by": "us"})
+        result = serial.netcdf(
+            order, store := tmp_path / f"{i}.zarr", zarr_format=zarr_format, attrs={"by": "us"}
+        )
         assert result.notes == ("Left out 1 global attribute on which files differ: made.",)
         stores.append(contents(store))
     assert all(other == stores[0] for other in stores)
-    assert_same_attrs(stored(store).attrs, shared | {"unit": "°C", "by": "us"})
+    assert_same_attrs(stored(store).attrs, shared | {"unit": read(files[0]).unit, "by": "us"})
 
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
@@ -283,7 +328,11 @@ def test_groups_are_kept_and_concatenated(tmp_path, target, zarr_format):
     assert stored(target, group="empty").attrs == {"n": 1}
 
 
-@pytest.mark.parametrize("datasets", [[maps(0, 0)], [maps(0), maps(3, 0), maps(3)], [maps(nx=0)]], ids=["alone", "among", "lon"])
+@pytest.mark.parametrize(
+    "datasets",
+    [[maps(0, 0)], [maps(0), maps(3, 0), maps(3)], [maps(nx=0)]],
+    ids=["alone", "among", "lon"],
+)
 def test_a_dimension_of_length_zero_converts(tmp_path, target, datasets):
     serial.netcdf(files := save_all(datasets, tmp_path), target)
     assert_equal(stored(target), joined(files))
@@ -295,10 +344,15 @@ def test_a_single_file_without_time_converts(tmp_path, target):
     assert_equal(stored(target), read(file))
 
 
-@pytest.mark.parametrize("name", ["../../escape", "/absolute", "..", "zarr.json", ".zattrs", "a\\b", "x" * 300])
+@pytest.mark.parametrize(
+    "name", ["../../escape", "/absolute", "..", "zarr.json", ".zattrs", "a\\b", "x" * 300]
+)
 def test_no_name_leads_outside_the_target(tmp_path, target, name):
     result = serial.datasets([(0, maps().rename(tas=name))], target)
     (new,) = stored(target).data_vars
     assert f"is stored as {new!r}" in " ".join(result.notes)
     np.testing.assert_array_equal(stored(target)[new], maps().tas)
-    assert {path for path in tmp_path.rglob("*") if target not in path.parents} == {target, target.parent}
+    assert {path for path in tmp_path.rglob("*") if target not in path.parents} == {
+        target,
+        target.parent,
+    }

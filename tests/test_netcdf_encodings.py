@@ -11,6 +11,7 @@ from beam_io import BeamIOError, SchemaConflict
 from tests.support import serial
 from tests.support.climate import (
     assert_equal,
+    assert_holds,
     assert_no_store,
     joined,
     maps,
@@ -30,8 +31,13 @@ def convert(request, target):
 
     def run(files, decode_times=True, **options):
         zarr_format, materialize = request.param
-        result = serial.netcdf(files, target, zarr_format=zarr_format, materialize=materialize, **options)
-        assert_equal(stored(target, decode_times=decode_times), joined(files, decode_times=decode_times))
+        result = serial.netcdf(
+            files, target, zarr_format=zarr_format, materialize=materialize, **options
+        )
+        store, start = stored(target, decode_times=decode_times), 0
+        for source in (read(file, decode_times=decode_times) for file in files):
+            assert_holds(store, source, at=slice(start, start := start + source.sizes["time"]))
+        assert store.sizes["time"] == start
         return " ".join(result.notes)
 
     return run
@@ -40,7 +46,9 @@ def convert(request, target):
 def raw_file(path, start, values, attrs, time=None, **options):
     steps = np.arange(start, start + len(values), dtype="f8")
     time = time or {"units": "days since 2000-01-01"}
-    return save_raw(path, {"time": (("time",), steps, time), "v": (("time",), values, attrs)}, **options)
+    return save_raw(
+        path, {"time": (("time",), steps, time), "v": (("time",), values, attrs)}, **options
+    )
 
 
 def test_shared_packing_keeps_the_same_integers(tmp_path, target, convert):
@@ -50,20 +58,31 @@ def test_shared_packing_keeps_the_same_integers(tmp_path, target, convert):
     np.testing.assert_array_equal(zarr.open_group(target)["tas"][:], expected, strict=True)
 
 
-@pytest.mark.parametrize("change", [{"scale_factor": 0.25}, {"add_offset": 100.0}, {"_FillValue": 1}])
+@pytest.mark.parametrize(
+    "change", [{"scale_factor": 0.25}, {"add_offset": 100.0}, {"_FillValue": 1}]
+)
 def test_packing_that_differs_is_unpacked(tmp_path, convert, change):
     first = maps().where(lambda ds: ds.tas != 251)
-    files = [save(first, tmp_path / "a.nc", tas=PACKED), save(maps(3), tmp_path / "b.nc", tas=PACKED | change)]
+    files = [
+        save(first, tmp_path / "a.nc", tas=PACKED),
+        save(maps(3), tmp_path / "b.nc", tas=PACKED | change),
+    ]
     assert "'tas' is unpacked to float64" in convert(files)
 
 
 def test_types_that_differ_are_widened(tmp_path, convert):
-    files = [raw_file(tmp_path / "a.nc", 0, np.int16([1, 2]), {}), raw_file(tmp_path / "b.nc", 2, [0.1, 1e300], {})]
+    files = [
+        raw_file(tmp_path / "a.nc", 0, np.int16([1, 2]), {}),
+        raw_file(tmp_path / "b.nc", 2, [0.1, 1e300], {}),
+    ]
     assert "'v' is widened to float64" in convert(files)
 
 
 def test_an_integer_that_no_common_type_holds_is_refused(tmp_path, target):
-    files = [raw_file(tmp_path / "a.nc", 0, [2**53 + 1], {}), raw_file(tmp_path / "b.nc", 1, [0.5], {})]
+    files = [
+        raw_file(tmp_path / "a.nc", 0, [2**53 + 1], {}),
+        raw_file(tmp_path / "b.nc", 1, [0.5], {}),
+    ]
     with pytest.raises(SchemaConflict, match=r"a\.nc has the value 9007199254740993"):
         serial.netcdf(files, target)
     assert_no_store(target)
@@ -72,7 +91,11 @@ def test_an_integer_that_no_common_type_holds_is_refused(tmp_path, target):
 @pytest.mark.parametrize("keep_encoding", [False, True])
 def test_arithmetic_is_never_squeezed_into_the_old_packing(tmp_path, target, keep_encoding):
     def scaled(dataset):
-        dataset["tas"] = dataset.tas.copy(data=dataset.tas.values * 1000.01) if keep_encoding else dataset.tas * 1000.01
+        dataset["tas"] = (
+            dataset.tas.copy(data=dataset.tas.values * 1000.01)
+            if keep_encoding
+            else dataset.tas * 1000.01
+        )
         return dataset
 
     files = [save(maps(3 * i), tmp_path / f"{i}.nc", tas=PACKED) for i in range(2)]
@@ -90,17 +113,26 @@ def test_a_mask_that_user_code_applies_lazily_is_kept(tmp_path, target):
 
 
 def test_undecoded_packing_that_differs_is_still_unpacked(tmp_path, target):
-    files = [save(maps(3 * i), tmp_path / f"{i}.nc", tas=PACKED | {"add_offset": 250.0 + i}) for i in range(2)]
+    files = [
+        save(maps(3 * i), tmp_path / f"{i}.nc", tas=PACKED | {"add_offset": 250.0 + i})
+        for i in range(2)
+    ]
     serial.netcdf(files, target, open_kwargs={"mask_and_scale": False})
     assert_equal(stored(target), joined(files))
 
 
-@pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "noleap", "360_day", "all_leap", "julian"])
+@pytest.mark.parametrize(
+    "calendar", ["standard", "proleptic_gregorian", "noleap", "360_day", "all_leap", "julian"]
+)
 @pytest.mark.parametrize("years", [(1990, 1991), (2200, 2300), (850, 2000)], ids=str)
 def test_every_instant_survives_an_epoch_per_file(tmp_path, convert, calendar, years):
     files = []
     for year, unit, steps in zip(years, ("days", "minutes"), ([0.25, 0.5], [7, 14]), strict=True):
-        attrs = {"units": f"{unit} since {year:04}-02-01", "calendar": calendar, "bounds": "time_bnds"}
+        attrs = {
+            "units": f"{unit} since {year:04}-02-01",
+            "calendar": calendar,
+            "bounds": "time_bnds",
+        }
         variables = {
             "time": (("time",), steps, attrs),
             "time_bnds": (("time", "nv"), np.add.outer(steps, [0, steps[0]]), {}),
@@ -114,7 +146,9 @@ def test_nanoseconds_and_missing_times_are_kept(tmp_path, convert):
     files = []
     for i in range(2):
         seen = pd.to_datetime([f"200{i}-01-01 00:00:00.000000007", None]).as_unit("ns")
-        dataset = maps(2 * i, 2).assign(seen=("time", seen), took=("time", pd.to_timedelta([i + 1, 5], "h")))
+        dataset = maps(2 * i, 2).assign(
+            seen=("time", seen), took=("time", pd.to_timedelta([i + 1, 5], "h"))
+        )
         files.append(save(dataset, tmp_path / f"{i}.nc", took={"units": ("hours", "seconds")[i]}))
     convert(files)
 
@@ -130,7 +164,10 @@ def test_nanoseconds_and_missing_times_are_kept(tmp_path, convert):
 )
 def test_time_that_cannot_be_decoded_is_copied(tmp_path, target, convert, attrs, last):
     files = [
-        save_raw(tmp_path / f"{i}.nc", {"time": (("time",), np.float64(steps), attrs), "v": (("time",), [i, i + 5], {})})
+        save_raw(
+            tmp_path / f"{i}.nc",
+            {"time": (("time",), np.float64(steps), attrs), "v": (("time",), [i, i + 5], {})},
+        )
         for i, steps in enumerate(([0, 1], [2, last]))
     ]
     assert "decode_times=False" in convert(files, decode_times=False)
@@ -138,7 +175,10 @@ def test_time_that_cannot_be_decoded_is_copied(tmp_path, target, convert, attrs,
 
 
 def test_undecodable_times_with_different_units_are_refused(tmp_path, target):
-    files = [raw_file(tmp_path / f"{i}.nc", i, [1], {}, {"units": f"months since 200{i}-1-1"}) for i in range(2)]
+    files = [
+        raw_file(tmp_path / f"{i}.nc", i, [1], {}, {"units": f"months since 200{i}-1-1"})
+        for i in range(2)
+    ]
     with pytest.raises(SchemaConflict, match=r"months since 2000.*months since 2001"):
         serial.netcdf(files, target)
 
@@ -146,7 +186,13 @@ def test_undecodable_times_with_different_units_are_refused(tmp_path, target):
 @pytest.mark.parametrize(("other", "year"), [("noleap", 2000), ("proleptic_gregorian", 1000)])
 def test_calendars_that_differ_are_refused(tmp_path, target, other, year):
     files = [
-        raw_file(tmp_path / f"{calendar}.nc", 20 * i, [1], {}, {"units": f"days since {year}-01-01", "calendar": calendar})
+        raw_file(
+            tmp_path / f"{calendar}.nc",
+            20 * i,
+            [1],
+            {},
+            {"units": f"days since {year}-01-01", "calendar": calendar},
+        )
         for i, calendar in enumerate(("standard", other))
     ]
     with pytest.raises(SchemaConflict, match=f"calendar .*{other}.nc"):
@@ -163,7 +209,9 @@ def test_spellings_of_one_calendar_agree(tmp_path, convert, names):
 def test_a_converted_calendar_ignores_the_stale_encoding(tmp_path, target):
     def to_noleap(dataset):
         dates = [cftime.DatetimeNoLeap(t.year, t.month, t.day) for t in dataset.indexes["time"]]
-        return dataset.assign_coords(time=xr.Variable("time", dates, encoding=dataset.time.encoding))
+        return dataset.assign_coords(
+            time=xr.Variable("time", dates, encoding=dataset.time.encoding)
+        )
 
     file = save(maps(100), tmp_path / "a.nc")
     serial.netcdf([file], target, step=to_noleap)
@@ -171,7 +219,9 @@ def test_a_converted_calendar_ignores_the_stale_encoding(tmp_path, target):
 
 
 @pytest.mark.parametrize(
-    "texts", [(["a", "é"], ["a much longer one", ""]), ([b"a", b"b"], [b"longer", b"c"])], ids=["str", "char"]
+    "texts",
+    [(["a", "é"], ["a much longer one", ""]), ([b"a", b"b"], [b"longer", b"c"])],
+    ids=["str", "char"],
 )
 def test_text_of_different_widths_stays_whole(tmp_path, convert, texts):
     datasets = [maps(2 * i, 2).assign(name=("time", np.array(own))) for i, own in enumerate(texts)]
@@ -186,11 +236,17 @@ def test_single_characters_keep_their_shape(tmp_path, convert):
 @pytest.mark.parametrize(
     ("values", "attrs"),
     [
-        (np.float32([1, -999, 1e36]), {"_FillValue": np.float32(1e36), "missing_value": np.float32(-999)}),
+        (
+            np.float32([1, -999, 1e36]),
+            {"_FillValue": np.float32(1e36), "missing_value": np.float32(-999)},
+        ),
         (np.int16([1, 2, 3]), {"missing_value": np.int16([1, 3])}),
         (np.int32([1, 2, 3]), {"missing_value": "-1.e+34f"}),
         (np.int8([0, -1, -128]), {"_Unsigned": "true"}),
-        (np.int8([0, -1, -128]), {"_Unsigned": "true", "_FillValue": np.int8(-1), "scale_factor": 0.5}),
+        (
+            np.int8([0, -1, -128]),
+            {"_Unsigned": "true", "_FillValue": np.int8(-1), "scale_factor": 0.5},
+        ),
         (np.int8([0, 1, 0]), {"dtype": "bool"}),
         (np.uint64([0, 2**64 - 1, 2**63]), {}),
     ],
@@ -202,13 +258,17 @@ def test_odd_masks_decode_as_the_source_does(tmp_path, convert, values, attrs):
 def test_a_requested_encoding_may_round_but_not_overflow(tmp_path, target):
     file = save(maps(), tmp_path / "a.nc")
     coarse = {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}
-    serial.netcdf([file], target, encoding={"tas": coarse, "time": {"units": "minutes since 1999-12-31"}})
+    serial.netcdf(
+        [file], target, encoding={"tas": coarse, "time": {"units": "minutes since 1999-12-31"}}
+    )
     assert zarr.open_group(target)["tas"].dtype == "int16"
     assert zarr.open_group(target)["time"][0] == 24 * 60
     np.testing.assert_array_equal(stored(target).tas, np.rint(maps().tas * 2) / 2)
 
     with pytest.raises(SchemaConflict, match="cannot hold"):
-        serial.netcdf([file], other := tmp_path / "b.zarr", encoding={"tas": coarse | {"dtype": "int8"}})
+        serial.netcdf(
+            [file], other := tmp_path / "b.zarr", encoding={"tas": coarse | {"dtype": "int8"}}
+        )
     assert_no_store(other)
 
 

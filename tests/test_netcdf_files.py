@@ -21,13 +21,27 @@ from beam_io.formats.netcdf.lazy import find_reference
 from tests.support import serial
 from tests.support.climate import assert_equal, maps, read, save, save_raw, stored
 
-FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
+FORMATS = [
+    "NETCDF3_CLASSIC",
+    "NETCDF3_64BIT_OFFSET",
+    "NETCDF3_64BIT_DATA",
+    "NETCDF4_CLASSIC",
+    "NETCDF4",
+]
 
 
 def in_format(path, format, start=0, unlimited=("time",)):
     variables = {
-        "time": (("time",), np.arange(start, start + 3, dtype="i4"), {"units": "days since 2000-01-01"}),
-        "odd": (("time", "x"), np.arange(start, start + 9, dtype="i2").reshape(3, 3), {"note": "é"}),
+        "time": (
+            ("time",),
+            np.arange(start, start + 3, dtype="i4"),
+            {"units": "days since 2000-01-01"},
+        ),
+        "odd": (
+            ("time", "x"),
+            np.arange(start, start + 9, dtype="i2").reshape(3, 3),
+            {"note": "é"},
+        ),
         "byte": (("time",), np.int8([1, 2, start]), {}),
         "fixed": (("x",), [0.5, 1.5, 2.5], {"valid_range": [0.0, 9.0]}),
     }
@@ -36,7 +50,10 @@ def in_format(path, format, start=0, unlimited=("time",)):
 
 def test_formats_are_recognised_by_content(tmp_path, target):
     names = ["a.NC", "b.cdf", "c", "d.h5", "e é.nc4"]
-    files = [in_format(tmp_path / n, f, 3 * i) for i, (n, f) in enumerate(zip(names, FORMATS, strict=True))]
+    files = [
+        in_format(tmp_path / n, f, 3 * i)
+        for i, (n, f) in enumerate(zip(names, FORMATS, strict=True))
+    ]
     expected = xr.concat(map(read, files), "time", data_vars="minimal")
     for file in files[::2]:
         file.write_bytes(gzip.compress(file.read_bytes()))
@@ -52,12 +69,18 @@ def test_a_file_opens_as_the_netcdf_library_opens_it(tmp_path, format, unlimited
 
 
 def test_a_lone_record_variable_has_no_padding(tmp_path):
-    file = save_raw(tmp_path / "a.nc", {"v": (("n",), np.int8([1, 2, 3]), {})}, "NETCDF3_CLASSIC", ["n"])
+    file = save_raw(
+        tmp_path / "a.nc", {"v": (("n",), np.int8([1, 2, 3]), {})}, "NETCDF3_CLASSIC", ["n"]
+    )
     xr.testing.assert_identical(serial.open_one(file), read(file))
 
 
 def test_the_corpus_opens_as_the_netcdf_library_opens_it(corpus):
-    files = [f for f in (corpus / "netcdf").rglob("*.*") if f.name not in ("ref_tst_compounds.nc", "CRM032_test1.nc", "hgt.nc")]
+    files = [
+        f
+        for f in (corpus / "netcdf").rglob("*.*")
+        if f.name not in ("ref_tst_compounds.nc", "CRM032_test1.nc", "hgt.nc")
+    ]
     assert len(files) > 30
     for file in files:
         xr.testing.assert_identical(serial.open_one(file, open_kwargs={"group": "/"}), read(file))
@@ -75,8 +98,12 @@ def test_the_corners_of_netcdf4(tmp_path, target):
         nc.createVariable("square", "i4", ("y", "y"))[:] = np.arange(9).reshape(3, 3)
         nc.createVariable("unwritten", "f4", ("x",), zlib=True)
         nc.createVariable("text", str, ("x",))[:] = np.array(["a", "é"], object)
-        nc.createVariable("sky", nc.createEnumType("u1", "sky_t", {"clear": 0, "wet": 1}), ("x",))[:] = [0, 1]
-        nc.createVariable("zstd", "f4", ("y",), compression="zstd" if nc.has_zstd_filter() else None)[:] = [1, 2, 3]
+        nc.createVariable("sky", nc.createEnumType("u1", "sky_t", {"clear": 0, "wet": 1}), ("x",))[
+            :
+        ] = [0, 1]
+        nc.createVariable(
+            "zstd", "f4", ("y",), compression="zstd" if nc.has_zstd_filter() else None
+        )[:] = [1, 2, 3]
         nc.empty = ""
     with warnings.catch_warnings(action="ignore"):
         xr.testing.assert_identical(serial.open_one(file), read(file))
@@ -119,8 +146,12 @@ def test_what_is_not_netcdf_is_refused_by_name(tmp_path, content, message):
 
 def test_a_compound_type_points_at_drop_variables(tmp_path):
     with netCDF4.Dataset(file := save(maps(), tmp_path / "a.nc"), "a") as nc:
-        nc.createVariable("pairs", nc.createCompoundType(np.dtype([("a", "i4"), ("b", "f8")]), "pair"), ("lat",))
-    with pytest.raises(BeamIOError, match=r"(?s)'pairs' has a compound type.*--drop-variables pairs"):
+        nc.createVariable(
+            "pairs", nc.createCompoundType(np.dtype([("a", "i4"), ("b", "f8")]), "pair"), ("lat",)
+        )
+    with pytest.raises(
+        BeamIOError, match=r"(?s)'pairs' has a compound type.*--drop-variables pairs"
+    ):
         serial.open_one(file)
     xr.testing.assert_identical(serial.open_one(file, drop_variables="pairs"), maps())
 
@@ -168,7 +199,10 @@ STEPS = {
     "transpose": (True, lambda ds: ds.transpose("lon", "time", "lat")),
     "both": (True, lambda ds: ds.isel(lat=[2]).transpose("lon", "lat", "time").isel(lon=[2, 0, 1])),
     "forgetful": (True, lambda ds: ds.drop_encoding()),
-    "points": (False, lambda ds: ds.isel(lat=xr.DataArray([0, 2], dims="p"), lon=xr.DataArray([1, 3], dims="p"))),
+    "points": (
+        False,
+        lambda ds: ds.isel(lat=xr.DataArray([0, 2], dims="p"), lon=xr.DataArray([1, 3], dims="p")),
+    ),
     "arithmetic": (False, lambda ds: ds - 273),
     "assignment": (False, assign_one),
     "dask": (False, lambda ds: ds.chunk(time=1) * 2),
@@ -182,7 +216,12 @@ def test_what_stays_lazy_crosses_as_a_reference(tmp_path, target, name, format):
     files = [save(maps(3 * i), tmp_path / f"{i}.nc", format) for i in range(2)]
     assert (find_reference(step(serial.open_one(files[0])).tas.variable) is not None) == lazy
     serial.netcdf(files, target, step=step, chunks={"time": 2})
-    assert_equal(stored(target), xr.concat([step(read(file)) for file in files], "time", coords="minimal", compat="override"))
+    assert_equal(
+        stored(target),
+        xr.concat(
+            [step(read(file)) for file in files], "time", coords="minimal", compat="override"
+        ),
+    )
 
 
 def test_loaded_values_cross_in_bounded_pieces():
@@ -194,13 +233,18 @@ def test_loaded_values_cross_in_bounded_pieces():
 
 @given(st.data())
 def test_the_tuned_read_path_equals_the_library(tmp_path_factory, data):
-    dtype = np.dtype(data.draw(st.sampled_from("<>")) + data.draw(st.sampled_from(["u1", "i2", "i4", "u8", "f2", "f4", "f8"])))
+    dtype = np.dtype(
+        data.draw(st.sampled_from("<>"))
+        + data.draw(st.sampled_from(["u1", "i2", "i4", "u8", "f2", "f4", "f8"]))
+    )
     chunks = data.draw(st.sampled_from([(4096,), (8, 512), (1, 64, 70), (3, 40, 40)]))
     shape = tuple(data.draw(st.integers(size, 2 * size + 3)) for size in chunks)
     shuffle = data.draw(st.booleans())
     values = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
     with h5py.File(path := tmp_path_factory.mktemp("h5") / "a.h5", "w") as file:
-        dataset = file.create_dataset("v", shape, dtype, chunks=chunks, compression="gzip", shuffle=shuffle, fillvalue=7)
+        dataset = file.create_dataset(
+            "v", shape, dtype, chunks=chunks, compression="gzip", shuffle=shuffle, fillvalue=7
+        )
         written = data.draw(st.sampled_from([0, chunks[0], shape[0]]))
         dataset[:written] = values[:written]
         # One chunk that skipped some of its filters.
@@ -210,11 +254,17 @@ def test_the_tuned_read_path_equals_the_library(tmp_path_factory, data):
             raw = np.frombuffer(raw, "u1").reshape(-1, dtype.itemsize).T.tobytes()
         if mask:
             deflated = not mask & (2 if shuffle else 1)
-            dataset.id.write_direct_chunk((0,) * len(shape), gzip.zlib.compress(raw) if deflated else raw, mask)
-    region = tuple(tuple(sorted(data.draw(st.sampled_from([(0, n), (n // 3, n), (1, n // 2)])))) for n in shape)
+            dataset.id.write_direct_chunk(
+                (0,) * len(shape), gzip.zlib.compress(raw) if deflated else raw, mask
+            )
+    region = tuple(
+        tuple(sorted(data.draw(st.sampled_from([(0, n), (n // 3, n), (1, n // 2)])))) for n in shape
+    )
     with h5py.File(path) as file:
         assert hdf5._tuned(file["v"]) is not None
         expected = file["v"][tuple(slice(*span) for span in region)]
-        out = np.zeros(expected.shape, dtype.newbyteorder("="), order=data.draw(st.sampled_from("CF")))
+        out = np.zeros(
+            expected.shape, dtype.newbyteorder("="), order=data.draw(st.sampled_from("CF"))
+        )
         hdf5.read_into(file["v"], region, out)
     np.testing.assert_array_equal(out, expected)

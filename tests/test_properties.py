@@ -22,20 +22,41 @@ def test_tasks_cover_every_chunk_once_and_give_the_concatenation(tmp_path_factor
     lengths = data.draw(st.lists(st.integers(0, 7), min_size=1, max_size=5).filter(sum))
     chunks = {dim: data.draw(st.sampled_from([-1, 1, 2, 3, 5])) for dim in ("time", "lat", "lon")}
     sizes = {"time": sum(lengths), "lat": 5, "lon": 4}
-    shards = data.draw(st.none() | st.just({d: -1 if n < 0 else n * data.draw(st.integers(1, 3)) for d, n in chunks.items() if n <= sizes[d]}))
+    shards = data.draw(
+        st.none()
+        | st.just(
+            {
+                d: -1 if n < 0 else n * data.draw(st.integers(1, 3))
+                for d, n in chunks.items()
+                if n <= sizes[d]
+            }
+        )
+    )
     files = climate.series(folder, lengths, ny=5)
-    elements = [(str(f), serial.open_one(f, data.draw(st.sampled_from(["staged", "memory"])))) for f in files]
+    elements = [
+        (str(f), serial.open_one(f, data.draw(st.sampled_from(["staged", "memory"]))))
+        for f in files
+    ]
     with pytest.MonkeyPatch.context() as patch:
         # Limits this small send even these arrays through many tasks, or through scratch.
         for limit in ("DIRECT_BYTES", "SLAB_BYTES", "TILE_BYTES"):
             patch.setattr(routes, limit, data.draw(st.sampled_from([16, 200, 2**20])))
-        run = serial.start_datasets(elements, target := folder / "a.zarr", chunks=chunks, shards=shards, gaps="ignore")
+        run = serial.start_datasets(
+            elements, target := folder / "a.zarr", chunks=chunks, shards=shards, gaps="ignore"
+        )
     run.finish()
 
     array = zarr.open_group(target)["tas"]
-    counts = [range(-(-n // unit)) for n, unit in zip(array.shape, array.shards or array.chunks, strict=True)]
+    counts = [
+        range(-(-n // unit))
+        for n, unit in zip(array.shape, array.shards or array.chunks, strict=True)
+    ]
     owners = collections.Counter(
-        key for late in (False, True) for task in run.job.plan.tasks(late) for key in run.job.keys(task) if key.startswith("tas/")
+        key
+        for late in (False, True)
+        for task in run.job.plan.tasks(late)
+        for key in run.job.keys(task)
+        if key.startswith("tas/")
     )
     assert owners == {"tas/c/" + "/".join(map(str, cell)): 1 for cell in itertools.product(*counts)}
     climate.assert_equal(climate.stored(target), climate.maps(0, sum(lengths), ny=5))
@@ -70,11 +91,20 @@ def test_an_archive_equals_its_sources_or_is_refused_for_a_reason(tmp_path_facto
         unit, day = data.draw(st.sampled_from(sorted(HOURS))), data.draw(st.integers(1, 3))
         steps = np.round((hour + 6 * np.arange(length) - 24 * (day - 1)) / HOURS[unit], 2)
         hour += 6 * length
-        time = {"units": f"{unit} since {year}-01-0{day}", "calendar": "all_leap" if faulty == "calendar" else calendar}
+        time = {
+            "units": f"{unit} since {year}-01-0{day}",
+            "calendar": "all_leap" if faulty == "calendar" else calendar,
+        }
         dtype, attrs = shared or data.draw(st.sampled_from(PACKINGS))
         dims = data.draw(st.permutations(["time", "y", "x"]))
-        raw = random.integers(-2, 5, [{"time": length, "y": 2, "x": 2}[dim] for dim in dims]).astype(dtype)
-        variables = {"time": (("time",), steps, time), "v": (dims, raw, attrs), "run": ((), np.int32(data.draw(st.integers(0, 1))), {})}
+        raw = random.integers(
+            -2, 5, [{"time": length, "y": 2, "x": 2}[dim] for dim in dims]
+        ).astype(dtype)
+        variables = {
+            "time": (("time",), steps, time),
+            "v": (dims, raw, attrs),
+            "run": ((), np.int32(data.draw(st.integers(0, 1))), {}),
+        }
         variables |= {} if faulty == "absent" else {"w": (("time",), np.float32(steps), {})}
         format = data.draw(st.sampled_from(["NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA", "NETCDF4"]))
         files.append(climate.save_raw(folder / f"{len(lengths) - i}.nc", variables, format))
@@ -100,7 +130,9 @@ def test_an_archive_equals_its_sources_or_is_refused_for_a_reason(tmp_path_facto
 COLUMNS = {
     "count": lambda n, i: np.arange(n, dtype=("i1", "i8", "f4")[i % 3]),
     "flag": lambda n, i: np.arange(n) % 2 == i % 2,
-    "kind": lambda n, i: pd.Categorical([None if j == 1 else f"k{(i + j) % 3}{i % 2}" for j in range(n)]),
+    "kind": lambda n, i: pd.Categorical(
+        [None if j == 1 else f"k{(i + j) % 3}{i % 2}" for j in range(n)]
+    ),
     "text": lambda n, i: np.array([f"t{i}{j}" for j in range(n)], object),
     "maybe": lambda n, i: pd.array([None if j == 0 else j for j in range(n)], "Int32"),
 }
@@ -112,10 +144,21 @@ def test_an_atlas_equals_anndata_concat(tmp_path_factory, data):
     same_genes = data.draw(st.booleans())
     for i in range(data.draw(st.integers(1, 4))):
         rows = data.draw(st.integers(1, 6))
-        genes = "CAB" if same_genes else data.draw(st.permutations(["A", *data.draw(st.sets(st.sampled_from("BCDE")).map(sorted))]))
-        layout, dtype = data.draw(st.sampled_from(sorted(cells.LAYOUTS))), data.draw(st.sampled_from(["u1", "i4", "f4", "f8"]))
+        genes = (
+            "CAB"
+            if same_genes
+            else data.draw(
+                st.permutations(["A", *data.draw(st.sets(st.sampled_from("BCDE")).map(sorted))])
+            )
+        )
+        layout, dtype = (
+            data.draw(st.sampled_from(sorted(cells.LAYOUTS))),
+            data.draw(st.sampled_from(["u1", "i4", "f4", "f8"])),
+        )
         names = sorted(data.draw(st.sets(st.sampled_from(sorted(COLUMNS)))))
-        sample = cells.sample(f"s{i}_", rows, genes, layout, dtype, {name: COLUMNS[name](rows, i) for name in names})
+        sample = cells.sample(
+            f"s{i}_", rows, genes, layout, dtype, {name: COLUMNS[name](rows, i) for name in names}
+        )
         if dtype.startswith("f"):
             sample.X = sample.X * np.dtype(dtype).type(0.3)
         sample.layers["twice"] = scipy.sparse.csr_matrix(cells.dense(sample.X) * 2)
@@ -123,7 +166,11 @@ def test_an_atlas_equals_anndata_concat(tmp_path_factory, data):
         sample.obsp["near"] = scipy.sparse.eye(rows, k=-1, format="csc")
         samples.append(sample)
     files = cells.save_all(samples, folder)
-    options = {"join": data.draw(st.sampled_from(["outer", "inner"])), "label": "file", "index_unique": data.draw(st.sampled_from([None, "-"]))}
+    options = {
+        "join": data.draw(st.sampled_from(["outer", "inner"])),
+        "label": "file",
+        "index_unique": data.draw(st.sampled_from([None, "-"])),
+    }
     serial.h5ad(
         files,
         target := folder / "a.zarr",

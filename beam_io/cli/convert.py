@@ -151,8 +151,6 @@ def _explained(action: Callable[[], Any]) -> Any:
             r"^beam_io\.[\w.]*\.(\w+): (.*?)(?=\n\n| \[while running|\n\tat |\Z)", text, re.M | re.S
         )
         if not found:
-            raise errors.JobFailed(
-                f"The job stopped before its commit.\n{scrub(text)}"
-            ) from None
+            raise errors.JobFailed(f"The job stopped before its commit.\n{scrub(text)}") from None
         name, message = found[0]
         raise getattr(errors, name, errors.StorageCheckFailed)(message.strip()) from None

@@ -140,6 +140,7 @@ def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     tempfile.tempdir = folder
+    gc.set_threshold(20_000)
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     lock = threading.Lock()
 

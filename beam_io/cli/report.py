@@ -114,7 +114,9 @@ def describe_plan(plan: dict[str, Any]) -> str:
 def _table(arrays: list[dict[str, Any]]) -> list[str]:
     def shape(sizes: Any, dims: Any = None) -> str:
         parts = (
-            (f"{dim}: {n}" for dim, n in zip(dims, sizes, strict=True)) if dims else map(str, sizes or ())
+            (f"{dim}: {n}" for dim, n in zip(dims, sizes, strict=True))
+            if dims
+            else map(str, sizes or ())
         )
         return f"({', '.join(parts)})" if sizes else "-"
 

@@ -57,6 +57,9 @@ def loaded_type(dataset: h5py.Dataset) -> np.dtype:
 
 
 def read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
+    if out.shape == dataset.shape and out.flags.c_contiguous and out.dtype.kind in "iuf":
+        dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, out)
+        return
     if not region:
         out[...] = _decoded(np.asarray(dataset[()], dataset.dtype), out)
         return
@@ -105,7 +108,9 @@ def _read_chunk(
     """False for a chunk that is unwritten or not as expected, which the library then judges."""
     size = grid.volume(chunk) * tuned.dtype.itemsize
     try:
-        skipped, data = dataset.id.read_direct_chunk(tuple(start for start, _ in chunk))
+        # Without a buffer, h5py asks for a random amount of memory if no chunk is written.
+        buffer = np.empty(size + size // 8, np.uint8)
+        skipped, data = dataset.id.read_direct_chunk(tuple(start for start, _ in chunk), out=buffer)
         # Each bit of the mask is a filter that this chunk did without.
         if not skipped & (2 if tuned.shuffled else 1):
             data = deflate.zlib_decompress(data, size)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import BinaryIO, TypeVar
@@ -30,6 +31,7 @@ class File:
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream, self.name = stream, name
+        self.datasets: dict[str, h5py.Dataset] = {}
 
     @functools.cached_property
     def size(self) -> int:
@@ -46,7 +48,16 @@ class File:
 
     @functools.cached_property
     def hdf5(self) -> h5py.File:
-        return h5py.File(self.path or self.stream, "r")
+        if self.path is None:
+            return h5py.File(self.stream, "r")
+        return h5py.File(h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY))
+
+    def dataset(self, path: str) -> h5py.Dataset:
+        if path not in self.datasets:
+            self.datasets[path] = h5py.Dataset(
+                h5py.h5d.open(self.hdf5.id, path.encode()), readonly=True
+            )
+        return self.datasets[path]
 
     @functools.cached_property
     def kind(self) -> str:

@@ -24,7 +24,10 @@ def sample(name="a", rows=5, genes="ABCD", layout="csr", dtype="f4", obs=None, v
 
 def save(data, path, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"), anndata.settings.override(allow_write_nullable_strings=True):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        anndata.settings.override(allow_write_nullable_strings=True),
+    ):
         data.write_h5ad(path, **options)
     return path
 

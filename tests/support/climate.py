@@ -13,9 +13,16 @@ import zarr
 def maps(start=0, steps=3, names=("tas",), ny=3, nx=4, freq="D"):
     """Daily maps whose values differ at every step and place."""
     time = pd.date_range("2000-01-01", periods=start + steps, freq=freq)[start:]
-    counter = np.arange(start * ny * nx, (start + steps) * ny * nx, dtype="f4").reshape(steps, ny, nx)
-    variables = {n: (("time", "lat", "lon"), 250 + i + counter / 8, {"units": "K"}) for i, n in enumerate(names)}
-    return xr.Dataset(variables, {"time": time, "lat": np.linspace(-60, 60, ny), "lon": np.linspace(0, 270, nx)})
+    counter = np.arange(start * ny * nx, (start + steps) * ny * nx, dtype="f4").reshape(
+        steps, ny, nx
+    )
+    variables = {
+        n: (("time", "lat", "lon"), 250 + i + counter / 8, {"units": "K"})
+        for i, n in enumerate(names)
+    }
+    return xr.Dataset(
+        variables, {"time": time, "lat": np.linspace(-60, 60, ny), "lon": np.linspace(0, 270, nx)}
+    )
 
 
 def save(dataset, path, format="NETCDF4", unlimited=None, **encoding):
@@ -23,7 +30,9 @@ def save(dataset, path, format="NETCDF4", unlimited=None, **encoding):
     if "time" in dataset.variables and dataset.time.dtype.kind == "M":
         encoding.setdefault("time", {"units": "hours since 2000-01-01", "dtype": "f8"})
     with warnings.catch_warnings(action="ignore"):
-        dataset.to_netcdf(path, engine="netcdf4", format=format, encoding=encoding, unlimited_dims=unlimited)
+        dataset.to_netcdf(
+            path, engine="netcdf4", format=format, encoding=encoding, unlimited_dims=unlimited
+        )
     return path
 
 
@@ -33,7 +42,9 @@ def save_all(datasets, folder, **options):
 
 def series(folder, lengths=(3, 4, 3), **options):
     starts = np.cumsum([0, *lengths])
-    return save_all([maps(start, n, **options) for start, n in zip(starts, lengths, strict=False)], folder)
+    return save_all(
+        [maps(start, n, **options) for start, n in zip(starts, lengths, strict=False)], folder
+    )
 
 
 def save_raw(path, variables, format="NETCDF4", unlimited=(), attrs=None):
@@ -46,7 +57,9 @@ def save_raw(path, variables, format="NETCDF4", unlimited=(), attrs=None):
                 if dim not in file.dimensions:
                     file.createDimension(dim, None if dim in unlimited else size)
             dtype = str if values.dtype.kind in "OU" else values.dtype
-            variable = file.createVariable(name, dtype, dims, fill_value=own.pop("_FillValue", None))
+            variable = file.createVariable(
+                name, dtype, dims, fill_value=own.pop("_FillValue", None)
+            )
             variable.set_auto_maskandscale(False)
             with warnings.catch_warnings(action="ignore"):
                 variable.setncatts(own)
@@ -68,7 +81,9 @@ def stored(target, **options):
 
 def joined(paths, dim="time", **options):
     sources = [read(path, **options) for path in paths]
-    return xr.concat(sources, dim, data_vars="minimal", coords="minimal", compat="override", join="override")
+    return xr.concat(
+        sources, dim, data_vars="minimal", coords="minimal", compat="override", join="override"
+    )
 
 
 def assert_same_values(found, expected, name=""):
@@ -76,7 +91,11 @@ def assert_same_values(found, expected, name=""):
     assert found.shape == values.shape, name
     if values.dtype.kind in "OUTS" or found.dtype.kind == "O":
         assert _as_text(found) == _as_text(values), name
-    elif values.dtype == "f4" and found.dtype == "f8" and not np.array_equal(found, values, equal_nan=True):
+    elif (
+        values.dtype == "f4"
+        and found.dtype == "f8"
+        and not np.array_equal(found, values, equal_nan=True)
+    ):
         # JSON has no float32, so xarray unpacks the same integers in float64 from a Zarr store.
         assert {"scale_factor", "add_offset"} & expected.encoding.keys(), name
         scale = np.nanmax(np.abs(values)) + abs(expected.encoding.get("add_offset", 0))
@@ -88,7 +107,10 @@ def assert_same_values(found, expected, name=""):
 def _as_text(values):
     if values.dtype.kind == "M":
         values = pd.DatetimeIndex(values.ravel()).astype(object).values
-    return [item.isoformat() if hasattr(item, "isoformat") else repr(item) for item in values.ravel().tolist()]
+    return [
+        item.isoformat() if hasattr(item, "isoformat") else repr(item)
+        for item in values.ravel().tolist()
+    ]
 
 
 def assert_equal(store, expected):

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["beam_io.cli.convert", "beam_io.formats.h5ad.format", "tests.support.serial"])
+CONTEXT.set_forkserver_preload(
+    ["beam_io.cli.convert", "beam_io.formats.h5ad.format", "tests.support.serial"]
+)
 
 
 @dataclass

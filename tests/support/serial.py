@@ -37,11 +37,15 @@ def pinned(urls, whole=False, **options):
 
 def open_one(url, materialize="staged", drop_variables=None, open_kwargs=None, **options):
     (source,) = pinned([url], **options)
-    return open_netcdf(source, OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {}))
+    return open_netcdf(
+        source, OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
+    )
 
 
 def _keyed(sources):
-    return [s if isinstance(s, tuple) else (str(s) if isinstance(s, Path) else s, s) for s in sources]
+    return [
+        s if isinstance(s, tuple) else (str(s) if isinstance(s, Path) else s, s) for s in sources
+    ]
 
 
 def _destination(target, options):
@@ -78,7 +82,9 @@ def atlas(elements, target, **options):
     from beam_io.formats.h5ad.format import H5ADFormat
 
     destination = _destination(target, options)
-    format = H5ADFormat.of(**options, sharded=destination.codec.zarr_format == 3, max_memory=destination.max_memory)
+    format = H5ADFormat.of(
+        **options, sharded=destination.codec.zarr_format == 3, max_memory=destination.max_memory
+    )
     return Run(elements, format, destination).finish()
 
 
@@ -97,14 +103,23 @@ class Run:
         questions, answers, parcels = drafted.draft.questions, [], []
         for parcel in (item for item in items if isinstance(item, Parcel)):
             asked = tuple(block for block in parcel.blocks if format.asks(questions, block))
-            parcels.append(replace(parcel, blocks=[b for b in parcel.blocks if not format.asks(questions, b)]))
+            parcels.append(
+                replace(parcel, blocks=[b for b in parcel.blocks if not format.asks(questions, b)])
+            )
             if asked:
-                answer, measured = shuffled(format.measure(questions, replace(parcel, blocks=asked)))
+                answer, measured = shuffled(
+                    format.measure(questions, replace(parcel, blocks=asked))
+                )
                 answers.append(answer)
                 parcels.append(measured)
         prepared = prepare.prepare(format, destination, drafted, answers)
         self.job, self.receipts = shuffled(prepared.job), [prepared.receipt]
-        pieces = [p for x in parcels for b in x.blocks for p in self.job.schema.place(x.input_id, x.name, b)]
+        pieces = [
+            p
+            for x in parcels
+            for b in x.blocks
+            for p in self.job.schema.place(x.input_id, x.name, b)
+        ]
         self.batches = collections.defaultdict(list)
         for piece in (*pieces, *prepared.constants):
             for batch, assigned in self.job.assign(piece):
@@ -115,7 +130,9 @@ class Run:
         return self.write_late()
 
     def write_late(self):
-        self.receipts += [tasks.run_second_pass(self.job, [task]) for task in self.job.pending(late=True)]
+        self.receipts += [
+            tasks.run_second_pass(self.job, [task]) for task in self.job.pending(late=True)
+        ]
         return self
 
     def commit(self):

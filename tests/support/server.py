@@ -83,7 +83,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner, address = self.server.owner, urlsplit(self.path)
-        request = Request(self.command, unquote(address.path[1:]), address.query, dict(self.headers))
+        request = Request(
+            self.command, unquote(address.path[1:]), address.query, dict(self.headers)
+        )
         with owner._lock:
             owner.requests.append(request)
             owner._at_once += 1
@@ -106,7 +108,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if request.name.startswith("moved/"):
             return self._send(request, 302, {"Location": self.path.removeprefix("/moved")})
         if path.is_dir():
-            links = (f'<a href="{html.escape(quote(p.name))}">x</a>' for p in sorted(path.iterdir()))
+            links = (
+                f'<a href="{html.escape(quote(p.name))}">x</a>' for p in sorted(path.iterdir())
+            )
             return self._send(request, 200, {"Content-Type": "text/html"}, "".join(links).encode())
         if not path.is_file():
             return self._send(request, 404)
@@ -123,7 +127,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 digest = base64.b64encode(hashlib.md5(path.read_bytes()).digest()).decode()
                 headers["x-goog-hash"] = f"md5={digest}"
             if owner.gzip:
-                return self._send(request, 200, headers | {"Content-Encoding": "gzip"}, gzip.compress(file.read(), 1))
+                return self._send(
+                    request,
+                    200,
+                    headers | {"Content-Encoding": "gzip"},
+                    gzip.compress(file.read(), 1),
+                )
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if span and owner.ranges:
                 start, last = int(span[1]), min(int(span[2]), info.st_size - 1)

@@ -7,7 +7,6 @@ import numpy as np
 
 from beam_io.formats.sniffing import File
 from beam_io.planning.grid import Region, Shape
-from beam_io.planning.values import as_text
 
 
 class StoredArray(Protocol):
@@ -54,4 +53,6 @@ def attribute(name: str, value: Any) -> Any:
         return value.flat[0] if value.size == 1 else value
     if isinstance(value, bytes) and name == "_FillValue":
         return bytes(value)
-    return as_text(value).replace("\0", "") if isinstance(value, str | bytes) else value
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    return value.decode(errors="replace").replace("\0", "") if isinstance(value, bytes) else value

@@ -21,12 +21,13 @@ from beam_io.planning.grid import Region, Shape
 from beam_io.planning.values import as_text, native
 
 _BOOKKEEPING = {
-    "DIMENSION_LIST",
-    "REFERENCE_LIST",
-    "DIMENSION_LABELS",
-    "_NCProperties",
-    "_nc3_strict",
+    b"DIMENSION_LIST",
+    b"REFERENCE_LIST",
+    b"DIMENSION_LABELS",
+    b"_NCProperties",
+    b"_nc3_strict",
 }
+_INDEX_BOOKKEEPING = _BOOKKEEPING | {b"CLASS", b"_Netcdf4Coordinates"}
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 
 
@@ -38,7 +39,7 @@ class Hdf5Array:
     path: str
 
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
-        dataset = file.hdf5[self.path]
+        dataset = file.dataset(self.path)
         written = grid.intersect(region, grid.whole(dataset.shape))
         if written != region:
             # Along an unlimited dimension, a variable may be shorter than the others.
@@ -65,7 +66,7 @@ class _Found:
 
 def read_header(file: File) -> dict[str, Group]:
     groups: dict[str, Group] = {}
-    found = list(_walk(file.hdf5, "", groups, set()))
+    found = list(_walk(file, h5py.h5g.open(file.hdf5.id, b"/"), "", groups, set()))
     if groups[""].attrs.get("encoding-type") == "anndata":
         raise UnreadableFile(f"{file.name} is an h5ad file.\nUse OpenH5AD, or beam-io h5ad.")
     by_id = {item.attrs.get("_Netcdf4Dimid"): item.path for item in found if item.is_scale}
@@ -93,32 +94,49 @@ def read_header(file: File) -> dict[str, Group]:
 
 
 def _walk(
-    node: h5py.Group, path: str, groups: dict[str, Group], seen: set[Any]
+    file: File, node: h5py.h5g.GroupID, path: str, groups: dict[str, Group], seen: set[Any]
 ) -> Iterator[_Found]:
-    seen.add(node.id)
-    groups[path] = Group(_attrs(node))
-    for name in node:
-        child = node.get(name)
-        if isinstance(child, h5py.Dataset) and child.shape is not None:
-            attrs = _attrs(child)
-            is_scale = attrs.get("CLASS") == "DIMENSION_SCALE" and bool(child.shape)
-            linked = child.id.fileno != node.id.fileno
-            yield _Found(path, name, child, child.shape, attrs, is_scale, linked)
-        elif isinstance(child, h5py.Group) and child.id not in seen:
-            yield from _walk(child, f"{path}/{name}".lstrip("/"), groups, seen)
-        elif child is None:
-            raise KeyError(f"the link {name!r} leads nowhere")
+    """h5py's low-level interface, here and below, halves the time for a small file."""
+    seen.add(node)
+    groups[path] = Group(_attrs(node, _BOOKKEEPING))
+    for name in map(as_text, node):
+        child, own = h5py.h5o.open(node, name.encode()), f"{path}/{name}".lstrip("/")
+        if isinstance(child, h5py.h5d.DatasetID) and (shape := child.shape) is not None:
+            dataset = file.datasets[own] = h5py.Dataset(child, readonly=True)
+            is_scale = bool(shape) and h5py.h5ds.is_scale(child)
+            attrs = _attrs(
+                child, _INDEX_BOOKKEEPING if is_scale and len(shape) == 1 else _BOOKKEEPING
+            )
+            yield _Found(path, name, dataset, shape, attrs, is_scale, child.fileno != node.fileno)
+        elif isinstance(child, h5py.h5g.GroupID) and child not in seen:
+            yield from _walk(file, child, own, groups, seen)
 
 
-def _attrs(node: h5py.HLObject) -> dict[str, Any]:
-    attrs, stored = {}, node.attrs
-    for name in stored:
-        if name not in _BOOKKEEPING:
-            value = stored[name]
-            if isinstance(value, h5py.Empty):
-                value = "" if value.dtype.kind in "OS" else np.empty(0, value.dtype)
-            attrs[as_text(name)] = attribute(name, value)
-    return attrs
+def _attrs(node: Any, skipped: set[bytes]) -> dict[str, Any]:
+    names: list[bytes] = []
+    try:
+        h5py.h5a.iterate(node, names.append, index_type=h5py.h5.INDEX_CRT_ORDER)
+    except (RuntimeError, ValueError, OSError):  # The file does not record their order.
+        h5py.h5a.iterate(node, (names := []).append)
+    return {
+        as_text(name): attribute(as_text(name), _attr(node, name))
+        for name in names
+        if name not in skipped
+    }
+
+
+def _attr(node: Any, name: bytes) -> Any:
+    stored = h5py.h5a.open(node, name)
+    kind, shape = stored.get_type(), stored.shape
+    fixed_text = isinstance(kind, h5py.h5t.TypeStringID) and not kind.is_variable_str()
+    if shape is None:
+        return "" if isinstance(kind, h5py.h5t.TypeStringID) else np.empty(0, kind.dtype)
+    if fixed_text or isinstance(kind, h5py.h5t.TypeIntegerID | h5py.h5t.TypeFloatID):
+        value = np.empty(shape, f"S{kind.get_size()}" if fixed_text else kind.dtype)
+        stored.read(value, mtype=kind if fixed_text else None)
+        return value
+    owner = h5py.Dataset if isinstance(node, h5py.h5d.DatasetID) else h5py.Group
+    return owner(node).attrs[name]
 
 
 def _is_bare_dimension(item: _Found) -> bool:

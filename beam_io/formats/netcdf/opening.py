@@ -146,7 +146,7 @@ def _assemble(source: Source, contents: _Contents, options: OpenOptions) -> xr.D
     try:
         decoded = {path: _decode(source, path, contents, options) for path in contents.groups}
         dataset = decoded[""] if len(decoded) == 1 else _flatten(decoded, contents.groups)
-        dataset = xr.open_dataset(_Decoded(dataset), engine=_Backend, cache=False)
+        dataset = _as_opened(dataset)
     except BeamIOError:
         raise
     except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
@@ -266,13 +266,22 @@ class _Store(AbstractDataStore):
         return self._attrs
 
 
+def _as_opened(dataset: xr.Dataset) -> xr.Dataset:
+    """Passing through `xarray.open_dataset` lets users assign to lazy variables."""
+    opened = xr.open_dataset(
+        _Decoded(dataset), engine=_Backend, cache=False, create_default_indexes=False
+    )
+    # The constructor makes indexes in a third of the time that open_dataset takes for them.
+    coords = {name: opened.variables[name] for name in opened.coords}
+    data = {name: variable for name, variable in opened.variables.items() if name not in coords}
+    return xr.Dataset(data, coords, opened.attrs)
+
+
 @dataclass(frozen=True)
 class _Decoded:
     dataset: xr.Dataset
 
 
 class _Backend(BackendEntrypoint):
-    """Passing through `xarray.open_dataset` gives a dataset its indexes and copy-on-write."""
-
-    def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xr.Dataset:
+    def open_dataset(self, filename_or_obj: Any, **_: Any) -> xr.Dataset:
         return filename_or_obj.dataset

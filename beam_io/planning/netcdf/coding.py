@@ -130,7 +130,8 @@ class Coding:
 
     def _encode_numbers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         stored = np.dtype(self.dtype)
-        if not self.frozen_attrs and not self.lossy:
+        only_nan = self.attrs.keys() == {"_FillValue"} and pd.isna(self.attrs["_FillValue"]) is True
+        if (only_nan or not self.attrs) and not self.lossy:
             return exact_cast(values, stored)
         absent = np.isnan(values) if values.dtype.kind in "fc" else np.zeros(values.shape, bool)
         scaled = values
@@ -143,6 +144,8 @@ class Coding:
             scaled = np.rint(scaled)
         raw = scaled.astype(meant)
         overflow = raw != scaled if stored.kind in "iub" else np.isinf(raw) != np.isinf(scaled)
+        if scaled.dtype.kind in "iu" and not self.lossy:
+            overflow |= raw.astype(scaled.dtype) != scaled
         raw = raw.view(stored)
         if self.missing is not None:
             raw[absent] = self.missing

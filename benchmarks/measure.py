@@ -1,0 +1,103 @@
+"""Whole-process time and peak memory of a command, and its inputs."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+WORK = Path(os.environ.get("BEAM_IO_BENCH", ".bench")).absolute()
+TARGET = WORK / "out" / "store.zarr"
+BEAM_IO = [sys.executable, "-m", "beam_io"]
+FILES_AT_SCALE_1 = {"climate": 36, "daily": 2000, "cells": 16}
+MEMORY_CAP = 16 * 10**9
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    memory: int
+    """Resident bytes summed over processes, so pages that they share count once for each."""
+    stopped: str | None = None
+    output: str = ""
+
+
+def measure(command: Sequence[Any], time_cap: float = 3600) -> Measurement:
+    """Runs the command on an empty target, after earlier output has reached the disk."""
+    shutil.rmtree(TARGET.parent, ignore_errors=True)
+    TARGET.parent.mkdir(parents=True)
+    os.sync()
+    peak, stopped = 0, None
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        process = psutil.Popen(
+            list(map(str, command)), stdout=out, stderr=err, start_new_session=True
+        )
+        try:
+            while process.poll() is None and not stopped:
+                peak = max(peak, _resident(process))
+                if time.perf_counter() - start > time_cap:
+                    stopped = f"stopped at {time_cap:.0f} s"
+                elif peak > MEMORY_CAP:
+                    stopped = f"stopped at {MEMORY_CAP / 1e9:.0f} GB"
+                time.sleep(0.05)
+            seconds = time.perf_counter() - start
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        out.seek(0)
+        err.seek(0)
+        if process.returncode and not stopped:
+            raise RuntimeError(f"{command[:6]} failed:\n{err.read()[-3000:]}")
+        return Measurement(seconds, peak, stopped, out.read())
+
+
+def _resident(process: psutil.Process) -> int:
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += member.memory_info().rss
+    return total
+
+
+def inputs(workload: str, scale: float) -> Path:
+    """The workload's folder. A smaller scale is the first files of a larger one."""
+    folder, count = WORK / f"{workload}-{scale:g}", round(FILES_AT_SCALE_1[workload] * scale)
+    if folder.exists():
+        return folder
+    partial = WORK / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    larger = (
+        files
+        for other in WORK.glob(f"{workload}-*")
+        if len(files := sorted(other.iterdir())) >= count
+    )
+    if files := next(larger, None):
+        for file in files[:count]:
+            os.link(file, partial / file.name)
+    else:
+        script = Path(__file__).with_name("inputs.py")
+        subprocess.run(
+            [sys.executable, script, workload, partial, "--scale", str(scale)], check=True
+        )
+    return partial.rename(folder)
+
+
+def warm(folder: Path) -> None:
+    """Reads the inputs once, so that no tool is the one that finds them on the disk."""
+    for file in folder.iterdir():
+        with file.open("rb") as stream:
+            while stream.read(2**22):
+                pass

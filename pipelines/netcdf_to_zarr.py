@@ -1,0 +1,32 @@
+"""Convert temperatures to Celsius on their way from netCDF files to one Zarr store.
+
+python pipelines/netcdf_to_zarr.py 'gs://bucket/tas_*.nc' gs://bucket/t2m.zarr [BEAM OPTIONS]
+"""
+
+import sys
+
+import apache_beam as beam
+import xarray as xr
+
+import beam_io
+
+
+def to_celsius(key: str, dataset: xr.Dataset) -> tuple[str, xr.Dataset]:
+    t2m = (dataset["tas"] - 273.15).assign_attrs(units="degC")
+    return key, dataset.drop_vars("tas").assign(t2m=t2m)
+
+
+def run(sources: str, target: str, *beam_options: str) -> None:
+    with beam.Pipeline(argv=list(beam_options)) as pipeline:
+        (
+            pipeline
+            | beam_io.ListFiles(sources)
+            | beam_io.OpenNetCDF()
+            | beam.MapTuple(to_celsius)
+            | beam_io.WriteToZarr(target, concat_dim="time", chunks={"time": 200})
+            | beam.Map(print)
+        )
+
+
+if __name__ == "__main__":
+    run(*sys.argv[1:])

@@ -1,0 +1,204 @@
+"""The staging folder, shared by all processes on a machine."""
+
+import os
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from beam_io import BeamIOError, StorageCheckFailed
+from beam_io.storage import copies, machine
+from beam_io.storage.checks import pin_sources
+from beam_io.storage.location import Location
+from beam_io.storage.source import Staging
+from tests.support import climate, runners
+from tests.support.command import CONTEXT, beam_io
+from tests.support.formats import Archive
+
+SIZE = 100_000
+
+
+@pytest.fixture
+def sources(tmp_path, server):
+    def make(count=1, limit=None):
+        for i in range(count):
+            (tmp_path / f"{i}.bin").write_bytes(bytes([i]) * SIZE)
+        locations = [Location.of(server.url(f"{i}.bin")) for i in range(count)]
+        return pin_sources(locations, Staging(str(tmp_path / "staging"), limit))
+
+    return make
+
+
+def read_copy(source):
+    with copies.local_path(source) as path:
+        return Path(path).read_bytes()
+
+
+def exit_with_check(source):
+    sys.exit(read_copy(source) != bytes(SIZE))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_eight_processes_share_one_download_though_the_first_is_killed(sources, server):
+    (source,) = sources()
+    server.before = lambda request: setattr(
+        request, "stall_midway", 60 if len(server.gets()) == 1 else 0.2
+    )
+    first, *others = (CONTEXT.Process(target=exit_with_check, args=(source,)) for _ in range(8))
+    first.start()
+    wait_until(lambda: server.sent)
+    for process in others:
+        process.start()
+    time.sleep(0.5)
+    assert len(server.gets()) == 1
+    first.kill()
+    for process in (first, *others):
+        process.join(60)
+    assert [process.exitcode for process in others] == [0] * 7
+    assert len(server.gets()) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"x" + data[1:], None])
+def test_a_damaged_copy_heals(sources, server, damage):
+    (source,) = sources()
+    with copies.local_path(source) as path:
+        copy = Path(path)
+    time.sleep(0.02)  # Beyond the tick of the file system's clock.
+    copy.write_bytes(damage(copy.read_bytes())) if damage else copy.with_suffix(".sum").unlink()
+    assert read_copy(source) == read_copy(source) == bytes(SIZE)
+    assert len(server.gets()) == 2
+
+
+def test_the_limit_holds_and_a_copy_in_use_stays(sources, tmp_path):
+    first, *others = sources(6, limit=int(2.5 * SIZE))
+    with copies.local_path(first) as held:
+        for i, source in enumerate(others, 1):
+            assert read_copy(source) == bytes([i]) * SIZE
+            assert (
+                sum(f.stat().st_size for f in (tmp_path / "staging").rglob("*") if f.is_file())
+                <= 2.5 * SIZE
+            )
+        assert Path(held).read_bytes() == bytes(SIZE)
+
+
+def test_a_file_above_the_limit_is_refused_before_its_download(sources, server):
+    with pytest.raises(
+        StorageCheckFailed, match=r"needs 97.7 KiB of staging space, and staging_limit is 1000 B"
+    ):
+        read_copy(sources(limit=1000)[0])
+    assert not server.gets()
+
+
+def test_the_folder_is_private_and_no_link_is_followed(sources, tmp_path):
+    (source,) = sources()
+    (tmp_path / "staging").mkdir()
+    (root := tmp_path / "staging" / f"beam-io-{os.getuid()}").symlink_to(tmp_path)
+    with pytest.raises(StorageCheckFailed, match="it is a link"):
+        read_copy(source)
+    root.unlink()
+    read_copy(source)
+    assert stat.S_IMODE(root.stat().st_mode) == 0o700
+
+
+def test_a_local_run_leaves_nothing_unless_asked(tmp_path, server, target, temporary):
+    urls = server.urls(Archive.make("netcdf", tmp_path / "in").files)
+    beam_io("netcdf", *urls, "--target", target)
+    assert not list(temporary.iterdir())
+    for _ in range(2):
+        beam_io(
+            "netcdf",
+            *urls,
+            "--target",
+            target,
+            "--if-exists",
+            "replace",
+            "--staging-dir",
+            tmp_path / "kept",
+        )
+    assert len(server.gets()) == 2 * len(urls)
+
+
+@pytest.mark.parametrize(
+    ("small", "length", "message"),
+    [
+        (
+            "staging",
+            True,
+            "has 1.0 MiB free (it is a tmpfs, so its files count as memory), and http",
+        ),
+        ("staging", False, "--disk_size_gb"),
+        ("out", True, "No space left on device"),
+    ],
+)
+def test_a_full_disk_stops_the_job_with_the_reason(
+    tmp_path, server, target, small, length, message
+):
+    runners.require_namespaces()
+    server.length = length
+    urls = server.urls(Archive.make("netcdf", tmp_path / "in", 1, large=True).files)
+    (tmp_path / small).mkdir()
+    script = f'{runners.private(tmp_path / small, "1m")} && "$@"; echo status $?; ls {target}'
+    flags = ["--target", target, "--staging-dir", tmp_path / "staging", "--compressor", "none"]
+    command = [
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        sys.executable,
+        "-m",
+        "beam_io",
+        "netcdf",
+        *urls,
+        *flags,
+    ]
+    outcome = subprocess.run(command, capture_output=True, text=True)
+    assert "status 1" in outcome.stdout
+    assert "zarr.json" not in outcome.stdout
+    assert message in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        (
+            "0::/jobs/one",
+            {
+                "jobs/memory.max": "314572800",
+                "jobs/one/memory.max": "max",
+                "jobs/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/one\n3:cpu,cpuacct:/",
+            {
+                "memory/one/memory.limit_in_bytes": "314572800",
+                "cpu/cpu.cfs_quota_us": "1",
+                "cpu/cpu.cfs_period_us": "1",
+            },
+        ),
+    ],
+)
+def test_a_cgroup_limit_refuses_a_plan_that_does_not_fit(
+    tmp_path, target, monkeypatch, membership, limits
+):
+    for name, text in {"self": membership, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "self")
+    assert machine.cores() == 1
+    archive = Archive.make("netcdf", tmp_path / "in")
+    with pytest.raises(BeamIOError, match=r"max_memory is 300\.0 MiB"):
+        archive.convert(archive.files, target)
+    climate.assert_no_store(target)

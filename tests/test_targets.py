@@ -1,0 +1,372 @@
+"""if_exists, the commit, and verification."""
+
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from beam_io import BeamIOError, SchemaConflict
+from beam_io.errors import DamagedStore, TargetConflict
+from beam_io.planning import routes
+from beam_io.storage import folder
+from beam_io.storage.location import Location
+from beam_io.writing.verify import verify
+from tests.support import ROOT, cells, climate, serial
+from tests.support.climate import assert_equal, assert_no_store, contents, maps, save, stored
+from tests.support.command import CONTEXT, beam_io
+from tests.support.formats import Archive
+
+DISK = folder._DiskFolder
+
+
+@pytest.fixture
+def archive(kind, tmp_path):
+    return Archive.make(kind, tmp_path / "in")
+
+
+def sound(target):
+    return verify(Location.of(target)).ok
+
+
+def start(target, first=0, steps=6, **options):
+    return serial.start_datasets(
+        [(first, maps(first, steps))], target, chunks={"time": 4}, **options
+    )
+
+
+def test_an_existing_store_is_kept_by_default_and_replaced_on_request(archive, target):
+    archive.convert(archive.files, target, **archive.small_chunks)
+    with pytest.raises(TargetConflict, match="already holds a store"):
+        archive.convert(archive.files[:1], target)
+    archive.assert_stored(target)
+    archive.convert(archive.files[:1], target, if_exists="replace")
+    archive.convert(archive.files[:1], fresh := target.with_name("fresh"))
+    assert contents(target) == contents(fresh)
+
+
+def test_replace_deletes_nothing_until_the_plan_has_passed(target):
+    start(target).finish()
+    with pytest.raises(SchemaConflict):
+        serial.datasets([(0, maps(0)), (1, maps(1))], target, if_exists="replace")
+    assert_equal(stored(target), maps(0, 6))
+
+
+@pytest.mark.parametrize("if_exists", ["fail", "replace", "append", "resume"])
+@pytest.mark.parametrize("name", ["thesis.tex", "zarr.json"])
+def test_a_folder_that_is_no_store_is_never_touched(target, if_exists, name):
+    target.mkdir(parents=True)
+    (target / name).write_text("precious")
+    with pytest.raises(TargetConflict, match="is not a Zarr store"):
+        start(target, if_exists=if_exists)
+    assert contents(target) == {name: b"precious"}
+
+
+def test_replace_spares_sources_and_whatever_a_link_points_to(tmp_path, target):
+    start(target).finish()
+    (target / "link").symlink_to((outside := save(maps(), tmp_path / "kept" / "a.nc")).parent)
+    with pytest.raises(TargetConflict, match="would delete the sources"):
+        serial.netcdf([save(maps(), target / "a.nc")], target, if_exists="replace")
+    serial.netcdf([outside], target, if_exists="replace")
+    assert outside.exists()
+
+
+def test_a_target_that_cannot_be_written_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BeamIOError, match=r"cannot be written.*Not a directory"):
+        start(tmp_path / "file" / "a.zarr")
+
+
+@pytest.mark.parametrize("zarr_format", [3, 2])
+def test_each_object_is_written_once_and_the_root_last(archive, target, monkeypatch, zarr_format):
+    written, write = [], DISK._write
+
+    def recording(self, key, data, move):
+        if key.endswith(("zarr.json", ".zattrs")) and "/" in key:
+            assert_no_store(target)
+        written.append(key)
+        return write(self, key, data, move)
+
+    monkeypatch.setattr(DISK, "_write", recording)
+    archive.convert(archive.files, target, **archive.small_chunks | {"zarr_format": zarr_format})
+    objects = [key for key in written if not key.startswith(".beam_io")]
+    assert len(objects) == len(set(objects)) == len(contents(target)) + 1
+    assert objects[-1] == ("zarr.json" if zarr_format == 3 else ".zgroup")
+
+
+@pytest.mark.parametrize("zarr_format", [3, 2])
+@pytest.mark.parametrize("consolidated", [True, False])
+def test_readers_give_no_warning(target, zarr_format, consolidated):
+    start(target, zarr_format=zarr_format).finish()
+    with warnings.catch_warnings(action="error"):
+        assert len(zarr.open_group(target, mode="r", use_consolidated=consolidated).members()) == 4
+        xr.open_zarr(target, consolidated=consolidated).load()
+
+
+def test_of_two_jobs_only_one_publishes(target):
+    first = start(target)
+    with pytest.raises(TargetConflict, match="Another job is writing"):
+        start(target, 10)
+    first.write()
+    second = start(target, 10, if_exists="replace").write()
+    for late_step in (first.write, first.commit):
+        with pytest.raises(TargetConflict, match="another job has taken it over"):
+            late_step()
+    assert_no_store(target)
+    second.commit()
+    assert_equal(stored(target), maps(10, 6))
+
+
+def test_of_two_appends_only_one_publishes(target):
+    start(target).finish()
+    first, second = (
+        start(target, 6, if_exists="append").write(),
+        start(target, 20, if_exists="append"),
+    )
+    second.finish()
+    with pytest.raises(TargetConflict):
+        first.commit()
+    assert_equal(stored(target), xr.concat([maps(0, 6), maps(20, 6)], "time"))
+
+
+@pytest.mark.parametrize("victim", ["tas/c/1/0/0", "tas/zarr.json", "zarr.json"])
+def test_a_write_that_the_store_drops_is_caught(target, monkeypatch, victim):
+    write = DISK._write
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            DISK, "_write", lambda self, key, *rest: key == victim or write(self, key, *rest)
+        )
+        with pytest.raises(DamagedStore, match=victim):
+            start(target).finish()
+    assert_no_store(target)
+    start(target, if_exists="resume").finish()
+    assert_equal(stored(target), maps(0, 6))
+
+
+def convert_and_die(archive, target, options, at, log):
+    """Runs in a process of its own, and is killed just before its `at`-th change to storage."""
+    routes.DIRECT_BYTES = routes.SLAB_BYTES = routes.TILE_BYTES = 64
+    changes = itertools.count()
+
+    def mortal(method):
+        def change(self, key, *rest):
+            if next(changes) == at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with log.open("a") as file:
+                print(method.__name__, key, file=file)
+            return method(self, key, *rest)
+
+        return change
+
+    for name in ("_write", "delete", "delete_tree"):
+        setattr(DISK, name, mortal(getattr(DISK, name)))
+    archive.convert(archive.files, target, **options)
+
+
+def run_in_process(archive, target, options, at=-1):
+    """Gives the keys that were changed."""
+    (log := target.with_suffix(".log")).unlink(missing_ok=True)
+    log.touch()
+    process = CONTEXT.Process(target=convert_and_die, args=(archive, target, options, at, log))
+    process.start()
+    process.join(100)
+    assert process.exitcode == (0 if at < 0 else -signal.SIGKILL)
+    return [line.partition(" ")[2] for line in log.read_text().splitlines()]
+
+
+JOBS = {
+    "blocks": ("netcdf", {"chunks": {"time": 2}, "zarr_format": 2}),
+    "series": ("netcdf", {"chunks": {"time": -1, "lat": 1, "lon": 1}}),
+    "cells": ("h5ad", {"chunk_rows": 2, "zarr_format": 2, "qc": True}),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_killed_anywhere_resumes_to_the_same_store(tmp_path, job):
+    kind, options = JOBS[job]
+    archive = Archive.make(kind, tmp_path / "in")
+    changes = run_in_process(archive, whole := tmp_path / "whole.zarr", options)
+    assert any(key.startswith("slab") for key in changes) == (job == "series")
+    root = max(i for i, key in enumerate(changes) if key in ("zarr.json", ".zgroup"))
+    for at in {
+        *random.Random(0).sample(range(root), 5),
+        root - 1,
+        root,
+        root + 1,
+        len(changes) - 1,
+    }:
+        target = tmp_path / f"{at}.zarr"
+        done = run_in_process(archive, target, options, at)
+        archive.assert_stored(target) if at > root else assert_no_store(target)
+        redone = run_in_process(archive, target, options | {"if_exists": "resume"})
+        assert contents(target) == contents(whole)
+        assert not target.with_suffix(".zarr.scratch").exists()
+        finished = {key for key in done if "receipts" in key or key.startswith("slab")}
+        assert not finished & set(redone)
+
+
+@pytest.mark.parametrize("zarr_format", [3, 2])
+def test_an_append_killed_anywhere_leaves_the_old_store_or_the_new(archive, tmp_path, zarr_format):
+    options = archive.small_chunks | {"zarr_format": zarr_format, "if_exists": "append"}
+    archive.convert(archive.files[:1], base := tmp_path / "base.zarr", **options)
+    changes = run_in_process(archive, shutil.copytree(base, tmp_path / "whole.zarr"), options)
+    root = changes.index("zarr.json" if zarr_format == 3 else ".zmetadata")
+    for at in {*random.Random(0).sample(range(root), 3), root, root + 1, root + 2}:
+        run_in_process(
+            archive, target := shutil.copytree(base, tmp_path / f"{at}.zarr"), options, at
+        )
+        archive.assert_stored(target, archive.files if at > root else archive.files[:1])
+        assert sound(target)
+        archive.convert(archive.files, target, **options)
+        archive.assert_stored(target)
+        assert sound(target)
+        assert not (target / ".beam_io").exists()
+
+
+def test_resume_refuses_changed_sources_or_options(tmp_path, target):
+    files = climate.series(tmp_path)
+    serial.start_datasets([(str(f), serial.open_one(f)) for f in files], target).write()
+    with pytest.raises(TargetConflict, match=r"compressor was 'zstd' and is now 'lz4'"):
+        serial.netcdf(files, target, if_exists="resume", compressor="lz4")
+    with pytest.raises(TargetConflict, match=r"these sources are changed: .*f0.nc"):
+        serial.netcdf(files, target, if_exists="resume", step=lambda ds: ds + 1)
+    save(maps(3, 4) + 1, files[1])
+    with pytest.raises(
+        TargetConflict, match=r"changed: \S*f1.nc; these sources are gone: \S*f2.nc"
+    ):
+        serial.netcdf(files[:2], target, if_exists="resume")
+
+
+def test_resume_rewrites_a_chunk_that_was_altered_meanwhile(target):
+    start(target).write()
+    chunk = target / "tas/c/0/0/0"
+    chunk.write_bytes(bytes(chunk.stat().st_size))
+    assert start(target, if_exists="resume").finish().chunks == 1
+    assert_equal(stored(target), maps(0, 6))
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": {"time": 8}}, {"zarr_format": 2}], ids=str)
+def test_appends_fill_the_last_chunk_and_skip_what_is_there(tmp_path, target, options):
+    files = [
+        save(maps(3 * i), tmp_path / f"{i}.nc", time={"units": f"days since 200{i}-01-01"})
+        for i in range(4)
+    ]
+    for count, new in ((1, 1), (3, 2), (4, 1), (4, 0)):
+        before = contents(target)
+        assert (
+            serial.netcdf(
+                files[:count], target, if_exists="append", chunks={"time": 4}, **options
+            ).files
+            == new
+        )
+        assert_equal(stored(target), maps(0, 3 * count))
+        assert sound(target)
+    assert contents(target) == before
+    assert zarr.open_group(target)["time"].chunks == ((3,) if "zarr_format" in options else (12,))
+
+
+PACKED = {"dtype": "i2", "scale_factor": 0.125, "_FillValue": -1}
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        (maps(3) + 0.01, "the store's encoding .* cannot hold"),
+        (maps(3) + 5000, "the store's encoding .* cannot hold"),
+        (maps(2), "The store reaches 2000-01-03"),
+        (maps(3, ny=4), "has the size 3 in the store"),
+        (maps(3).assign_coords(lat=[1.0, 2, 3]), "one value of 'lat' for all steps"),
+        (maps(3, names=("tas", "pr")), "'pr' is in .* but not in the store"),
+        (maps(3).drop_vars("tas"), "'tas' is in the store but not in"),
+        (
+            maps(3).assign(tas=lambda ds: ds.tas.assign_attrs(units="m")),
+            "has units 'K' in the store",
+        ),
+    ],
+)
+def test_an_append_that_does_not_fit_changes_nothing(tmp_path, target, new, message):
+    serial.netcdf([save(maps(), tmp_path / "a.nc", tas=PACKED)], target, chunks={"time": 4})
+    before = contents(target)
+    with pytest.raises(SchemaConflict, match=message):
+        serial.netcdf([save(new, tmp_path / "b.nc")], target, if_exists="append")
+    assert contents(target) == before
+
+
+def test_an_append_follows_the_dimensions_that_variables_gained(corpus, target):
+    files = sorted((corpus / "netcdf/series/arm_met_daily").iterdir())
+    serial.netcdf(files[:2], target)
+    serial.netcdf(files[2:], target, if_exists="append")
+    for file in files:
+        climate.assert_holds(stored(target), climate.read(file))
+
+
+def test_an_append_can_skip_overlapping_steps_and_fill_holes(target):
+    serial.datasets([(0, maps(0, 3, ("tas", "pr")))], target)
+    serial.datasets([(1, maps(1, 4))], target, if_exists="append", overlap="first", missing="fill")
+    assert_equal(stored(target), xr.merge([maps(0, 5), maps(0, 3, ("tas", "pr")).pr], join="outer"))
+
+
+def test_a_store_from_another_tool_is_not_appended_to(target):
+    maps().to_zarr(target, zarr_format=2)
+    with pytest.raises(TargetConflict, match="has no beam_io manifest"):
+        start(target, 3, if_exists="append")
+
+
+@pytest.mark.parametrize("shards", [None, {"time": 2}])
+def test_verify_names_every_lost_or_altered_chunk(target, shards):
+    dataset = maps(0, 9).where(lambda ds: ds.time > ds.time[3])
+    serial.datasets([(0, dataset)], target, chunks={"time": 1}, shards=shards, compressor="none")
+    assert "matches its manifest" in beam_io("verify", target).out
+    (target / "tas/c/0/0/0").unlink()
+    (target / "tas/c/3/0/0").unlink()
+    (chunk := target / "tas/c/4/0/0").write_bytes(b"\1" + chunk.read_bytes()[1:])
+    report = json.loads(beam_io("verify", target, "--json", status=1).out)
+    assert (report["lost"], report["altered"]) == (["tas/c/0/0/0", "tas/c/3/0/0"], ["tas/c/4/0/0"])
+
+
+def test_a_damaged_scratch_object_is_caught_and_made_anew(target, monkeypatch):
+    for limit in ("DIRECT_BYTES", "SLAB_BYTES", "TILE_BYTES"):
+        monkeypatch.setattr(routes, limit, 48)
+    elements, chunks = [(0, maps(0, 12))], {"lat": 1, "lon": 1}
+    run = serial.start_datasets(elements, target, chunks=chunks, max_memory="2GB")
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "write_late", lambda: None)
+        run.write()
+    slab = next(target.parent.rglob("slab*"))
+    slab.write_bytes(slab.read_bytes()[::-1])
+    with pytest.raises(DamagedStore, match="scratch object"):
+        run.write_late()
+    serial.datasets(elements, target, chunks=chunks, if_exists="resume")
+    assert_equal(stored(target), maps(0, 12))
+
+
+@pytest.mark.parametrize("name", ["netcdf-3", "netcdf-2", "h5ad-3", "h5ad-2"])
+def test_a_store_with_a_version_1_manifest_still_verifies_and_grows(tmp_path, name):
+    """The stores in the archive are never regenerated. A new format version adds its own."""
+    shutil.unpack_archive(ROOT / "tests/stores/version-1.tar.xz", tmp_path, filter="data")
+    assert sound(target := tmp_path / name)
+    if name.startswith("netcdf"):
+        serial.datasets([(1, maps(6))], target, if_exists="append")
+        assert_equal(stored(target), maps(0, 9))
+    else:
+        serial.atlas([("b", cells.sample("b"))], target, if_exists="append")
+        expected = np.vstack([cells.dense(cells.sample(name).X) for name in "ab"])
+        np.testing.assert_array_equal(cells.dense(cells.stored(target).X), expected)
+        np.testing.assert_array_equal(
+            cells.stored(target).var["total_counts"], expected.sum(axis=0)
+        )
+
+
+def test_a_manifest_from_the_future_is_refused(target):
+    start(target).finish()
+    (path,) = target.rglob("*manifest.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(BeamIOError, match="newer beam_io"):
+        sound(target)
