@@ -200,10 +200,10 @@ class StoreToZarr(beam.PTransform):
         format = NetCDFFormat.of(
             concat, dict(target_chunks or {}) or None, encoding=encoding, attrs=attrs
         )
-        rule = dynamic_chunking_fn and partial(
-            dynamic_chunking_fn, **(dynamic_chunking_fn_kwargs or {})
-        )
-        self._format = NetCDFFormat(replace(format.options, chunk_rule=rule))
+        if dynamic_chunking_fn is not None:
+            rule = partial(dynamic_chunking_fn, **(dynamic_chunking_fn_kwargs or {}))
+            format = replace(format, chunk_rule=rule)
+        self._format = format
         self._name, self._root = store_name, target_root
         self._how: dict[str, Any] = {
             "zarr_format": zarr_format,

@@ -31,7 +31,7 @@ class Bucket:
         self.scheme, self.options = scheme, options
         self.url = f"{scheme}://b{uuid.uuid4().hex}"
         self.fs = fsspec.filesystem(scheme, use_listings_cache=False, **options)
-        self.fs.mkdir(self.url)
+        self.fs.mkdir(self.url.partition("://")[2])
 
     def upload(self, files):
         for file in files:

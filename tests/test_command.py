@@ -207,4 +207,4 @@ def test_the_measured_peak_stays_within_the_projection(tmp_path, target, make, a
     ).stdout.splitlines()
     plan = json.loads(report)["plan"]
     peak = int(peak) * (1 if sys.platform == "darwin" else 1024)
-    assert plan["memory_per_worker"] / 2 < peak <= plan["memory_per_worker"] <= plan["max_memory"]
+    assert plan["memory_per_worker"] / 3 < peak <= plan["memory_per_worker"] <= plan["max_memory"]

@@ -59,6 +59,7 @@ def service(tmp_path):
         threading.Thread(target=fake.serve_forever, args=(0.02,), daemon=True).start()
         stack.callback(fake.shutdown)
         fake.jobs, fake.staged = [], tmp_path / "staged"
+        fake.staged.mkdir()
         fake.options = [
             "--runner=DataflowRunner",
             f"--dataflow_endpoint=http://localhost:{fake.server_port}",
@@ -159,12 +160,10 @@ print(len(steps), sys.modules["beam_io"].__file__)
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_staged_pipeline_loads_with_only_the_staged_wheel(submit, service, tmp_path):
+    graph, programs = service.staged / "pipeline.pb", None
     for kind in ("netcdf", "h5ad"):
         submit(2, kind=kind)
-    programs = install(tmp_path / "env", next(service.staged.rglob("*.whl")))
-    graphs = list(service.staged.rglob("pipeline.pb"))
-    assert len(graphs) == 2
-    for graph in graphs:
+        programs = programs or install(tmp_path / "env", next(service.staged.rglob("*.whl")))
         loaded = subprocess.run(
             [programs / "python", "-I", "-c", LOAD, graph],
             cwd=tmp_path,

@@ -15,10 +15,9 @@ import zarr
 from beam_io import BeamIOError
 from beam_io.formats.h5ad import matrices
 from beam_io.formats.h5ad.opening import open_h5ad
-from beam_io.writing.verify import verify
 from beam_io.storage.location import Location
+from beam_io.writing.verify import verify
 from tests.support import climate, serial
-from tests.support.command import beam_io
 from tests.support.cells import (
     assert_concatenation,
     assert_identical,
@@ -32,6 +31,7 @@ from tests.support.cells import (
     save_all,
     stored,
 )
+from tests.support.command import beam_io
 
 
 @pytest.fixture(params=["staged", "memory"])

@@ -135,7 +135,7 @@ def test_a_truncated_file_is_refused(tmp_path, format, kept):
         (b"", "is empty"),
         (b"\n<!DOCTYPE html><html>Please log in</html>", "is an HTML or XML page"),
         (b"a,b\n1,2\n", "is neither netCDF nor HDF5"),
-        (gzip.compress(bytes(9999))[:-9], "is a truncated or damaged gzip file"),
+        (gzip.compress(bytes(9999), mtime=0)[:-9], "is a truncated or damaged gzip file"),
     ],
 )
 def test_what_is_not_netcdf_is_refused_by_name(tmp_path, content, message):

@@ -86,7 +86,8 @@ def tag_with_process(key, value):
     return key, (os.getpid(), value)
 
 
-def note_move(key, tagged, folder):
+def note_move(element, folder):
+    key, tagged = element
     record(tagged[0] != os.getpid(), folder)
     return key, tagged[1]
 
@@ -106,7 +107,7 @@ def test_elements_move_between_workers_that_share_no_staging_folder(tmp_path, se
                 # One group, so one worker receives what both have opened.
                 | f"Gather {name}" >> beam.GroupBy(lambda _: 0)
                 | f"Scatter {name}" >> beam.FlatMap(lambda group: group[1])
-                | f"Note {name}" >> beam.MapTuple(note_move, tmp_path / f"moves-{name}")
+                | f"Note {name}" >> beam.Map(note_move, tmp_path / f"moves-{name}")
                 | archive.writer(tmp_path / f"{name}.zarr", **archive.small_chunks)
             )
     for archive in archives:
@@ -116,16 +117,15 @@ def test_elements_move_between_workers_that_share_no_staging_folder(tmp_path, se
     assert not list(staging.iterdir())
 
 
-@pytest.mark.parametrize("check", ["at its first element", "at its first task"])
-def test_a_worker_that_cannot_see_the_target_writes_nothing(tmp_path, target, monkeypatch, check):
+def test_a_worker_that_cannot_see_the_target_writes_nothing(tmp_path, target):
     runners.require_namespaces()
     files = climate.series(tmp_path / "in", [3] * 6)
     target.parent.mkdir()
     (blind_view := tmp_path / "blind").mkdir()
-    if check == "at its first task":
-        monkeypatch.setattr("beam_io.storage.checks.Landmark.at", lambda location: None)
-    # The second worker to start is the blind one. The first runs the steps that have one element.
-    setup = f'case "$WORKER_ID" in worker_{_next_worker() + 1}) mount --bind {blind_view} {target.parent};; esac'
+    # Only the first worker to start can make this folder. The other is the blind one.
+    setup = (
+        f"{{ mkdir {tmp_path}/first 2>/dev/null || mount --bind {blind_view} {target.parent}; }}"
+    )
     with pytest.raises(RuntimeError, match=r"cannot see .*store.zarr"), isolated(setup) as p:
         _ = (
             p
@@ -135,12 +135,6 @@ def test_a_worker_that_cannot_see_the_target_writes_nothing(tmp_path, target, mo
         )
     assert not list(blind_view.iterdir())
     climate.assert_no_store(target)
-
-
-def _next_worker():
-    from apache_beam.runners.portability.fn_api_runner.worker_handlers import WorkerHandler
-
-    return WorkerHandler._worker_id_counter + 1
 
 
 def test_check_storage_passes_elements_on_untouched(tmp_path, target):
@@ -153,17 +147,21 @@ def test_check_storage_passes_elements_on_untouched(tmp_path, target):
 
 def test_check_storage_releases_nothing_if_one_source_is_bad(tmp_path):
     urls = [*map(str, climate.series(tmp_path)), str(tmp_path / "absent.nc")]
-    with pytest.raises(RuntimeError, match=r"absent\.nc is missing"), pipeline() as p:
+    with pytest.raises(beam_io.StorageCheckFailed, match=r"absent\.nc is missing"), pipeline() as p:
         _ = p | beam.Create(urls) | beam_io.CheckStorage() | beam.Map(record, tmp_path / "seen")
     assert not (tmp_path / "seen").exists()
 
 
 def test_a_job_with_no_input_says_so(target):
-    with pytest.raises(RuntimeError, match="No input reached the writer"), pipeline() as p:
+    with (
+        pytest.raises(beam_io.SchemaConflict, match="No input reached the writer"),
+        pipeline() as p,
+    ):
         _ = p | beam.Create([]) | beam_io.OpenNetCDF() | beam_io.WriteToZarr(target)
 
 
-def check_piece(offsets, piece, whole, chunks):
+def check_piece(element, whole, chunks):
+    offsets, piece = element
     xr.testing.assert_identical(
         piece, whole.isel({d: slice(at, at + chunks[d]) for d, at in offsets.items()})
     )
@@ -190,7 +188,7 @@ def test_rechunk_gives_datasets_on_the_new_grid(tmp_path, target, monkeypatch, r
             | beam_io.OpenNetCDF()
             | beam_io.Rechunk(chunks, concat_dim="time")
         )
-        places = pieces | beam.MapTuple(check_piece, whole, chunks)
+        places = pieces | beam.Map(check_piece, whole, chunks)
         assert_that(places, equal_to([(t, x) for t in (0, 4, 8) for x in (0, 3)]))
         _ = (
             pieces

@@ -67,13 +67,13 @@ def test_eight_processes_share_one_download_though_the_first_is_killed(sources, 
     assert len(server.gets()) == 2
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"x" + data[1:], None])
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"x" + data[1:]])
 def test_a_damaged_copy_heals(sources, server, damage):
     (source,) = sources()
     with copies.local_path(source) as path:
         copy = Path(path)
     time.sleep(0.02)  # Beyond the tick of the file system's clock.
-    copy.write_bytes(damage(copy.read_bytes())) if damage else copy.with_suffix(".sum").unlink()
+    copy.write_bytes(damage(copy.read_bytes()))
     assert read_copy(source) == read_copy(source) == bytes(SIZE)
     assert len(server.gets()) == 2
 

@@ -124,6 +124,16 @@ def test_of_two_jobs_only_one_publishes(target):
     assert_equal(stored(target), maps(10, 6))
 
 
+def test_a_writer_that_cannot_see_the_prepared_store_writes_nothing(target):
+    run = start(target)
+    target.parent.rename(target.parent.with_name("elsewhere"))
+    with pytest.raises(
+        BeamIOError, match=r"cannot see .*the store that the job prepared is not there"
+    ):
+        run.write()
+    assert not target.parent.exists()
+
+
 def test_of_two_appends_only_one_publishes(target):
     start(target).finish()
     first, second = (
@@ -217,7 +227,7 @@ def test_an_append_killed_anywhere_leaves_the_old_store_or_the_new(archive, tmp_
     options = archive.small_chunks | {"zarr_format": zarr_format, "if_exists": "append"}
     archive.convert(archive.files[:1], base := tmp_path / "base.zarr", **options)
     changes = run_in_process(archive, shutil.copytree(base, tmp_path / "whole.zarr"), options)
-    root = changes.index("zarr.json" if zarr_format == 3 else ".zmetadata")
+    root = max(i for i, key in enumerate(changes) if key in ("zarr.json", ".zmetadata"))
     for at in {*random.Random(0).sample(range(root), 3), root, root + 1, root + 2}:
         run_in_process(
             archive, target := shutil.copytree(base, tmp_path / f"{at}.zarr"), options, at
@@ -248,7 +258,9 @@ def test_resume_rewrites_a_chunk_that_was_altered_meanwhile(target):
     start(target).write()
     chunk = target / "tas/c/0/0/0"
     chunk.write_bytes(bytes(chunk.stat().st_size))
-    assert start(target, if_exists="resume").finish().chunks == 1
+    assert start(target, if_exists="resume").finish().notes == (
+        "Resumed: 3 of 4 tasks were finished.",
+    )
     assert_equal(stored(target), maps(0, 6))
 
 

@@ -1,6 +1,8 @@
 """beam-io netcdf and beam-io h5ad: one pipeline, here or on the runner that Beam's options name."""
 
 import argparse
+import contextlib
+import io
 import logging
 import re
 import traceback
@@ -120,7 +122,9 @@ def _run_elsewhere(conversion: Conversion, options: PipelineOptions, report: Rep
     before = Published.open(folder) if conversion.args.if_exists in ("append", "resume") else None
     events.listen(report)
     try:
-        pipeline.run().wait_until_finish()
+        # Beam prints the traceback of a worker's error before it raises it.
+        with contextlib.redirect_stderr(io.StringIO()):
+            pipeline.run().wait_until_finish()
     finally:
         events.listen(None)
         staging.leave_temporary()

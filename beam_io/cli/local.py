@@ -17,6 +17,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -60,8 +61,6 @@ def run_locally(
                 failures.append(error)
             report.close()
 
-        # The runner's own threads complain when its workers are stopped.
-        threading.excepthook = lambda _: None
         threading.Thread(target=drive, daemon=True).start()
         if not _watch(processes, outcome, listener):
             raise failures[0] if failures else JobFailed("The runner finished without a result.")
@@ -110,6 +109,7 @@ def _workers(count: int) -> Iterator[tuple[str, dict[Connection, Any]]]:
     forks = sys.platform == "linux" and threading.active_count() == 1
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     folder = tempfile.mkdtemp(prefix="beam-io-run-")
+    _settle_in(folder)
     started = []
     try:
         with socket.socket(socket.AF_UNIX) as server:
@@ -136,10 +136,16 @@ def _workers(count: int) -> Iterator[tuple[str, dict[Connection, Any]]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _settle_in(folder: str) -> None:
+    tempfile.tempdir = folder
+    # Beam's threads complain when the process at their other end is stopped.
+    threading.excepthook = lambda _: None
+
+
 def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    tempfile.tempdir = folder
+    _settle_in(folder)
     gc.set_threshold(20_000)
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     lock = threading.Lock()
@@ -147,6 +153,9 @@ def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> 
     def send(kind: str, detail: Any) -> None:
         with lock:
             pipe.send((kind, detail))
+        if kind == "error":
+            # The command ends this process. Raising on would make Beam print a traceback first.
+            threading.Event().wait()
 
     events.listen(send)
     logging.disable(logging.CRITICAL)
@@ -154,12 +163,15 @@ def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> 
     server.close()
     with relay, relay.makefile("rb") as stream:
         os.environ.update(json.load(stream))
-        sdk_worker_main.main([])
+        try:
+            sdk_worker_main.main([])
+        except Exception:
+            time.sleep(1)  # If the command was killed, `_end_with_parent` ends this quietly.
+            raise
 
 
 def _end_with_parent(parent: int, folder: str) -> None:
-    pause = threading.Event()
     while os.getppid() == parent:
-        pause.wait(0.1)
+        time.sleep(0.1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -14,6 +14,8 @@ from beam_io.text import count, format_size
 from beam_io.writing.result import WriteResult
 
 _MOST_ARRAYS = 40
+_STDERR = sys.stderr
+"""The real one, which is redirected while another runner works."""
 
 
 class Report:
@@ -163,9 +165,10 @@ class _Progress:
         self._verb, self._total, self._in_bytes = verb, total, in_bytes
         self._done, self._said, self._said_at = 0, 0, time.monotonic()
         self._bar = None
-        if sys.stderr.isatty():
+        if _STDERR.isatty():
             unit = "B" if in_bytes else " files"
             self._bar = tqdm(
+                file=_STDERR,
                 desc=verb,
                 total=total,
                 unit=unit,
@@ -174,7 +177,7 @@ class _Progress:
                 leave=False,
             )
         else:
-            print(f"{verb} {self._amount(total)}", file=sys.stderr, flush=True)
+            print(f"{verb} {self._amount(total)}", file=_STDERR, flush=True)
 
     def _amount(self, number: int) -> str:
         return format_size(number) if self._in_bytes else count(number, "file")
@@ -190,7 +193,7 @@ class _Progress:
             self._said, self._said_at = percent, time.monotonic()
             print(
                 f"{self._verb}: {percent}% ({self._amount(self._done)})",
-                file=sys.stderr,
+                file=_STDERR,
                 flush=True,
             )
 

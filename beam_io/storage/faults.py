@@ -50,7 +50,9 @@ def kind_of_status(status: int) -> str:
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error. fsspec hides it in the cause."""
     for link in _chain(error):
-        status = getattr(link, "status", None) or getattr(link, "code", None)
+        # gcsfs calls it `code`. aiohttp gives a cut body a `code` too, which is no status.
+        name = "code" if type(link).__module__.startswith("gcsfs") else "status"
+        status = getattr(link, name, None)
         if isinstance(response := getattr(link, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         if isinstance(status, int) and status >= 400:
@@ -69,13 +71,14 @@ def _as_fault(error: Exception, location: Location) -> Fault:
         return Fault(kind_of_status(status), location.name, f"HTTP {status}")
     root = list(_chain(error))[-1]
     name = type(root).__name__
-    if isinstance(root, FileNotFoundError | NotADirectoryError):
+    network = any(map(_is_network_trouble, _chain(error)))
+    if isinstance(error, FileNotFoundError | NotADirectoryError) and not network:
         return Fault(MISSING, location.name, "no such file")
     if isinstance(root, PermissionError) or "Credentials" in name or "Forbidden" in str(root):
         kind = FORBIDDEN
     elif "Invalid" in name or "Certificate" in name or "TooManyRedirects" in name:
         kind = UNUSABLE
-    elif any(map(_is_network_trouble, _chain(error))):
+    elif network:
         kind = UNAVAILABLE
     else:
         kind = UNUSABLE

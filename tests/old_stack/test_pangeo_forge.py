@@ -84,7 +84,7 @@ def test_check_storage_guards_an_untouched_recipe(server, files, target):
         )
 
     away = files[2].rename(files[2].with_name("away"))
-    with pytest.raises(RuntimeError, match=r"f2\.nc is missing"):
+    with pytest.raises(beam_io.StorageCheckFailed, match=r"f2\.nc is missing"):
         recipe()
     assert not server.sent
     away.rename(files[2])

@@ -29,10 +29,11 @@ class Command:
         self.process.start()
 
     def wait(self):
-        self.process.join(100)
-        if self.process.is_alive():
+        try:
+            self.process.join(100)
+            assert not self.process.is_alive(), f"the command hangs:\n{self._logs[1].read_text()}"
+        finally:
             self.process.kill()
-            raise AssertionError(f"the command hangs:\n{self._logs[1].read_text()}")
         with self._folder:
             return Outcome(self.process.exitcode, *(log.read_text() for log in self._logs))
 

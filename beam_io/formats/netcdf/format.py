@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from beam_io.planning.netcdf.description import Block, Description, Options
 from beam_io.planning.netcdf.draft import Draft, make_draft
 from beam_io.planning.netcdf.encodings import check_requests
 from beam_io.planning.netcdf.fingerprints import Answers, Fingerprint, Question, fingerprint
-from beam_io.planning.netcdf.schema import Schema, make_schema
+from beam_io.planning.netcdf.schema import ChunkRule, Schema, make_schema
 from beam_io.text import check_choice
 
 _MEASURED_ELEMENTS = 2**20
@@ -30,6 +30,7 @@ _MEASURED_ELEMENTS = 2**20
 @dataclass(frozen=True)
 class NetCDFFormat:
     options: Options
+    chunk_rule: ChunkRule | None = None
     name = "netcdf"
 
     @classmethod
@@ -71,9 +72,7 @@ class NetCDFFormat:
         )
 
     def settings(self) -> Mapping[str, Any]:
-        given = {
-            f.name: getattr(self.options, f.name) for f in fields(Options) if f.name != "chunk_rule"
-        }
+        given = asdict(self.options)
         given["encoding"] = {
             name: {key: np.dtype(v) if key == "dtype" else v for key, v in request.items()}
             for name, request in self.options.encoding.items()
@@ -101,7 +100,7 @@ class NetCDFFormat:
         return Answers(parcel.input_id, tuple(found)), parcel
 
     def schema(self, draft: Draft, answers: Iterable[Answers]) -> tuple[Schema, Iterator[Piece]]:
-        return make_schema(draft, answers)
+        return make_schema(draft, answers, self.chunk_rule)
 
 
 def _measure(block: Block, question: Question, file: str) -> Iterator[Fingerprint]:

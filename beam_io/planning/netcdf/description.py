@@ -25,8 +25,6 @@ class Options:
     overlap: str = "error"
     gaps: str = "warn"
     missing: str = "error"
-    chunk_rule: Any = None
-    """A function from a dataset without values to `chunks`."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,9 @@ from beam_io.planning.netcdf.variables import Evidence, resolve
 from beam_io.planning.values import item_bytes
 from beam_io.text import MiB, count, listed
 
+ChunkRule = Callable[[xr.Dataset], Mapping[str, int]]
+"""Gives `chunks` from the combined dataset, whose values are zeros."""
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -46,16 +49,19 @@ class Schema:
             yield from self.targets[block.name].pieces(input_id, block, name)
 
 
-def make_schema(draft: Draft, answers: Iterable[Answers]) -> tuple[Schema, Iterator[Piece]]:
+def make_schema(
+    draft: Draft, answers: Iterable[Answers], chunk_rule: ChunkRule | None = None
+) -> tuple[Schema, Iterator[Piece]]:
     """The schema, and the pieces that no file's blocks supply: indexes and holes."""
     if not draft.files:
         return Schema(Layout({}, (), ()), {}), iter(())
-    builder = _Builder(draft, Evidence(draft, answers))
+    builder = _Builder(draft, Evidence(draft, answers), chunk_rule)
     return builder.schema(), builder.constants()
 
 
 class _Builder:
-    def __init__(self, draft: Draft, evidence: Evidence) -> None:
+    def __init__(self, draft: Draft, evidence: Evidence, chunk_rule: ChunkRule | None) -> None:
+        self.chunk_rule = chunk_rule
         self.draft, self.evidence, self.findings = draft, evidence, draft.findings
         self.base = draft.base
         kinds = dict.fromkeys(file.attrs for file in draft.files)
@@ -262,9 +268,9 @@ class _Builder:
     ) -> list[Family]:
         options = self.draft.options
         asked = options.chunks
-        if options.chunk_rule is not None:
+        if self.chunk_rule is not None:
             asked = parse_chunking(
-                options.chunk_rule(self._template(attrs, root, coordinates)), "chunks"
+                self.chunk_rule(self._template(attrs, root, coordinates)), "chunks"
             )
         extents = [
             Extent(t.dims, item_bytes(t.coding.dtype))
