@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 OLD_STACK = .venv-pangeo-forge
 
 .PHONY: demo test test-slow test-pangeo-forge lint bench constraints
@@ -51,6 +51,6 @@ $(VENV)/.tests: pyproject.toml constraints.txt | $(BIN)/uv
 
 $(OLD_STACK)/.ready: pyproject.toml tests/old_stack/requirements.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --no-python-downloads --python $(or $(PYTHON311),3.11) $(OLD_STACK)
-	$(BIN)/uv pip install --quiet --python $(OLD_STACK)/bin/python --editable . \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OLD_STACK)/bin/python --editable . \
 		--requirement tests/old_stack/requirements.txt
 	touch $@

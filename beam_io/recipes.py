@@ -139,7 +139,8 @@ class OpenWithXarray(Open):
         kind = getattr(file_type, "name", file_type)
         if kind not in _FILE_TYPES:
             raise InvalidArgument(
-                f"file_type {kind!r} is not a file that can be staged. Supported: {', '.join(_FILE_TYPES)}."
+                f"file_type {kind!r} is not a file that can be staged. Supported: "
+                f"{', '.join(_FILE_TYPES)}."
             )
         kwargs = dict(xarray_open_kwargs or {})
         if kind == "grib" and kwargs.setdefault("engine", "cfgrib") != "cfgrib":
@@ -161,7 +162,7 @@ class StoreToZarr(beam.PTransform):
         store_name: The store's name under `target_root`.
         target_root: A URL, or an object with `fs` and `root_path`. pangeo-forge-runner injects it.
         target_chunks: Sizes by dimension. Others are whole. By default, about 32 MiB a chunk.
-        dynamic_chunking_fn: Gives `target_chunks` from the combined dataset, whose values are zeros.
+        dynamic_chunking_fn: Gives `target_chunks` from the combined dataset, with zeros in it.
         dynamic_chunking_fn_kwargs: More arguments for it.
         attrs: Attributes to set on the store.
         encoding: By variable: `dtype`, `scale_factor`, `add_offset`, `_FillValue`, `units`...
@@ -195,7 +196,8 @@ class StoreToZarr(beam.PTransform):
             raise InvalidArgument("dynamic_chunking_fn_kwargs needs a dynamic_chunking_fn.")
         if append_dim is not None and (concat != [append_dim] or if_exists != "fail"):
             raise InvalidArgument(
-                f"append_dim={append_dim!r} must be the only concat dimension, and excludes if_exists."
+                f"append_dim={append_dim!r} must be the only concat dimension, and excludes "
+                "if_exists."
             )
         format = NetCDFFormat.of(
             concat, dict(target_chunks or {}) or None, encoding=encoding, attrs=attrs
@@ -214,7 +216,8 @@ class StoreToZarr(beam.PTransform):
     def expand(self, datasets: Any) -> Any:
         if self._root is None:
             raise InvalidArgument(
-                "StoreToZarr has no target_root. Pass one, or run the recipe with pangeo-forge-runner."
+                "StoreToZarr has no target_root. Pass one, or run the recipe with "
+                "pangeo-forge-runner."
             )
         target = Location.of(self._root) / self._name
         results = datasets | "Write" >> Write(self._format, Destination.of(target, **self._how))
@@ -222,7 +225,7 @@ class StoreToZarr(beam.PTransform):
 
 
 class _Store(fsspec.FSMap):
-    """A store as recipes use it: with `path` and `fs`, and for `zarr.open` and `xarray.open_zarr`."""
+    """A store as recipes use it: with `path` and `fs`, and fit for `zarr.open`."""
 
     @property
     def path(self) -> str:

@@ -71,7 +71,8 @@ def network(found: dict[str, Any]) -> str:
         ],
         [
             "daily with 50 ms added to every request, over daily without",
-            f"{seconds['with'] / seconds['without']:.2f}x ({seconds['with']:.1f} s, {seconds['without']:.1f} s)",
+            f"{seconds['with'] / seconds['without']:.2f}x ({seconds['with']:.1f} s, "
+            f"{seconds['without']:.1f} s)",
             "2x",
         ],
     )

@@ -58,7 +58,7 @@ JOBS = {
 def compare(
     job: Job, scale: float, runs: int, time_cap: float, pangeo_forge: str
 ) -> dict[str, Any]:
-    """Each tool's median time and peak memory. The tools take turns, and must write equal stores."""
+    """Each tool's median time and peak memory. They take turns, and must write equal stores."""
     folder, script = inputs(job.workload, scale), Path(__file__).with_name("peers.py")
     commands = {OURS: job.command(folder)} | {
         peer: [
@@ -84,7 +84,8 @@ def compare(
             warm(folder)
             found[tool].append(result := measure(command, time_cap))
             print(
-                f"  {tool}: {result.stopped or f'{result.seconds:.1f} s'}, {result.memory / 1e9:.2f} GB",
+                f"  {tool}: {result.stopped or f'{result.seconds:.1f} s'}, "
+                f"{result.memory / 1e9:.2f} GB",
                 flush=True,
             )
             if not run and not result.stopped:

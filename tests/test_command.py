@@ -188,7 +188,10 @@ def large_matrix(folder):
 def test_the_measured_peak_stays_within_the_projection(tmp_path, target, make, arguments):
     make(tmp_path / "in")
     # The peak of the largest process, which the kernel reports for all that were waited for.
-    code = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    code = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     command = [
         sys.executable,
         "-c",

@@ -51,7 +51,7 @@ def gcs(tmp_path_factory):
 
 @pytest.fixture
 def service(tmp_path):
-    """The fake, with the Beam options that reach it. Beam skips credentials only for `localhost`."""
+    """The fake, and options that reach it. Beam skips credentials only for `localhost`."""
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Dataflow) as fake,
         contextlib.ExitStack() as stack,
@@ -150,9 +150,9 @@ import sys
 from apache_beam.internal import pickler
 from apache_beam.portability.api import beam_runner_api_pb2 as api
 graph = api.Pipeline.FromString(open(sys.argv[1], "rb").read())
-steps = [t.spec.payload for t in graph.components.transforms.values() if t.spec.urn == "beam:transform:pardo:v1"]
-for step in steps:
-    pickler.loads(api.ParDoPayload.FromString(step).do_fn.payload)
+specs = [transform.spec for transform in graph.components.transforms.values()]
+functions = [api.ParDoPayload.FromString(s.payload).do_fn for s in specs if ":pardo:" in s.urn]
+steps = [pickler.loads(function.payload) for function in functions if "pickled" in function.urn]
 print(len(steps), sys.modules["beam_io"].__file__)
 """
 

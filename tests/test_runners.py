@@ -19,7 +19,7 @@ JOB_SERVICE = """
 import socket, sys
 from apache_beam.runners.portability import local_job_service_main
 socket.getfqdn = lambda *_: "localhost"
-local_job_service_main.run(["service", "--port", sys.argv[1]])
+local_job_service_main.run(["--port", sys.argv[1]])
 """
 WORKER_POOL = """
 import sys, grpc

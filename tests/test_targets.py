@@ -363,12 +363,16 @@ def test_a_damaged_scratch_object_is_caught_and_made_anew(target, monkeypatch):
 def test_a_store_with_a_version_1_manifest_still_verifies_and_grows(tmp_path, name):
     """The stores in the archive are never regenerated. A new format version adds its own."""
     shutil.unpack_archive(ROOT / "tests/stores/version-1.tar.xz", tmp_path, filter="data")
-    assert sound(target := tmp_path / name)
+    target = tmp_path / name
+    assert sound(target)
     if name.startswith("netcdf"):
-        serial.datasets([(1, maps(6))], target, if_exists="append")
+        assert (
+            serial.datasets([(0, maps(0, 6)), (1, maps(6))], target, if_exists="append").files == 1
+        )
         assert_equal(stored(target), maps(0, 9))
     else:
-        serial.atlas([("b", cells.sample("b"))], target, if_exists="append")
+        both = [(name, cells.sample(name)) for name in "ab"]
+        assert serial.atlas(both, target, if_exists="append").files == 1
         expected = np.vstack([cells.dense(cells.sample(name).X) for name in "ab"])
         np.testing.assert_array_equal(cells.dense(cells.stored(target).X), expected)
         np.testing.assert_array_equal(

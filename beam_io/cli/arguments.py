@@ -66,7 +66,7 @@ def _mapping(text: str) -> dict[str, Any]:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="beam-io",
-        description="Turn archives of netCDF and h5ad files into Zarr, on this machine or any Beam runner.",
+        description="Turn archives of netCDF and h5ad files into Zarr, here or on a Beam runner.",
         epilog="Exit status: 0 done, 1 refused or failed, 2 wrong usage.",
         allow_abbrev=False,
     )
@@ -167,7 +167,7 @@ def _converter(commands: Any, name: str, summary: str) -> argparse.ArgumentParse
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}.",
         usage=f"beam-io {name} SOURCE... --target URL [flags] [-- BEAM OPTIONS]",
-        epilog="Options after -- go to Beam, like -- --runner=DataflowRunner --project=P --region=R",
+        epilog="Options after -- go to Beam, like --runner=DataflowRunner --project=P --region=R",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -42,9 +42,12 @@ class Conversion:
     @classmethod
     def of(cls, args: argparse.Namespace) -> "Conversion":
         netcdf = args.command == "netcdf"
+        opening = keywords(args, OPENER)
+        if args.dry_run:
+            opening.pop("cache", None)  # Filling it would be a write.
         sources = [listing.absolute(source) for source in args.sources]
         opener = (OpenNetCDF if netcdf else OpenH5AD)(
-            storage_options=args.storage_options, **keywords(args, OPENER)
+            storage_options=args.storage_options, **opening
         )
         writer = (WriteToZarr if netcdf else WriteToAnnDataZarr)(
             args.target, storage_options=target_options(args), **keywords(args, WRITER)
@@ -131,7 +134,8 @@ def _run_elsewhere(conversion: Conversion, options: PipelineOptions, report: Rep
     # The store is the witness, since a runner can report success for a job that it did not run.
     if (stored := Published.open(folder)) is None:
         raise errors.JobFailed(
-            f"The runner finished, but {folder.location.name} holds no store.\nSee the runner's log."
+            f"The runner finished, but {folder.location.name} holds no store.\n"
+            "See the runner's log."
         )
     if report.result is None:
         result = stored.manifest.result

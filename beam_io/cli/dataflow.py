@@ -92,7 +92,7 @@ def _spread(items: Sequence[str]) -> list[str]:
 
 
 def _size_workers(args: Any, sample: Sequence[Source], options: PipelineOptions) -> None:
-    """Each core holds one file and fetches the next, and an unsampled file may be twice as large."""
+    """Each core holds a file and fetches the next. An unsampled one may be twice as large."""
     largest = max((source.pin.size or 0 for source in sample), default=0)
     workers, standard = options.view_as(WorkerOptions), options.view_as(StandardOptions)
     if workers.disk_size_gb is None:

@@ -1,4 +1,4 @@
-"""beam-io demo: make two awkward little archives, serve them, convert them, and check the results."""
+"""beam-io demo: make two awkward little archives, then serve, convert and check them."""
 
 import contextlib
 import functools

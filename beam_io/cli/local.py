@@ -97,8 +97,10 @@ def _death(process: Any) -> JobFailed:
     )
     memory = " The system does that when memory runs out: try fewer --workers or smaller chunks."
     return JobFailed(
-        f"Worker process {process.pid} {how}, and nothing was published.{memory * (code == -signal.SIGKILL)}\n"
-        "Run the command again with --if-exists resume (or append, if it was one) to keep the finished work."
+        f"Worker process {process.pid} {how}, and nothing was "
+        f"published.{memory * (code == -signal.SIGKILL)}\n"
+        "Run the command again with --if-exists resume (or append, if it was one) to keep the "
+        "finished work."
     )
 
 

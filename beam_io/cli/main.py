@@ -74,14 +74,16 @@ def _verify(args: Any) -> int:
         print(json.dumps({"ok": verdict.ok, **asdict(verdict)}))
     elif verdict.ok:
         print(
-            f"{verdict.target} matches its manifest: {count(verdict.objects, 'object')}, {format_size(verdict.bytes)}."
+            f"{verdict.target} matches its manifest: {count(verdict.objects, 'object')}, "
+            f"{format_size(verdict.bytes)}."
         )
     else:
         for state, keys in (("lost", verdict.lost), ("altered", verdict.altered)):
             for key in keys:
                 print(f"{state:<8} {key}")
         print(
-            f"DamagedStore: {verdict.target} has {len(verdict.lost):,} lost and {len(verdict.altered):,} "
+            f"DamagedStore: {verdict.target} has {len(verdict.lost):,} lost and "
+            f"{len(verdict.altered):,} "
             "altered objects.\nWrite it again with --if-exists replace.",
             file=sys.stderr,
         )

@@ -74,8 +74,10 @@ class Report:
             result.bytes_downloaded
         )
         print(
-            f"Done in {seconds:.1f} s: {count(result.files, 'file')}, {count(result.chunks, 'chunk')}, "
-            f"{format_size(result.bytes_written)} written{downloaded}.\n\n    {self._opening_line(result)}\n"
+            f"Done in {seconds:.1f} s: {count(result.files, 'file')}, "
+            f"{count(result.chunks, 'chunk')}, "
+            f"{format_size(result.bytes_written)} written{downloaded}.\n\n"
+            f"    {self._opening_line(result)}\n"
         )
 
     def _opening_line(self, result: WriteResult) -> str:
@@ -90,7 +92,8 @@ class Report:
 def describe_plan(plan: dict[str, Any]) -> str:
     size = f", {format_size(plan['source_bytes'])}" * bool(plan["source_bytes"])
     lines = [
-        f"Plan: {count(plan['files'], 'file')}{size} -> {plan['target']} (Zarr {plan['zarr_format']})",
+        f"Plan: {count(plan['files'], 'file')}{size} -> {plan['target']} (Zarr "
+        f"{plan['zarr_format']})",
         "",
     ]
     if plan["arrays"]:

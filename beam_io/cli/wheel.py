@@ -48,7 +48,8 @@ def pinned_requirements() -> list[str]:
                 version = importlib.metadata.version(requirement.name)
             except importlib.metadata.PackageNotFoundError:
                 continue
-            pins[requirement.name] = f"{requirement.name}=={version}"
+            extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+            pins[requirement.name] = f"{requirement.name}{extras}=={version}"
     return list(pins.values())
 
 

@@ -8,13 +8,15 @@ from typing import Any
 from beam_io.planning.inputs import Input, Offsets, Origin
 from beam_io.planning.values import digest
 from beam_io.storage.location import Location
-from beam_io.storage.secrets import scrub
+from beam_io.storage.secrets import DATA_SUFFIX, scrub
 from beam_io.text import natural
 
 
 def identify(key: Any, origin: Origin | None, outline: str) -> Input:
     """The input for a key. `outline` digests what is known of the element before its values."""
-    ordinal, positions, order = None, (), ()
+    ordinal = None
+    positions: tuple[tuple[str, int], ...] = ()
+    order: tuple[int, ...] = ()
     if isinstance(key, os.PathLike):
         key = os.fsdecode(key)
     if isinstance(key, numbers.Integral):
@@ -33,7 +35,7 @@ def identify(key: Any, origin: Origin | None, outline: str) -> Input:
         text = scrub(_stable_text(key))
     origin = origin or Origin(text)
     is_source = isinstance(key, str) and (not key.strip() or Location.of(key).name == origin.name)
-    label = key if isinstance(key, str) and not is_source and "/" not in key else None
+    chosen = isinstance(key, str) and not is_source and not ("/" in key or DATA_SUFFIX.search(key))
     content = digest(origin.name, origin.version, origin.size, outline)
     ranked = origin.name if order or is_source else text
     return Input(
@@ -44,7 +46,7 @@ def identify(key: Any, origin: Origin | None, outline: str) -> Input:
         ordinal=ordinal,
         positions=positions,
         exact=isinstance(key, Offsets),
-        label=label,
+        label=key if chosen else None,
     )
 
 

@@ -69,6 +69,11 @@ class Input:
     def name(self) -> str:
         return self.origin.name
 
+    @property
+    def anonymous(self) -> bool:
+        """Nothing but an integer key names it."""
+        return self.name == f"key {self.ordinal}"
+
 
 THE_STORE = Input("", "", Origin("the store"), ((), "", ""))
 """Stands for the store among the inputs of an append, in messages."""

@@ -29,8 +29,11 @@ class Values:
             array.dtype.str, array.shape, zlib.compress(data, 1) if compress else data, compress
         )
 
+    def plain(self) -> bytes:
+        return zlib.decompress(self.data) if self.compressed else self.data
+
     def array(self) -> np.ndarray:
-        data = zlib.decompress(self.data) if self.compressed else self.data
+        data = self.plain()
         if self.dtype == "|O":
             return np.array(json.loads(data), dtype=object).reshape(self.shape)
         return np.frombuffer(data, self.dtype).reshape(self.shape)
@@ -41,12 +44,14 @@ def _as_bytes(array: np.ndarray) -> bytes:
 
 
 def digest(*parts: Any) -> str:
-    """A stable digest of arrays, bytes, and anything whose repr is its value."""
+    """A digest of arrays, bytes, and built-in values. Manifests hold some, so it is fixed."""
     state = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, np.ndarray):
             state.update(f"{part.dtype.descr}{part.shape}".encode())
             part = _as_bytes(part)
+        elif isinstance(part, Values):
+            part = part.plain()
         state.update(part if isinstance(part, bytes) else repr(part).encode())
     return state.hexdigest()
 

@@ -45,7 +45,7 @@ class Access:
         limit = None if staging_limit is None else parse_size(staging_limit, "staging_limit")
         return cls(
             dict(storage_options or {}),
-            Staging(folder and folder.url, limit),
+            Staging(folder.url if folder else None, limit),
             None if cache is None else Location.of(cache),
             max_concurrency,
         )

@@ -19,14 +19,15 @@ from beam_io.storage.source import NoRanges, Pin, changed
 from beam_io.text import MiB
 
 _BLOCK = 4 * MiB
+_MODIFIED = "modified "
 _DIGESTS = {"crc32c": ("crc32c", 4), "md5": ("md5", 16), "sha-256": ("sha256", 32)}
 
 
 def stat(location: Location) -> Pin:
     with _Response(location, "HEAD", {}, read=False) as response:
-        # Signed URLs and some servers refuse HEAD, yet allow GET.
-        if response.status not in (400, 401, 403, 405, 501):
-            return response.checked().pin()
+        # Signed URLs and some servers refuse HEAD, yet allow GET. Others give it no length but 0.
+        if response.status not in (400, 401, 403, 405, 501) and response.checked().pin().size != 0:
+            return response.pin()
     with _Response(location, "GET", {"Range": "bytes=0-0"}, read=False) as response:
         return Pin(0, "") if response.status == 416 else response.checked().pin()
 
@@ -40,8 +41,9 @@ def read(location: Location, pin: Pin, span: tuple[int, int] | None) -> Iterator
             raise changed(location, f"it is no longer version {pin.version}")
         now = response.checked().pin()
         # Not every server honours If-Match, so the answer is compared too.
-        if now.version and pin.version and _bare(now.version) != _bare(pin.version):
-            raise changed(location, f"version {pin.version} became {now.version}")
+        version = response.modified if pin.version.startswith(_MODIFIED) else response.etag
+        if version and pin.version and _bare(version) != _bare(pin.version):
+            raise changed(location, f"version {pin.version} became {version}")
         if None not in (now.size, pin.size) and now.size != pin.size:
             raise changed(location, f"{pin.size:,} bytes became {now.size:,}")
         if span and (response.status != 206 or response.encoded):
@@ -76,6 +78,8 @@ class _Response:
         self._response = sync(self._fs.loop, self._request, method, url, headers, read)
         self.status: int = self._response.status
         self.headers: Mapping[str, str] = self._response.headers
+        self.etag, modified = self.headers.get("ETag", ""), self.headers.get("Last-Modified")
+        self.modified = _MODIFIED + modified if modified else ""
         self.encoded = self.headers.get("Content-Encoding", "identity").lower() != "identity"
 
     async def _request(self, method: str, url: str, headers: dict[str, str], read: bool) -> Any:
@@ -123,7 +127,7 @@ class _Response:
         return self
 
     def pin(self) -> Pin:
-        version = self.headers.get("ETag") or self.headers.get("Last-Modified", "")
+        version = self.etag or self.modified
         if self.encoded:
             # The length and the checksum describe the compressed bytes.
             return Pin(None, version, ranges=False)

@@ -40,7 +40,7 @@ def survey(
     begin: Callable[[Pool[Any]], tuple[Any, Any]],
     check: Callable[[], None] | None = None,
 ) -> Survey:
-    """`begin` gives a draft and its questions. `check` runs on a worker before its first element."""
+    """`begin` gives a draft and its questions. `check` precedes a worker's first element."""
     refuse_unsafe_runner(elements.pipeline)
     described = elements | "Describe" >> beam.ParDo(_Describe(format, check)).with_outputs(
         "parcels", "downloaded", main="descriptions"

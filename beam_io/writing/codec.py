@@ -41,6 +41,19 @@ def checksum(data: bytes) -> int:
     return google_crc32c.value(data)
 
 
+def _blosc(compressor: str) -> Any:
+    return numcodecs.Blosc(compressor, COMPRESSORS[compressor], numcodecs.Blosc.SHUFFLE)
+
+
+def compress(compressor: str, values: np.ndarray) -> bytes:
+    flat = values.ravel()
+    return _blosc(compressor).encode(flat if flat.dtype.kind in "iufc" else flat.view(np.uint8))
+
+
+def decompress(data: memoryview) -> bytes:
+    return numcodecs.Blosc().decode(data)
+
+
 @dataclass(frozen=True)
 class Codec:
     zarr_format: int
@@ -72,17 +85,9 @@ class Codec:
             full = np.full(array.chunks, array.padding())
             full[grid.slices(grid.whole(values.shape))] = values
             values = full
-        flat: Any = np.ascontiguousarray(values).reshape(-1)
         if array.dtype == object:
-            flat = numcodecs.VLenUTF8().encode(flat)
-        elif array.dtype.kind not in "iufc":
-            flat = flat.view(np.uint8)
-        return bytes(flat) if self.compressor == "none" else self._blosc().encode(flat)
-
-    def _blosc(self) -> Any:
-        return numcodecs.Blosc(
-            self.compressor, COMPRESSORS[self.compressor], numcodecs.Blosc.SHUFFLE
-        )
+            values = np.frombuffer(numcodecs.VLenUTF8().encode(values.ravel()), np.uint8)
+        return values.tobytes() if self.compressor == "none" else compress(self.compressor, values)
 
     def decode(self, array: ArraySpec, cell: Cell, data: bytes) -> np.ndarray:
         """The part of one object that lies within the array."""
@@ -122,7 +127,7 @@ class Codec:
         if array.dtype.names and self.zarr_format == 3:
             return self._record_structure(array)
         options: dict[str, Any] = {
-            "compressors": None if self.compressor == "none" else self._blosc()
+            "compressors": None if self.compressor == "none" else _blosc(self.compressor)
         }
         if self.zarr_format == 3:
             options["dimension_names"] = array.dims

@@ -77,7 +77,8 @@ class Destination:
             )
         if self.if_exists == "fail" and state.published:
             raise TargetConflict(
-                f'{name} already holds a store.\nChoose another target, or set if_exists to "replace" '
+                f"{name} already holds a store.\n"
+                'Choose another target, or set if_exists to "replace" '
                 'or "append" (--if-exists).'
             )
         if self.if_exists == "fail" and state.claimed:

@@ -87,7 +87,8 @@ class Manifest:
             )
         except (ValueError, KeyError, TypeError):
             raise DamagedStore(
-                f'The manifest of {store} is damaged.\nWrite the store again with if_exists="replace".'
+                f"The manifest of {store} is damaged.\n"
+                'Write the store again with if_exists="replace".'
             ) from None
 
 

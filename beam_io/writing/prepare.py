@@ -57,7 +57,8 @@ def begin(format: Format, destination: Destination, pool: Pool[Any]) -> Drafted:
         stored = _published(open_folder(destination.location), format.name)
         if stored.foreign:
             raise TargetConflict(
-                f"Another tool has added {listed(stored.foreign)} to {stored.name}, which an append "
+                f"Another tool has added {listed(stored.foreign)} to {stored.name}, which an "
+                "append "
                 f"would leave behind.\n{_START_OVER}"
             )
     draft = format.draft(pool, stored)
@@ -162,7 +163,8 @@ def _judge_target(job: Job, folder: Folder) -> Job:
         done = _published(folder, job.format).manifest
         if done.fingerprint != job.fingerprint:
             raise TargetConflict(
-                f"{name} is a finished store, but {_differences(job, done.options, done.sources)}.\n"
+                f"{name} is a finished store, but "
+                f"{_differences(job, done.options, done.sources)}.\n"
                 f'To add to it, or to finish an append, use if_exists="append". {_START_OVER}'
             )
         return replace(job, idle=True, notes=(*job.notes, "The store was complete already."))

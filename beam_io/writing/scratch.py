@@ -1,7 +1,7 @@
 """Scratch objects, which carry values and summaries from the first pass to the second.
 
-A slab is stored as consecutive tiles, one per second-pass task that it meets, in C order. Each
-tile ends in a checksum. Offsets follow from the two grids, so no index is needed.
+A slab is stored as a table of offsets, and then one tile for each second-pass task that it meets,
+in C order. Each tile is compressed with lz4, and ends in a checksum.
 """
 
 import contextlib
@@ -23,9 +23,12 @@ from beam_io.storage.folder import each, open_folder
 from beam_io.storage.location import Location
 from beam_io.storage.prefetch import ahead
 from beam_io.text import MiB
+from beam_io.writing.codec import compress, decompress
 
 FORMAT = "v1"
 _SEAL = 8
+_TILE_OVERHEAD = 64
+"""More than the seal and Blosc's header."""
 _MARKER = "ready"
 
 
@@ -64,26 +67,32 @@ class Scratch:
     @staticmethod
     def key(kind: str, route: Route, cell: Cell) -> str:
         """Both grids are in the name, since a resumed job may have chosen others."""
-        return f"{kind}-{digest(route.family.path, route.slab, route.box)[:12]}.{'.'.join(map(str, cell))}"
+        grids = digest(route.family.path, route.slab, route.box)[:12]
+        return f"{kind}-{grids}.{'.'.join(map(str, cell))}"
 
     def write_slab(self, route: Route, cell: Cell, values: np.ndarray) -> None:
         slab = route.region(cell, route.first_box)
-        data = np.empty(values.nbytes + _SEAL * grid.count_cells(slab, route.box), np.uint8)
-        for _, tile in grid.split(slab, route.box):
-            start, stop = _span(route, slab, tile)
-            body = data[start : stop - _SEAL]
-            body.view(values.dtype).reshape(grid.shape_of(tile))[...] = values[
-                grid.slices(grid.relative(tile, slab))
-            ]
-            data[stop - _SEAL : stop] = np.frombuffer(_seal(body.data, tile), np.uint8)
-        self._folder.put(self.key("slab", route, cell), data.data)
+        tiles = [tile for _, tile in grid.split(slab, route.box)]
+        offsets = [8 * (len(tiles) + 1)]
+        data = np.empty(offsets[0] + values.nbytes + _TILE_OVERHEAD * len(tiles), np.uint8).data
+        for tile in tiles:
+            body = compress("lz4", values[grid.slices(grid.relative(tile, slab))])
+            offsets.append(end := offsets[-1] + len(body) + _SEAL)
+            data[offsets[-2] : end - _SEAL], data[end - _SEAL : end] = body, _seal(body, tile)
+        data[: offsets[0]] = np.array(offsets, "<u8").tobytes()
+        self._folder.put(self.key("slab", route, cell), data[: offsets[-1]])
 
     def read_box(self, route: Route, region: Region, out: np.ndarray) -> None:
         def read_tile(part: tuple[Cell, Region]) -> None:
             cell, tile = part
-            span = _span(route, route.region(cell, route.first_box), tile)
-            body = self._unsealed(self.key("slab", route, cell), span, tile)
-            values = np.frombuffer(body, out.dtype).reshape(grid.shape_of(tile))
+            key, at = self.key("slab", route, cell), 8 * _ordinal(route, cell, tile)
+            start, stop = struct.unpack(
+                "<QQ", (self._folder.get(key, (at, at + 16)) or b"").ljust(16, b"\0")
+            )
+            # If the table is damaged, reading the wrong bytes fails the checksum.
+            sane = start < stop <= start + grid.volume(tile) * out.itemsize + _TILE_OVERHEAD < 2**48
+            body = self._unsealed(key, (start, stop) if sane else (0, 1), tile)
+            values = np.frombuffer(decompress(body), out.dtype).reshape(grid.shape_of(tile))
             out[grid.slices(grid.relative(tile, region))] = values
 
         threads = min(max(32 * MiB // (math.prod(route.tile) * out.itemsize), 1), 32)
@@ -120,13 +129,11 @@ def _seal(body: bytes | memoryview, place: object) -> bytes:
     return xxhash.xxh3_64_digest(body, seed=xxhash.xxh3_64_intdigest(repr(place).encode()))
 
 
-def _span(route: Route, slab: Region, tile: Region) -> tuple[int, int]:
-    """Where a tile and its checksum lie in the slab's object."""
-    slab_shape, tile_shape = grid.shape_of(slab), grid.shape_of(tile)
-    elements = tiles = 0
-    for axis, cells in enumerate(grid.cell_ranges(slab, route.box)):
-        before = tile[axis][0] - slab[axis][0]
-        elements += math.prod(tile_shape[:axis]) * before * math.prod(slab_shape[axis + 1 :])
-        tiles = tiles * len(cells) + tile[axis][0] // route.box[axis] - cells.start
-    start = elements * route.family.item_bytes + tiles * _SEAL
-    return start, start + math.prod(tile_shape) * route.family.item_bytes + _SEAL
+def _ordinal(route: Route, cell: Cell, tile: Region) -> int:
+    """The tile's place among those of the slab at `cell`."""
+    ranges = grid.cell_ranges(route.region(cell, route.first_box), route.box)
+    index = [
+        start // size - own.start
+        for (start, _), size, own in zip(tile, route.box, ranges, strict=True)
+    ]
+    return int(np.ravel_multi_index(index, [len(own) for own in ranges]))

@@ -1,4 +1,4 @@
-"""Running the beam-io command. Each run is a fresh process, forked from one that has imported Beam."""
+"""Running the command, each time in a process forked from one that has imported Beam."""
 
 import multiprocessing
 import os

@@ -12,7 +12,16 @@ def install(folder, *requirements):
     subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
     constraints = ["--constraint", ROOT / "constraints.txt"]
     subprocess.run(
-        [*uv, "pip", "install", "--python", folder / "bin/python", *constraints, *requirements],
+        [
+            *uv,
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            folder / "bin/python",
+            *constraints,
+            *requirements,
+        ],
         check=True,
     )
     return folder / "bin"

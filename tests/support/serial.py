@@ -1,4 +1,4 @@
-"""The pipeline's plain functions called in order, which takes milliseconds where Beam takes a second."""
+"""The pipeline's plain functions called in order: milliseconds, where Beam takes a second."""
 
 import collections
 import pickle

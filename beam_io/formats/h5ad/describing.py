@@ -172,19 +172,16 @@ class _Describer:
             sample.add_names("", names)
             digests.append(digest(names))
         self.genes = {path: self._genes(path, frame) for path, frame in elements.genes.items()}
-        self.input = identify(key, origin, digest(digests, self.genes["var"].names.data))
-        self.sample = replace(
-            sample, hashes={self.input.id: hashes for hashes in sample.hashes.values()}
-        )
+        self.input = identify(key, origin, digest(digests, self.genes["var"].names))
+        self.sample = replace(sample, hashes={self.input.id: sample.of([""])})
 
     def run(self) -> Iterator[Parcel | Description]:
         source = self.input
         yield from parcels(self._blocks(), source.id, source.name, source.origin.max_concurrency)
-        columns = [
-            (c.column, c.values.data) for genes in self.genes.values() for c in genes.columns
-        ]
+        columns = [c for genes in self.genes.values() for c in genes.columns]
+        var = [digest(c.column.name, c.column.categories, c.values, c.missing) for c in columns]
         content = digest(
-            source.content, *self.contents, columns, [extra.digest for extra in self.extras]
+            source.content, self.contents, var, [extra.digest for extra in self.extras]
         )
         yield Description(
             replace(
@@ -272,7 +269,7 @@ class _Describer:
             with self._or_left_out(f"{path}[{name!r}]"):
                 column, cells = self._column(name, data)
                 columns.append(column)
-                self.contents.append(digest(path, column))
+                self.contents.append(digest(path, name, column.dtype, column.categories))
                 for start, stop, part, size in self._cut(cells):
                     yield ColumnBlock(path, column, start, stop, part), size
         own = (
@@ -317,7 +314,8 @@ class _Describer:
         if tuple(shape) != expected or (matrix.genes and genes is None):
             name = self.source.name if self.source else self.input.name
             raise UnreadableFile(
-                f"{path} in {name} has the shape {shape}, which does not fit obs and var.\nWrite the file again."
+                f"{path} in {name} has the shape {shape}, which does not fit obs and var.\n"
+                "Write the file again."
             )
         self.matrices.append(matrix := replace(matrix, tail=()) if matrix.pairwise else matrix)
         self.contents.append(digest(path, dtype.str, shape))

@@ -189,7 +189,7 @@ def digest_of(leaves: Sequence[Leaf]) -> str:
     """The same for a file's element and for the same element in memory."""
     parts = []
     for node, values in leaves:
-        parts.append(digest(node))
+        parts.append(digest(node.path, node.attrs))
         for region in (
             grid.bounded(grid.whole(node.shape), BAND_ELEMENTS) if values is not None else ()
         ):

@@ -1,6 +1,7 @@
 """Rows of dense, CSR and CSC matrices, read in bands."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def band_edges(indptr: np.ndarray, most: int = BAND_ELEMENTS) -> list[tuple[int,
     while (at := edges[-1]) < rows:
         fitting = int(np.searchsorted(indptr, int(indptr[at]) + most, "right")) - 1
         edges.append(min(max(fitting, at + 1), rows))
-    return list(zip(edges, edges[1:], strict=False))
+    return list(itertools.pairwise(edges))
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class StagedRows:
                 .tolist()
             )
             record = _record(dtype, self.shape)
-            for (first, begin), (last, end) in zip(table, table[1:], strict=False):
+            for (first, begin), (last, end) in itertools.pairwise(table):
                 if first < self.stop and self.start < last:
                     entries = np.frombuffer(os.pread(descriptor, end - begin, begin), record)
                     band = _to_csr(entries, last - first, self.shape[1])
@@ -183,7 +184,7 @@ def _record(dtype: str, shape: Shape) -> np.dtype:
 
 
 def _to_csr(entries: np.ndarray, rows: int, columns: int) -> Any:
-    """Unlike SciPy's conversion from COO, this keeps repeated entries apart, as they were counted."""
+    """Unlike SciPy's COO, this keeps repeated entries apart, as they were counted."""
     entries = entries[np.argsort(entries["row"], kind="stable")]
     indptr = np.concatenate([[0], np.cumsum(np.bincount(entries["row"], minlength=rows))])
     arrays = entries["value"].copy(), entries["column"].copy(), indptr

@@ -77,7 +77,7 @@ class StagedAnnData:
         return self.__dict__ | {"_frames": edits(self), "_as_read": {}}
 
     def __repr__(self) -> str:
-        return f"<staged h5ad of {self.shape[0]:,} cells by {self.shape[1]:,} genes: {self._source.name}>"
+        return f"<staged h5ad of shape {self.shape}: {self._source.name}>"
 
 
 def source_of(handle: StagedAnnData) -> Source:

@@ -25,7 +25,7 @@ _TYPES = dict(enumerate(["i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "
 class ClassicArray:
     shape: Shape
     dtype: np.dtype
-    offset: int
+    address: int
     strides: Shape
     chunks = None
 
@@ -42,7 +42,7 @@ class ClassicArray:
             for _, part in grid.split(grid.whole(shape), half):
                 self.read_into(file, grid.absolute(part, region), out[grid.slices(part)])
             return
-        start = self.offset + sum(
+        start = self.address + sum(
             a * step for (a, _), step in zip(region, self.strides, strict=True)
         )
         stored = self.dtype.newbyteorder(">")

@@ -159,7 +159,7 @@ class _Describer:
                 coding = (
                     Coding.of(coding.dtype, packing) if (packing := _packing(variable)) else coding
                 )
-                self.contents.append(digest(name, coding, reference.outline()))
+                self.contents.append(digest(name, coding.to_json(), reference.outline()))
                 if name not in small:
                     chunks = reference.chunks
                     yield Block(name, dims, grid.whole(variable.shape), coding, reference), 0
@@ -170,7 +170,7 @@ class _Describer:
                 size = raw.size * item_bytes(raw.dtype)
                 self.carried += size
                 if name not in self.references:
-                    self.contents.append(digest(name, coding, region, raw))
+                    self.contents.append(digest(name, coding.to_json(), region, raw))
                 yield Block(name, dims, region, coding, Loaded((raw,))), size
             grain = chunks or grid.trailing_box(
                 variable.shape, _GRAIN_BYTES // item_bytes(coding.dtype)
@@ -178,7 +178,7 @@ class _Describer:
             self._add_variable(name, coding, grain)
 
     def _load_small(self) -> dict[str, np.ndarray]:
-        """Bounds and the like travel as values, or a task would stage many files for a few bytes."""
+        """Bounds and the like travel as values, or a task would stage many files for them."""
         sizes = {name: self.given[name].nbytes for name in self.references}
         room = min(sum(sizes.values()) // 20, _SMALL_BYTES)
         wanted: dict[Source, list[str]] = {}

@@ -21,6 +21,10 @@ class StoredArray(Protocol):
     @property
     def chunks(self) -> Shape | None: ...
 
+    @property
+    def address(self) -> str | int:
+        """Tells the array from the others in its file."""
+
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None: ...
 
 

@@ -70,7 +70,7 @@ class Reference:
         """What it reads, for a digest."""
         chosen = [s.tolist() if isinstance(s, np.ndarray) else s for s in self.selection]
         origin = self.source.origin
-        return origin.name, origin.version, origin.size, self.array, chosen, self.axes
+        return origin.name, origin.version, origin.size, self.array.address, chosen, self.axes
 
     def read_into(self, outs: Sequence[np.ndarray]) -> None:
         with sniffing.opened(self.source) as file:

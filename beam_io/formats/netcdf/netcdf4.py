@@ -36,10 +36,10 @@ class Hdf5Array:
     shape: Shape
     dtype: np.dtype
     chunks: Shape | None
-    path: str
+    address: str
 
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
-        dataset = file.dataset(self.path)
+        dataset = file.dataset(self.address)
         written = grid.intersect(region, grid.whole(dataset.shape))
         if written != region:
             # Along an unlimited dimension, a variable may be shorter than the others.

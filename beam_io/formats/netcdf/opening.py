@@ -110,7 +110,8 @@ def _read(file: File, source: Source, options: OpenOptions) -> _Contents | None:
         groups = {"": groups[chosen.strip("/")]}
         groups[""].dims = {dim: dim for dim in groups[""].dims}
 
-    matched, unsupported, preloaded = set(), {}, {}
+    matched: set[str] = set()
+    unsupported, preloaded = {}, {}
     for path, group in groups.items():
         bounds = {v.attrs.get("bounds") for v in group.variables.values() if _is_time(v)}
         for name, variable in list(group.variables.items()):
@@ -126,7 +127,8 @@ def _read(file: File, source: Source, options: OpenOptions) -> _Contents | None:
                 preloaded[path, name] = Reference.of(source, variable.array).read(file)
     if unsupported:
         raise SchemaConflict(
-            f"In {file.name}, {listed((f'{n!r} has {what}' for n, what in unsupported.items()), 20)}, "
+            f"In {file.name}, "
+            f"{listed((f'{n!r} has {what}' for n, what in unsupported.items()), 20)}, "
             "which Zarr and xarray cannot carry.\nLeave it out with drop_variables "
             f"(--drop-variables {','.join(unsupported)})."
         )
@@ -196,7 +198,7 @@ def _decode(source: Source, path: str, contents: _Contents, options: OpenOptions
         with warnings.catch_warnings(action="ignore"):
             dataset = StoreBackendEntrypoint().open_dataset(store, **decoders | changes)
             for name, variable in dataset.variables.items():
-                if (values := contents.preloaded.get((path, name))) is not None:
+                if (values := contents.preloaded.get((path, str(name)))) is not None:
                     _load_and_check(variable, values)
         return dataset
 
@@ -212,8 +214,8 @@ def _decode(source: Source, path: str, contents: _Contents, options: OpenOptions
             for key in set(TIME) - group.variables[name].attrs.keys():
                 dataset.variables[name].attrs.pop(key, None)
 
-    for name, variable in dataset.variables.items():
-        stored = group.variables[name]
+    for name, stored in group.variables.items():
+        variable = dataset.variables[name]
         if variable.dims != (name,) and stored.array.dtype.kind not in "OS":
             attrs = {key: variable.encoding.get(key) for key in (*PACKING, *TIME)}
             attrs["dtype"] = None if "dtype" in variable.attrs else stored.attrs.get("dtype")

@@ -112,11 +112,11 @@ def make_draft(pool: AtlasPool, options: Options, stored: Stored | None) -> Draf
 def _refuse_new_versions(draft: Draft, base: Base) -> None:
     """Cells have no coordinate that would reveal a file's second arrival as an overlap."""
     known = set(base.state["files"])
-    if again := [
-        f.input.name for f in draft.files if f.input.origin.version and f.input.name in known
-    ]:
+    named = (file.input for file in draft.files if not file.input.anonymous)
+    if again := [source.name for source in named if source.name in known]:
         draft.findings.conflict(
-            f"The store has cells from {listed(again)}, which has changed since, or is read another way.",
+            f"The store has cells from {listed(again)}, which has changed since, or is read "
+            "another way.",
             'Take it off the list, or rebuild the store with if_exists="replace".',
         )
 
@@ -134,7 +134,9 @@ def _choose_genes(draft: Draft) -> None:
         del holders["raw/var"]
     for path, found in holders.items():
         pairs = [(genes, file.input) for genes, file in found]
-        if joined := join_genes(pairs, draft.options.join, base and base.genes[path], findings):
+        if joined := join_genes(
+            pairs, draft.options.join, base.genes[path] if base else None, findings
+        ):
             draft.genes[path] = joined
 
 
@@ -183,7 +185,8 @@ def _merge_matrix(
             else (max if draft.options.join == "outer" else min)(m.tail for m in variants)
         )
         findings.note(
-            f"{path} has {tail[0]} columns: its width differs between files, and the join is {draft.options.join}."
+            f"{path} has {tail[0]} columns: its width differs between files, and the join is "
+            f"{draft.options.join}."
         )
         if stored and any(m.tail > tail for m in variants):
             findings.conflict(f"{path} is wider in the new files than in the store.", REBUILD)
@@ -200,7 +203,8 @@ def _merge_matrix(
         sparse, dtype = stored.sparse, np.dtype(stored.dtype)
         if not sparse and (first.pairwise or (holes and dtype.kind in "biu")):
             findings.conflict(
-                f"{path} is dense {dtype} in the store, and cannot hold the gaps that the new files leave.",
+                f"{path} is dense {dtype} in the store, and cannot hold the gaps that the new "
+                "files leave.",
                 REBUILD,
             )
     else:
@@ -210,7 +214,8 @@ def _merge_matrix(
             findings.note(f"{path} is stored sparse, though some files hold it dense.")
     if lacking:
         findings.note(
-            f"{path} is {'zero' if sparse else 'NaN'} for the cells of {listed(lacking)}, where it is absent."
+            f"{path} is {'zero' if sparse else 'NaN'} for the cells of {listed(lacking)}, where it "
+            "is absent."
         )
     return Matrix(path, sparse, dtype.str, tail, max(m.grain for m in variants))
 
@@ -223,7 +228,8 @@ def _choose_frames(draft: Draft) -> None:
         found = holders.get(path, [])
         if path in draft.matrices:
             draft.findings.conflict(
-                f"{path} is a data frame in {listed(f.input.name for _, f in found) or 'the store'} but an array elsewhere.",
+                f"{path} is a data frame in "
+                f"{listed(f.input.name for _, f in found) or 'the store'} but an array elsewhere.",
                 "Convert it in a step before the writer.",
             )
         if path not in stored and before:

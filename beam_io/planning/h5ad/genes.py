@@ -59,7 +59,8 @@ def join_genes(
             common = distinct if common is None else common & distinct
         if ambiguous:
             findings.conflict(
-                f"The files' genes in {path} differ, and duplicate names make the join ambiguous: {listed(ambiguous)}.",
+                f"The files' genes in {path} differ, and duplicate names make the join ambiguous: "
+                f"{listed(ambiguous)}.",
                 "Call var_names_make_unique() in a step before the writer.",
             )
         elif unknown:
@@ -68,7 +69,8 @@ def join_genes(
             )
         elif not common and join == "inner" and not stored:
             findings.conflict(
-                f"No gene in {path} is common to {listed(f for files in lists.values() for f in files)}.",
+                f"No gene in {path} is common to "
+                f"{listed(f for files in lists.values() for f in files)}.",
                 'Check that they name genes alike (symbols or IDs), or use join="outer".',
             )
         elif not stored:
@@ -80,7 +82,8 @@ def join_genes(
             names = Values.of(np.array(kept, object), compress=True)
             verb = f"keeps {len(kept):,} of" if join == "inner" else "keeps all"
             findings.note(
-                f"The files' genes in {path} differ. The {join} join {verb} {count(len(union), 'gene')}."
+                f"The files' genes in {path} differ. The {join} join {verb} "
+                f"{count(len(union), 'gene')}."
             )
         if ambiguous or unknown or not (common or stored or join == "outer"):
             return None
@@ -132,7 +135,8 @@ def _merge_frames(
     for name, found in clashes.items():
         genes_in_files = listed(f"{gene} in {file}" for gene, file in found.items())
         findings.note(
-            f"{path}[{name!r}] has conflicting values, and the first is kept. Not kept: {genes_in_files}."
+            f"{path}[{name!r}] has conflicting values, and the first is kept. Not kept: "
+            f"{genes_in_files}."
         )
 
     columns: list[tuple[Column, tuple[np.ndarray, ...]]] = []

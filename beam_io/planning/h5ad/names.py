@@ -84,7 +84,7 @@ def choose_labels(inputs: Sequence[Input], taken: Sequence[str]) -> list[str]:
     def parts(source: Input) -> list[str]:
         if source.label is not None:
             return [source.label]
-        if source.origin.size is None and source.name == f"key {source.ordinal}":
+        if source.anonymous:
             return [str(source.ordinal)]
         return re.sub(
             r"(\.h5ad|\.h5)?(\.gz)?$", "", source.name.partition("?")[0], flags=re.I

@@ -64,7 +64,7 @@ def column(path: str, spec: Column, rows: int) -> list[Node]:
 
 
 def sparse(path: str, dtype: Any, shape: Shape, entries: int) -> list[Node]:
-    """The group, data, indices and indptr. indptr is always int64, so an append cannot outgrow it."""
+    """The group, data, indices, and an indptr that no append can outgrow."""
     return [
         group(path, "csr_matrix", shape=list(shape)),
         array(f"{path}/data", dtype, (entries,)),

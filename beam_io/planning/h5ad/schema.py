@@ -246,7 +246,7 @@ class _Builder:
         metrics = qc.GENE_COLUMNS if path == "var" and self.options.qc else ()
         if metrics:
             derivation = qc.GeneMetrics(
-                *self._summarised(), self.rows, self.base and self.base.gene_totals
+                *self._summarised(), self.rows, self.base.gene_totals if self.base else None
             )
             arrays = [
                 nodes.array(f"var/{column.name}", column.dtype, (size,)) for column in metrics
@@ -279,14 +279,11 @@ class _Builder:
             for file in self.draft.files
         ]
         (size,) = joined.names.shape
-        tracked = self.base is not None and path in self.base.state["measured"]
+        earlier = self.base.state["measured"] if self.base else []
+        tracked, name = path in earlier, f"{path}m/{MEASURED}"
         if not tracked and all(names.shape[0] >= size for names in own):
             return False
-        name = f"{path}m/{MEASURED}"
-        if not tracked and (
-            name in self.stored
-            or (MEASURED_FILES in self.stored and not self.base.state["measured"])
-        ):  # type: ignore[union-attr]
+        if not tracked and (name in self.stored or (MEASURED_FILES in self.stored and not earlier)):
             self.draft.findings.note(
                 f"Which file measured which gene is not recorded, as {name} is taken."
             )

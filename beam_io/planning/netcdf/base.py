@@ -41,7 +41,9 @@ class Base:
     def load(cls, stored: Stored, options: Options) -> "Base":
         state = stored.state
         arrays = {name: stored.arrays[v["path"]] for name, v in state["variables"].items()}
-        variables, sizes, steps, raw_steps, constants = [], {}, {}, {}, {}
+        sizes: dict[str, int] = {}
+        steps: dict[str, np.ndarray] = {}
+        variables, raw_steps, constants = [], {}, {}
         for name, saved in state["variables"].items():
             array, dims = arrays[name], tuple(saved["dims"])
             coding = Coding.from_json(saved["coding"])

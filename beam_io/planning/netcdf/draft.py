@@ -143,7 +143,7 @@ def make_draft(
         base.check(draft.holdings, draft.sizes, files, findings)
     findings.raise_conflicts()
 
-    draft.axes = place_files(files, draft.concat, options, findings, base and base.steps)
+    draft.axes = place_files(files, draft.concat, options, findings, base.steps if base else None)
     draft.sizes |= {axis.dim: axis.size for axis in draft.axes}
     findings.raise_conflicts()
     for name, holding in draft.holdings.items():

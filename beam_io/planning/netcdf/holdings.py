@@ -125,8 +125,10 @@ def check_holding(
 
 def report_calendars(holding: Holding, files: Sequence[Description], findings: Findings) -> None:
     findings.conflict(
-        f"{holding.name!r} has the calendar {holding.compare(files, lambda v: repr(_calendar(v)))}.",
-        "Write each calendar to its own store, or call convert_calendar in a step before the writer.",
+        f"{holding.name!r} has the calendar "
+        f"{holding.compare(files, lambda v: repr(_calendar(v)))}.",
+        "Write each calendar to its own store, or call convert_calendar in a step before the "
+        "writer.",
     )
 
 

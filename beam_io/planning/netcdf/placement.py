@@ -5,6 +5,7 @@ coordinate cannot order them (there is none, or it is text, or it is not monoton
 takes a whole slot, in the order of the keys and then of the names.
 """
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -120,7 +121,9 @@ def _place_outer(seen: _Seen, findings: Findings) -> Axis:
         None if n is None else (Run(0, starts[i], n),) if n else ()
         for i, n in enumerate(seen.lengths)
     ]
-    return Axis(seen.dim, size, runs, seen.stacked, seen.coordinate and seen.coordinate.name)
+    return Axis(
+        seen.dim, size, runs, seen.stacked, seen.coordinate.name if seen.coordinate else None
+    )
 
 
 def _place_inner(
@@ -160,7 +163,7 @@ def _place_inner(
     if sign and options.gaps != "ignore" and (seen.is_time or "time" in seen.dim.lower()):
         known = union if before is None else np.concatenate([_oriented(before, sign), union])
         report_gaps(known, len(known) - len(union), spans, seen.dim, options.gaps, findings, label)
-    name = seen.coordinate and seen.coordinate.name
+    name = seen.coordinate.name if seen.coordinate else None
     values = _oriented(union, sign) if sign else None
     return Axis(seen.dim, len(union), runs, seen.stacked, name, values, seen.calendar)
 
@@ -228,7 +231,8 @@ def _slots(
     slots: dict[Any, list[int]] = {}
     for i, slot in zip(present, _slot_keys(seen, lanes, present, outer), strict=True):
         slots.setdefault(slot, []).append(i)
-    starts, size = {}, 0
+    starts: dict[int, int] = {}
+    size = 0
     owners: dict[Any, str] = dict.fromkeys([] if before is None else before.tolist(), "the store")
     repeats = []
     for slot in sorted(slots):
@@ -237,7 +241,8 @@ def _slots(
         odd = [i for i in slots[slot] if not _same_steps(seen, first, i)]
         if odd:
             findings.conflict(
-                f"{seen.files[first].input.name} and {listed(seen.files[i].input.name for i in odd)} "
+                f"{seen.files[first].input.name} and "
+                f"{listed(seen.files[i].input.name for i in odd)} "
                 f"take the same place along {seen.dim!r}, but their steps along it differ.",
                 "Convert them to separate stores, or correct their keys.",
             )
@@ -320,7 +325,7 @@ def _check_keys(
         wrong += [
             f"{a.input.name} (key {i}, from {label(a.steps[0])}) comes before "
             f"{b.input.name} (key {j}, from {label(b.steps[0])})"
-            for (i, a), (j, b) in zip(keyed, keyed[1:], strict=False)
+            for (i, a), (j, b) in itertools.pairwise(keyed)
             if a.steps[0] > b.steps[0]
         ]
     if wrong:
@@ -338,6 +343,4 @@ def _runs(sources: np.ndarray, targets: np.ndarray) -> tuple[Run, ...]:
         return (Run(int(sources[0]), int(targets[0]), count),)
     breaks = np.flatnonzero((np.diff(sources) != 1) | (np.diff(targets) != 1)) + 1
     edges = [0, *breaks.tolist(), count]
-    return tuple(
-        Run(int(sources[a]), int(targets[a]), b - a) for a, b in zip(edges, edges[1:], strict=False)
-    )
+    return tuple(Run(int(sources[a]), int(targets[a]), b - a) for a, b in itertools.pairwise(edges))

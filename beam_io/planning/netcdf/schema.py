@@ -148,7 +148,8 @@ class _Builder:
         if coding.missing is None or (coding.kind == "time" and coding.decoded == "|O"):
             self.findings.conflict(
                 f"{name!r} has holes, and its encoding has no way to mark a missing value.",
-                f"Leave it out with drop_variables (--drop-variables {name}), or rebuild the store.",
+                f"Leave it out with drop_variables (--drop-variables {name}), or rebuild the "
+                "store.",
             )
 
     def _absent_from_append(self) -> dict[str, Target]:
@@ -159,7 +160,8 @@ class _Builder:
             if name in self.draft.holdings or not any(axis.size for axis in axes):
                 continue
             assert self.base is not None
-            message = f"{name!r} is in the store but not in {listed(f.input.name for f in self.draft.files)}."
+            files = listed(file.input.name for file in self.draft.files)
+            message = f"{name!r} is in the store but not in {files}."
             if self.draft.options.missing == "error":
                 self.findings.conflict(message, 'Fill it with missing="fill" (--missing fill).')
                 continue
@@ -183,14 +185,16 @@ class _Builder:
             families = self._new_families(attrs, groups[""], coordinates)
             state = self._state()
         else:
-            groups = {**self.base.groups, "": {**self.base.groups[""], **self.draft.options.attrs}}
+            groups = {path: dict(own) for path, own in self.base.groups.items()}
+            groups[""] |= self.draft.options.attrs
             families = [
                 self._continued(name) for name, target in self.targets.items() if target.axes
             ]
             state = dict(self.base.state)
         if undecoded := [name for name, h in holdings.items() if h.first.undecoded_time]:
             self.findings.note(
-                f"{listed(map(repr, undecoded))}: not decoded as time, so the numbers and attributes "
+                f"{listed(map(repr, undecoded))}: not decoded as time, so the numbers and "
+                "attributes "
                 "are copied as they are. Open the store with decode_times=False."
             )
         inputs = tuple(file.input for file in self.draft.files)

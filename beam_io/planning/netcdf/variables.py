@@ -36,7 +36,7 @@ class Evidence:
             self._answers.setdefault(answer.input_id, []).append(answer.fingerprints)
 
     def _fingerprints(self, name: str, i: int) -> list[Fingerprint]:
-        found = {}
+        found: dict[grid.Region, Fingerprint] = {}
         for group in self._answers.get(self._draft.files[i].input.id, ()):
             if id(group) not in self._by_name:
                 self._by_name[id(group)] = {}
