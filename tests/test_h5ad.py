@@ -364,8 +364,6 @@ def test_qc_equals_scanpy_reading_the_store_through_dask(tmp_path, target, layou
     import scanpy
 
     samples = [sample(name, 230, list(map(str, range(30))), layout) for name in "abc"]
-    if layout == "csr":
-        samples[0].X.data[:50] = 0
     serial.h5ad(save_all(samples, tmp_path), target, qc=True, chunk_rows=10, zarr_format=2)
     group = zarr.open_group(target)
     obs, var = (anndata.io.read_elem(group[name]) for name in ("obs", "var"))
@@ -378,6 +376,13 @@ def test_qc_equals_scanpy_reading_the_store_through_dask(tmp_path, target, layou
     ):
         pd.testing.assert_frame_equal(ours, theirs[list(ours)], check_dtype=False, rtol=1e-6)
         assert set(ours) == set(theirs)
+
+
+def test_qc_takes_a_stored_zero_for_a_zero(target):
+    matrix = scipy.sparse.csr_matrix(([0.0, 2, 0], [0, 1, 1], [0, 2, 3]), shape=(2, 4))
+    serial.atlas([(0, sample(rows=2, X=matrix))], target, qc=True)
+    assert list(stored(target).obs["n_genes_by_counts"]) == [1, 0]
+    assert list(stored(target).var["n_cells_by_counts"]) == [0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("zarr_format", [3, 2])

@@ -202,10 +202,8 @@ class _Describer:
         variable = self.given[name]
         attrs = {key: variable.encoding[key] for key in _IN_ENCODING if key in variable.encoding}
         attrs |= {key: value for key, value in variable.attrs.items() if key not in coding.attrs}
-        if coding.kind == "text":
-            attrs = {
-                key: value for key, value in attrs.items() if key not in ("_FillValue", "_Encoding")
-            }
+        # These would tell readers to decode the store's values once more.
+        attrs = {k: value for k, value in attrs.items() if k not in (*PACKING, "_Encoding")}
         if labels := (getattr(variable.encoding.get("dtype"), "metadata", None) or {}).get("enum"):
             self.notes.append(
                 f"{name!r} is stored as integers, with its enum labels in the attribute 'enum'."
