@@ -443,3 +443,34 @@ def test_an_append_that_does_not_fit_leaves_the_store_whole(tmp_path, target, ne
         serial.h5ad(files, target, if_exists="append")
     assert_identical(stored(target), read(files[0]))
     assert verify(Location.of(target)).ok
+
+
+def test_a_changed_sample_is_not_appended_in_silence(target):
+    serial.atlas([("donor", sample("a")), (0, sample("b"))], target, index_unique="-")
+    with pytest.raises(BeamIOError, match="The store has cells from donor"):
+        serial.atlas([("donor", sample("a")[:3])], target, if_exists="append")
+    changed = sample("b", var={"length": range(4)})[:3]
+    notes = " ".join(serial.atlas([(0, changed)], target, if_exists="append").notes)
+    assert "Warning: The store has other cells under key 0" in notes
+    assert "keeps the store's var, not the new files' length" in notes
+
+
+def test_a_handle_refuses_a_change_that_it_cannot_carry(tmp_path):
+    handle = open_h5ad(serial.pinned([save(sample(), tmp_path / "a.h5ad")])[0], load=False)
+    with pytest.raises(BeamIOError, match=r"Call to_memory\(\)"):
+        handle.var_names = list("WXYZ")
+
+
+@pytest.mark.parametrize("first", [[True, False], [1.0, 0.5]])
+def test_categories_of_different_number_types_keep_their_cells(target, first):
+    samples = [sample(n, 2, obs={"k": pd.Categorical(v)}) for n, v in (("a", first), ("b", [0, 1]))]
+    serial.atlas(list(enumerate(samples)), target)
+    assert cells_of(stored(target).obs["k"]) == [*first, 0, 1]
+
+
+def test_pandas_results_in_uns_keep_their_labels_or_are_listed(target):
+    frame = pd.DataFrame({"a": ["x", "x", "y"], "b": [1, 2, 3], "c": 1})
+    uns = {"counts": frame["a"].value_counts(), "sums": frame.groupby(["a", "b"]).sum()}
+    notes = serial.atlas([(0, sample(uns=uns))], target).notes
+    assert stored(target).uns["counts"]["count"].to_dict() == {"x": 2, "y": 1}
+    assert "Left out uns/sums: it has an index of several levels." in notes

@@ -4,6 +4,7 @@ import itertools
 
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -356,3 +357,52 @@ def test_no_name_leads_outside_the_target(tmp_path, target, name):
         target,
         target.parent,
     }
+
+
+def test_members_that_only_names_place_need_whole_periods(refusal, convert, target):
+    parts = [(maps(3 * t) + m).assign_coords(realization=m) for m in range(2) for t in range(2)]
+    message = refusal([parts[0], *parts[2:]], concat_dim=["member", "time"], missing="fill")
+    assert "Nothing says where along 'member'" in message
+    convert(parts, concat_dim=["member", "time"])
+    members = [(maps(0, 6) + m).assign_coords(realization=m) for m in range(2)]
+    assert_equal(stored(target), xr.concat(members, "member", coords="different", compat="equals"))
+
+
+@pytest.mark.parametrize(
+    ("shared", "key", "values"),
+    [
+        ({}, "flag_meanings", ["good bad", "bad good"]),
+        (
+            {"grid_mapping_name": "transverse_mercator"},
+            "longitude_of_central_meridian",
+            [9.0, 15.0],
+        ),
+        ({}, "units", ["kg kg-1", "mol mol-1"]),
+        ({}, "units", ["MgC/ha", "mgC/ha"]),
+    ],
+)
+def test_attributes_that_change_the_meaning_are_conflicts(refusal, shared, key, values):
+    datasets = [
+        maps(3 * i).assign(v=((), 0, shared | {key: value})) for i, value in enumerate(values)
+    ]
+    assert f"'v' has {key}" in refusal(datasets)
+
+
+def test_a_fine_grid_that_is_shifted_by_whole_cells_is_not_rounding(refusal):
+    y = 5e6 + np.arange(12.0).reshape(3, 4)
+    datasets = [maps(3 * i).assign_coords(y=(("lat", "lon"), y + 4 * i)) for i in range(2)]
+    assert "'y' has other values" in refusal(datasets)
+
+
+def test_a_selection_may_leave_a_file_of_any_calendar_empty(tmp_path, target):
+    files = save_all([maps(3 * i).convert_calendar("noleap") for i in range(2)], tmp_path)
+    serial.netcdf(files, target, lambda ds: ds.sel(time=slice("2000-01-04", None)))
+    assert_equal(stored(target), read(files[1]))
+
+
+def test_pandas_types_become_plain_values_or_are_refused_by_name(target):
+    with pytest.raises(SchemaConflict, match="'lat_bins' in key 0 holds"):
+        serial.datasets([(0, maps().groupby_bins("lat", [-90, 0, 90]).mean())], target)
+    labels = pd.Categorical(["", "NA", None])
+    serial.datasets([(0, maps().assign(kind=("time", labels)))], target)
+    assert stored(target).kind.fillna("none").values.tolist() == ["", "NA", "none"]

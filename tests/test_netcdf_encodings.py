@@ -285,3 +285,23 @@ def test_a_requested_encoding_may_round_but_not_overflow(tmp_path, target):
 def test_an_encoding_that_cannot_apply_is_refused(tmp_path, target, encoding, message):
     with pytest.raises(BeamIOError, match=message):
         serial.netcdf([save(maps(), tmp_path / "a.nc")], target, encoding=encoding)
+
+
+def test_bounds_of_a_time_that_one_file_cannot_decode_are_copied_too(tmp_path, convert):
+    attrs = {
+        "units": "days since 2000-01-01",
+        "calendar": "noleap",
+        "bounds": "tb",
+        "_FillValue": -1.0,
+    }
+    files = [
+        save_raw(
+            tmp_path / f"{i}.nc",
+            {
+                "time": (("time",), steps, attrs),
+                "tb": (("time", "nv"), np.add.outer(steps, [0, 0.5]), {}),
+            },
+        )
+        for i, steps in enumerate(([0.0, 1, 2], [3.0, -1, 5]))
+    ]
+    assert "decode_times=False" in convert(files, decode_times=False)

@@ -191,7 +191,13 @@ def assign_one(dataset):
     return dataset
 
 
+def edit_values(dataset):
+    dataset.tas.values[0, 0, 0] = -1
+    return dataset
+
+
 STEPS = {
+    "in place": (False, edit_values),
     "rename": (True, lambda ds: ds.rename(tas="t2m", lat="y").rename(t2m="tas")),
     "slices": (True, lambda ds: ds.isel(lat=slice(None, None, -1), lon=slice(1, None, 2))),
     "lists": (True, lambda ds: ds.isel(lon=[3, 0, 0], lat=1)),

@@ -18,6 +18,7 @@ from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.planning import routes
 from beam_io.storage import folder
 from beam_io.storage.location import Location
+from beam_io.writing import commit, prepare
 from beam_io.writing.verify import verify
 from tests.support import ROOT, cells, climate, serial
 from tests.support.climate import assert_equal, assert_no_store, contents, maps, save, stored
@@ -73,7 +74,9 @@ def test_replace_spares_sources_and_whatever_a_link_points_to(tmp_path, target):
     start(target).finish()
     (target / "link").symlink_to((outside := save(maps(), tmp_path / "kept" / "a.nc")).parent)
     with pytest.raises(TargetConflict, match="would delete the sources"):
-        serial.netcdf([save(maps(), target / "a.nc")], target, if_exists="replace")
+        serial.netcdf(
+            [save(maps(), target / "a.nc")], target, lambda ds: ds * 2, if_exists="replace"
+        )
     serial.netcdf([outside], target, if_exists="replace")
     assert outside.exists()
 
@@ -386,3 +389,35 @@ def test_a_manifest_from_the_future_is_refused(target):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     with pytest.raises(BeamIOError, match="newer beam_io"):
         sound(target)
+
+
+def test_a_stalled_try_of_prepare_spares_the_finished_store(target, monkeypatch):
+    calls, real = [], prepare.prepare
+    monkeypatch.setattr(prepare, "prepare", lambda *args: calls.append(args) or real(*args))
+    start(target, if_exists="replace").finish()
+    assert real(*calls[0]).job.idle
+    assert_equal(stored(target), maps(0, 6))
+
+
+def test_gene_metrics_survive_two_interrupted_appends(target, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    samples = [(name, cells.sample(name)) for name in "abc"]
+    serial.atlas(samples[:1], target, qc=True)
+    put = DISK.put
+    for count, owner, name, fault in (
+        (2, commit, "_clean_up", stop),
+        (
+            3,
+            DISK,
+            "put",
+            lambda self, key, data: (stop if key == "zarr.json" else put)(self, key, data),
+        ),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, fault)
+            serial.atlas(samples[:count], target, if_exists="append")
+    serial.atlas(samples, target, if_exists="append")
+    expected = sum(cells.dense(sample.X).sum(axis=0) for _, sample in samples)
+    np.testing.assert_array_equal(cells.stored(target).var["total_counts"], expected)

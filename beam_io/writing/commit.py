@@ -11,6 +11,7 @@ from beam_io.storage.folder import Folder, each, open_folder
 from beam_io.text import count, listed
 from beam_io.writing import claim, manifest, metadata, receipts
 from beam_io.writing.claim import ClaimedTarget
+from beam_io.writing.codec import checksum
 from beam_io.writing.job import SWAP, Job
 from beam_io.writing.manifest import Manifest, Published, Seal, source_record
 from beam_io.writing.receipts import Receipt
@@ -85,7 +86,10 @@ def _publish(
     members[record.key(manifest.NEXT if base else manifest.NAME)] = record.to_bytes()
     for key in (key for key in objects if key.endswith(SWAP)):
         live = key.removesuffix(SWAP)
-        target.folder.create(live + manifest.BACKUP, target.folder.get(live) or b"")
+        # An earlier try may have swapped it already, and then its backup is the one to keep.
+        old = target.folder.get(live) or b""
+        if base is not None and (len(old), checksum(old)) == base.manifest.objects[live]:
+            target.write(live + manifest.BACKUP, old)
         members[live] = target.folder.get(key) or b""
 
     def write(item: tuple[str, bytes]) -> None:

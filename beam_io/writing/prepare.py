@@ -1,5 +1,6 @@
 """From descriptions to a prepared target. Nothing is changed until the plan has passed."""
 
+import contextlib
 import json
 import logging
 import os
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from beam_io import events
-from beam_io.errors import TargetConflict
+from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.formats.protocol import Draft, Format
 from beam_io.planning import grid
 from beam_io.planning.inputs import Pool
@@ -137,7 +138,7 @@ def _check_places(job: Job) -> None:
         local = destination.location.kind == "local"
         resolve = os.path.realpath if local else str
         inside = resolve(destination.location.name) + "/"
-        names = (source.name for source in job.plan.layout.inputs if source.origin.size is not None)
+        names = (source.name for source in job.plan.layout.inputs if not source.anonymous)
         if doomed := [name for name in names if resolve(name).startswith(inside)]:
             raise TargetConflict(
                 f"Replacing {destination.location.name} would delete the sources in it: "
@@ -156,6 +157,10 @@ def _judge_target(job: Job, folder: Folder) -> Job:
     found = claim.read(folder)
     if found is not None and found.job == job.id:
         return job
+    with contextlib.suppress(DamagedStore, TargetConflict):
+        stored = Published.open(folder)
+        if stored is not None and stored.manifest.job == job.id:
+            return replace(job, idle=True)  # A stalled try of this step, after the job's commit.
     state = job.destination.check_state()
     if mode == "replace" or job.base is not None:
         return job

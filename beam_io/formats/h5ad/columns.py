@@ -103,6 +103,8 @@ def _categorical(name: str, categories: np.ndarray, ordered: Any, missing: bool)
 
 def loaded_column(name: str, data: Any) -> tuple[Column, LoadedCells]:
     """From a Series, an Index or an array."""
+    if isinstance(data, pd.MultiIndex):
+        raise Unsupported("it has an index of several levels")
     array = pd.Series(data, dtype=data.dtype, copy=False).array
     missing = np.asarray(pd.isna(array))
     some = bool(missing.any())

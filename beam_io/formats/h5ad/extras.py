@@ -86,6 +86,9 @@ def flatten(path: str, value: Any, notes: list[str]) -> list[Leaf]:
         return [(nodes.array(path, bool, (), "null"), np.array(False))]
     if isinstance(value, Mapping):
         return [(nodes.group(path), None)]
+    if isinstance(value, pd.Series):
+        notes.append(f"{path} is stored as a data frame with one column.")
+        value = value.to_frame()
     if isinstance(value, pd.DataFrame):
         return _frame(path, value, notes)
     if scipy.sparse.issparse(value):
@@ -96,7 +99,7 @@ def flatten(path: str, value: Any, notes: list[str]) -> list[Leaf]:
             (group, None),
             *((n, p.astype(n.dtype)) for n, p in zip(arrays, parts, strict=True)),
         ]
-    if isinstance(value, pd.api.extensions.ExtensionArray | pd.Series | pd.Index):
+    if isinstance(value, pd.api.extensions.ExtensionArray | pd.Index):
         return _column(path, value)
     if not isinstance(
         value, np.ndarray | np.generic | list | tuple | str | bytes | int | float | complex

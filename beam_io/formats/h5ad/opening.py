@@ -73,6 +73,14 @@ class StagedAnnData:
             self._frames[name] = self._as_read[name].copy()
         return self._frames[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("obs", "var") and not name.startswith("_"):
+            raise InvalidArgument(
+                f"A staged handle carries changes to obs and var, but not to {name}. "
+                "Call to_memory() and change the AnnData."
+            )
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_frames": edits(self), "_as_read": {}}
 

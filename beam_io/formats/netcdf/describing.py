@@ -51,7 +51,7 @@ def describe(
 class _Describer:
     def __init__(self, key: Any, dataset: xr.Dataset, concat_dims: tuple[str, ...]) -> None:
         self.dataset = dataset
-        self.given = {str(name): variable for name, variable in dataset.variables.items()}
+        self.given = {str(name): _in_numpy(v) for name, v in dataset.variables.items()}
         self.coordinates = {str(name) for name in dataset.coords}
         self.inline = {
             name
@@ -228,6 +228,13 @@ class _Describer:
             except TypeError:
                 self.notes.append(f"Left out the attribute {owner}:{key}, which JSON cannot hold.")
         return tuple(converted)
+
+
+def _in_numpy(variable: xr.Variable) -> xr.Variable:
+    """A pandas type, such as a categorical, as its plain values."""
+    if isinstance(variable.dtype, np.dtype):
+        return variable
+    return xr.Variable(variable.dims, np.asarray(variable.values), variable.attrs)
 
 
 def _is_group(key: Any, value: Any) -> bool:

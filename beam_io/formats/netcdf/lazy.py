@@ -151,7 +151,8 @@ def find_reference(variable: xr.Variable) -> tuple[Reference, Coding] | None:
     # One element first, so that a variable from another backend is not loaded whole.
     if variable.ndim and _probe(variable[(slice(0, 1),) * variable.ndim]) is None:
         return None
-    if (found := _probe(variable)) is None:
+    # A view, since the variable itself would keep the marker as its cached values.
+    if (found := _probe(variable[...])) is None:
         return None
     staged, key = found
     if isinstance(key, indexing.VectorizedIndexer):

@@ -24,6 +24,8 @@ def encode_variable(
 
     Arithmetic may have carried the values beyond the encoding that they came with.
     """
+    if not isinstance(variable.dtype, np.dtype):
+        raise _unsupported(what, f"the type {variable.dtype}")
     most = BLOCK_BYTES // item_bytes(variable.dtype)
     regions = list(grid.bounded(grid.whole(variable.shape), most))
     only = np.asarray(variable.values) if len(regions) <= 1 else None

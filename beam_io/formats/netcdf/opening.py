@@ -76,6 +76,7 @@ def open_netcdf(source: Source, options: OpenOptions) -> xr.Dataset:
         dataset = open_with_engine(
             source, {"engine": "cfgrib", **options.kwargs}, options.drop_variables
         )
+        dataset = _as_opened(dataset)
     else:
         dataset = _assemble(source, contents, options)
     dataset.encoding |= {"source": source.name, ORIGIN: astuple(source.origin)}
@@ -269,9 +270,9 @@ class _Store(AbstractDataStore):
 
 
 def _as_opened(dataset: xr.Dataset) -> xr.Dataset:
-    """Passing through `xarray.open_dataset` lets users assign to lazy variables."""
+    """Passing through `xarray.open_dataset` lets users change lazy variables in place."""
     opened = xr.open_dataset(
-        _Decoded(dataset), engine=_Backend, cache=False, create_default_indexes=False
+        _Decoded(dataset), engine=_Backend, cache=True, create_default_indexes=False
     )
     # The constructor makes indexes in a third of the time that open_dataset takes for them.
     coords = {name: opened.variables[name] for name in opened.coords}
@@ -280,7 +281,7 @@ def _as_opened(dataset: xr.Dataset) -> xr.Dataset:
 
 
 @dataclass(frozen=True)
-class _Decoded:
+class _Decoded(AbstractDataStore):
     dataset: xr.Dataset
 
 

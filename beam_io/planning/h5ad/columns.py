@@ -1,5 +1,6 @@
 """The rule that gives a column one type across inputs, and the conversion to that type."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -48,6 +49,12 @@ def merge_columns(what: str, variants: Variants, absent: bool, findings: Finding
     return Column(first.name, dtype.str, masked=masked, missing=missing)
 
 
+@functools.lru_cache(maxsize=64)
+def as_index(values: Values) -> pd.Index:
+    """Cached, since every input looks its own names up in the same long list."""
+    return pd.Index(values.array(), dtype=np.dtype(values.dtype))
+
+
 def _union(columns: Sequence[Column], dtype: np.dtype) -> Values:
     found: set[Any] = set()
     for categories in {column.categories for column in columns}:
@@ -77,7 +84,8 @@ def extend_column(
     elif stored.categories is not None and typed:
         known = stored.categories.array()
         offered = _union(typed, np.result_type(*(column.dtype for column in typed))).array()
-        new, lost = exact_cast(offered[~pd.Index(offered).isin(known)], known.dtype)
+        offered, lost = exact_cast(offered, known.dtype)
+        new = offered[~pd.Index(offered).isin(known)]
         if lost.size or (new.size and stored.ordered):
             findings.conflict(
                 f"{what} has categories that the store's cannot be extended by.", REBUILD
@@ -102,8 +110,11 @@ class Conversion:
     def between(cls, own: Column, merged: Column, what: str) -> "Conversion":
         lookup = own.categories
         if lookup is not None and merged.categories is not None:
-            index = pd.Index(merged.categories.array(), dtype=np.dtype(merged.dtype))
-            lookup = Values.of(index.get_indexer(lookup.array()).astype(np.int32), compress=True)
+            own_categories = lookup.array()[: 0 if own.empty else None]
+            codes = as_index(merged.categories).get_indexer(
+                cast(own_categories, np.dtype(merged.dtype), what)
+            )
+            lookup = Values.of(codes.astype(np.int32), compress=True)
         categorical = merged.categories is not None
         return cls(
             "<i4" if categorical else merged.dtype,

@@ -111,9 +111,14 @@ def make_draft(pool: AtlasPool, options: Options, stored: Stored | None) -> Draf
 
 def _refuse_new_versions(draft: Draft, base: Base) -> None:
     """Cells have no coordinate that would reveal a file's second arrival as an overlap."""
-    known = set(base.state["files"])
-    named = (file.input for file in draft.files if not file.input.anonymous)
-    if again := [source.name for source in named if source.name in known]:
+    names, labels = set(base.state["files"]), set(base.state["labels"])
+    known = [f.input for f in draft.files if f.input.name in names or f.input.label in labels]
+    if reused := [source.name for source in known if source.anonymous]:
+        draft.findings.warn(
+            f"The store has other cells under {listed(reused)}. If that is an earlier version of "
+            "the same sample, it now has both."
+        )
+    if again := [source.name for source in known if not source.anonymous]:
         draft.findings.conflict(
             f"The store has cells from {listed(again)}, which has changed since, or is read "
             "another way.",
@@ -134,6 +139,10 @@ def _choose_genes(draft: Draft) -> None:
         del holders["raw/var"]
     for path, found in holders.items():
         pairs = [(genes, file.input) for genes, file in found]
+        if base and (columns := [c.column.name for genes, _ in found for c in genes.columns]):
+            findings.note(
+                f"An append keeps the store's {path}, not the new files' {listed(columns, 20)}."
+            )
         if joined := join_genes(
             pairs, draft.options.join, base.genes[path] if base else None, findings
         ):

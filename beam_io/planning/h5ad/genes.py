@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from beam_io.planning.h5ad.columns import REBUILD, Conversion, blank, merge_columns
+from beam_io.planning.h5ad.columns import REBUILD, Conversion, as_index, blank, merge_columns
 from beam_io.planning.h5ad.description import Column, GeneColumn, Genes
 from beam_io.planning.inputs import Input
 from beam_io.planning.layout import Findings
@@ -24,16 +24,11 @@ class Joined:
 
 
 @functools.lru_cache(maxsize=4)
-def _index(names: Values) -> pd.Index:
-    return pd.Index(names.array(), dtype=object)
-
-
-@functools.lru_cache(maxsize=4)
 def positions(own: Values, joined: Values) -> np.ndarray | None:
     """Where each of an input's genes goes, or -1. None if they stay where they are."""
     if own == joined:
         return None
-    return _index(joined).get_indexer(own.array()).astype(np.int32)
+    return as_index(joined).get_indexer(own.array()).astype(np.int32)
 
 
 def join_genes(
@@ -130,7 +125,7 @@ def _merge_frames(
         at, offered = at[usable], offered[usable]
         new = unset[name][at]
         for gene in at[~new & (values[name][at] != offered)][:6]:
-            clashes.setdefault(name, {}).setdefault(_index(names)[gene], source.name)
+            clashes.setdefault(name, {}).setdefault(as_index(names)[gene], source.name)
         values[name][at[new]], unset[name][at] = offered[new], False
     for name, found in clashes.items():
         genes_in_files = listed(f"{gene} in {file}" for gene, file in found.items())

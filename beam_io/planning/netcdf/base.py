@@ -11,6 +11,7 @@ from beam_io.errors import SchemaConflict
 from beam_io.planning import grid
 from beam_io.planning.inputs import THE_STORE
 from beam_io.planning.layout import ArraySpec, Findings, Stored
+from beam_io.planning.netcdf.attributes import merge_attrs
 from beam_io.planning.netcdf.coding import Coding
 from beam_io.planning.netcdf.description import Description, Options, Variable
 from beam_io.planning.netcdf.fingerprints import Fingerprint, Question, comparable, fingerprint
@@ -118,6 +119,11 @@ class Base:
             variants = {known[name]: [len(files)]} | holding.variants
             both = Holding(name, variants, (*holding.holders, len(files)))
             check_holding(both, [*files, store], self.state["concat"], findings)
+            if differing := merge_attrs(variant.attrs for variant in variants)[1]:
+                findings.note(
+                    f"{name!r} keeps the store's {listed(differing)}, which the new files give "
+                    "otherwise."
+                )
             if not set(holding.dims) <= set(known[name].dims):
                 findings.conflict(
                     f"{name!r} has a dimension in {where} that it lacks in the store.", REBUILD

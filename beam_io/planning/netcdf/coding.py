@@ -188,7 +188,10 @@ class Coding:
 
     def _encode_text(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         absent = pd.isna(values) if values.dtype.kind in "OT" else np.zeros(values.shape, bool)
-        items = ["" if gone else item for item, gone in zip(values.tolist(), absent, strict=True)]
+        marker = "" if self.missing is None else self.missing.item()
+        items = [
+            marker if gone else item for item, gone in zip(values.tolist(), absent, strict=True)
+        ]
         lost = absent if self.missing is None else np.zeros(values.shape, bool)
         if self.dtype == "|O":
             return np.array([as_text(item) for item in items], object), values[lost]
@@ -237,6 +240,6 @@ def plain_time(kind: str, calendar: str | None, resolution: int, decoded: str) -
 def plain_text(width: int | None, masked: bool) -> Coding:
     """Unicode, or with a width, bytes."""
     if width is None:
-        return Coding.of(object, {"missing_value": ""} if masked else {})
+        return Coding.of(object, {"missing_value": "NaN"} if masked else {})
     # xarray would join an array of single bytes into strings, and change its shape.
     return Coding.of(f"S{max(width, 2)}", {"_FillValue": b""} if masked else {})

@@ -1,5 +1,6 @@
 """The first half of planning: place the files, and ask about values that must be compared."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,14 @@ from beam_io.planning.netcdf.coverage import Cover, cover
 from beam_io.planning.netcdf.description import Description, Options
 from beam_io.planning.netcdf.dimensions import concat_dims
 from beam_io.planning.netcdf.fingerprints import Question
-from beam_io.planning.netcdf.holdings import Holding, check_holding, gather, shared_sizes, undecode
+from beam_io.planning.netcdf.holdings import (
+    Holding,
+    check_holding,
+    gather,
+    shared_sizes,
+    undecode,
+    without_empty_variables,
+)
 from beam_io.planning.netcdf.placement import Axis, place_files
 from beam_io.text import one_slip_apart, unknown_name
 
@@ -116,12 +124,15 @@ def make_draft(
     draft = Draft(files, options, base)
     if not files:
         return draft
-    findings = draft.findings
+    findings, files = draft.findings, without_empty_variables(files)
 
     variants = [v for h in gather(files).values() for v in h.variants] + (
         base.variables if base else []
     )
     undecoded = {v.name for v in variants if v.undecoded_time}
+    undecoded |= {
+        json.loads(dict(v.attrs).get("bounds", '""')) for v in variants if v.undecoded_time
+    }
     mixed = undecoded & {v.name for v in variants if v.coding.kind == "time"}
     draft.files = files = undecode(files, mixed)
     draft.holdings = gather(files)

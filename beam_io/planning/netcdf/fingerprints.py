@@ -128,6 +128,7 @@ def differ_by_rounding(a: np.ndarray, b: np.ndarray) -> bool:
         return False
     a, b = a.astype(np.float64), b.astype(np.float64)
     tolerance = 8 * np.finfo(np.float32).eps * np.abs(a[np.isfinite(a)]).max(initial=0)
-    if a.ndim == 1 and a.size > 1:
-        tolerance = min(tolerance, np.abs(np.diff(a)).min() / 20)
+    steps = (np.abs(np.diff(a, axis=axis)) for axis in range(a.ndim))
+    spacings = [np.median(step[step > 0]) for step in steps if (step > 0).any()]
+    tolerance = min(tolerance, max(spacings, default=np.inf) / 20)
     return bool(np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True))

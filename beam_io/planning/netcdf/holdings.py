@@ -1,5 +1,6 @@
 """Each variable as all the files hold it, and the conflicts that need no values to be seen."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from beam_io.planning.chunking import base_name
 from beam_io.planning.inputs import by_value
 from beam_io.planning.layout import Findings
 from beam_io.planning.netcdf import times
-from beam_io.planning.netcdf.attributes import one_unit
+from beam_io.planning.netcdf.attributes import conflicting_meanings, one_unit
 from beam_io.planning.netcdf.coding import TIME, Coding
 from beam_io.planning.netcdf.description import Description, Variable
 from beam_io.planning.values import Values
@@ -25,15 +26,15 @@ class Holding:
     def first(self) -> Variable:
         return next(iter(self.variants))
 
-    @property
+    @functools.cached_property
     def dims(self) -> tuple[str, ...]:
         return max((variant.dims for variant in self.variants), key=len)
 
-    @property
+    @functools.cached_property
     def codings(self) -> list[Coding]:
         return list(dict.fromkeys(variant.coding for variant in self.variants))
 
-    @property
+    @functools.cached_property
     def is_coordinate(self) -> bool:
         return any(variant.role == "coordinate" for variant in self.variants)
 
@@ -65,6 +66,20 @@ def gather(files: Sequence[Description]) -> dict[str, Holding]:
         ordered = {variant: sorted(members) for variant, members in found.items()}
         holdings[name] = Holding(name, ordered, shared.setdefault(holders, holders))
     return holdings
+
+
+def without_empty_variables(files: Sequence[Description]) -> list[Description]:
+    """A file with no steps has no times to decode, so what it says of their type is a guess."""
+    filled = {dim for sizes in {file.sizes for file in files} for dim, size in sizes if size}
+
+    def strip(file: Description) -> Description:
+        if not (empty := {dim for dim, size in file.sizes if not size and dim in filled}):
+            return file
+        variables = tuple(v for v in file.variables if not empty.intersection(v.dims))
+        indexes = tuple(x for x in file.indexes if any(x.name == v.name for v in variables))
+        return replace(file, variables=variables, indexes=indexes)
+
+    return list(map(strip, files))
 
 
 def undecode(files: Sequence[Description], names: set[str]) -> list[Description]:
@@ -112,7 +127,7 @@ def check_holding(
     if len({v.coding.kind for v in variants}) > 1:
         findings.conflict(f"{name!r} holds {holding.compare(files, lambda v: v.coding.kind)}.", fix)
         return
-    calendars = set(map(_calendar, variants))
+    calendars = set(map(_calendar, variants)) - {None}
     if len(calendars) > 1 and not calendars <= set(times.GREGORIAN):
         report_calendars(holding, files, findings)
     units = [json.loads(u) for v in variants if (u := dict(v.attrs).get("units")) is not None]
@@ -121,6 +136,10 @@ def check_holding(
         undecoded = any(v.undecoded_time for v in variants)
         why = " These times cannot be decoded, so they cannot be converted." if undecoded else ""
         findings.conflict(f"{name!r} has units {found}.{why}", fix)
+
+    for key in conflicting_meanings([variant.attrs for variant in variants]):
+        found = holding.compare(files, lambda v, key=key: dict(v.attrs).get(key))  # type: ignore[misc]
+        findings.conflict(f"{name!r} has {key} {found}.", fix)
 
 
 def report_calendars(holding: Holding, files: Sequence[Description], findings: Findings) -> None:

@@ -5,6 +5,7 @@ coordinate cannot order them (there is none, or it is text, or it is not monoton
 takes a whole slot, in the order of the keys and then of the names.
 """
 
+import collections
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -85,7 +86,9 @@ def place_files(
         for dim in sorted((d for d in dims if base_name(d) == name), key=len) or [name]:
             seen = _look(files, dim)
             if name != names[-1]:
-                axes.append(_place_outer(seen, findings))
+                axes.append(
+                    _place_outer(seen, [other for other in names if other != name], findings)
+                )
                 continue
             before = (stored_steps or {}).get(dim)
             axes.append(axis := _place_inner(seen, lanes, order, options, findings, before))
@@ -114,9 +117,25 @@ def _look(files: Sequence[Description], dim: str) -> _Seen:
     return _Seen(dim, files, lengths, values, coordinate, stacked)
 
 
-def _place_outer(seen: _Seen, findings: Findings) -> Axis:
+def _place_outer(seen: _Seen, others: Sequence[str], findings: Findings) -> Axis:
     """Along all but the last concat dimension, files take whole slots."""
-    starts, size = _slots(seen, [()] * len(seen.files), seen.present, findings, outer=True)
+    # Where only names can place the files, each period's are counted through on their own.
+    periods = [tuple(x.steps for x in f.indexes if x.name in others) for f in seen.files]
+    starts, size = _slots(seen, periods, seen.present, findings)
+    if any(seen.values[i] is None and seen.position(i) is None for i in seen.present):
+        fields, filled = _fields(seen), collections.defaultdict(set)
+        for i in seen.present:
+            for name in fields[i]:
+                filled[periods[i], name].add(starts[i])
+        most = max(map(len, filled.values()), default=0)
+        if short := [
+            i for i in seen.present if any(len(filled[periods[i], n]) < most for n in fields[i])
+        ]:
+            findings.conflict(
+                f"Nothing says where along {seen.dim!r} these files belong, as their period has "
+                f"fewer files than others: {listed(seen.files[i].input.name for i in short)}.",
+                f"Give each dataset a {seen.dim!r} coordinate in a step before the writer.",
+            )
     runs = [
         None if n is None else (Run(0, starts[i], n),) if n else ()
         for i, n in enumerate(seen.lengths)
@@ -224,12 +243,11 @@ def _slots(
     lanes: Sequence[Hashable],
     present: list[int],
     findings: Findings,
-    outer: bool = False,
     before: np.ndarray | None = None,
 ) -> tuple[dict[int, int], int]:
     """Where each file's slot starts, and the length of the axis."""
     slots: dict[Any, list[int]] = {}
-    for i, slot in zip(present, _slot_keys(seen, lanes, present, outer), strict=True):
+    for i, slot in zip(present, _slot_keys(seen, lanes, present), strict=True):
         slots.setdefault(slot, []).append(i)
     starts: dict[int, int] = {}
     size = 0
@@ -262,9 +280,7 @@ def _slots(
     return starts, size
 
 
-def _slot_keys(
-    seen: _Seen, lanes: Sequence[Hashable], present: list[int], outer: bool
-) -> list[Any]:
+def _slot_keys(seen: _Seen, lanes: Sequence[Hashable], present: list[int]) -> list[Any]:
     positions = [seen.position(i) for i in present]
     if None not in positions:
         return positions
@@ -281,10 +297,10 @@ def _slot_keys(
         return [
             (-low if falling else low, label) for (low,), label in zip(lows, labels, strict=True)
         ]
-    return _ranks(seen, lanes, present, outer)
+    return _ranks(seen, lanes, present)
 
 
-def _ranks(seen: _Seen, lanes: Sequence[Hashable], present: list[int], outer: bool) -> list[int]:
+def _ranks(seen: _Seen, lanes: Sequence[Hashable], present: list[int]) -> list[int]:
     """Each file takes the first slot in which none of its variables has been seen."""
     fields = _fields(seen)
     taken: dict[Hashable, int] = {}
@@ -292,9 +308,7 @@ def _ranks(seen: _Seen, lanes: Sequence[Hashable], present: list[int], outer: bo
     ranks = []
     for i in present:
         file = seen.files[i]
-        # Along an outer dimension, files of different periods may share a slot.
-        periods = tuple(x.steps for x in file.indexes if x.name != seen.dim) if outer else ()
-        uses = [(lanes[i], periods, name) for name in fields[i] or [""]]
+        uses = [(lanes[i], name) for name in fields[i] or [""]]
         # A file that is listed twice takes one slot, and so shows up as an overlap.
         twin = (lanes[i], file.input.content)
         rank = twins.setdefault(twin, max(taken.get(use, 0) for use in uses))
