@@ -87,9 +87,9 @@ def _publish(
     for key in (key for key in objects if key.endswith(SWAP)):
         live = key.removesuffix(SWAP)
         # An earlier try may have swapped it already, and then its backup is the one to keep.
-        old = target.folder.get(live) or b""
-        if base is not None and (len(old), checksum(old)) == base.manifest.objects[live]:
-            target.write(live + manifest.BACKUP, old)
+        data = target.folder.get(live) or b""
+        if base is not None and (len(data), checksum(data)) == base.manifest.objects[live]:
+            target.write(live + manifest.BACKUP, data)
         members[live] = target.folder.get(key) or b""
 
     def write(item: tuple[str, bytes]) -> None:
