@@ -1,6 +1,8 @@
 """The transforms in Beam pipelines."""
 
+import contextlib
 import os
+import pickle
 from dataclasses import asdict
 
 import apache_beam as beam
@@ -13,6 +15,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import beam_io
 from beam_io.planning import routes
+from beam_io.writing import spill, tasks
 from tests.support import climate, runners
 from tests.support.formats import Archive
 from tests.support.runners import isolated, pipeline, private, record, recorded
@@ -56,6 +59,28 @@ def test_writing_appending_and_replacing_survive_threads_and_repeats(kind, tmp_p
                 | archive.writer(target, if_exists=if_exists, **options)
             )
         archive.assert_stored(target, archive.files[:count])
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_loaded_values_spill_rather_than_fill_a_local_shuffle(
+    kind, tmp_path, target, monkeypatch, refused
+):
+    monkeypatch.setattr(spill, "THRESHOLD", 0)
+    shuffled, run = [], tasks.run_first_pass
+    monkeypatch.setattr(
+        tasks, "run_first_pass", lambda job, batch: shuffled.extend(batch) or run(job, batch)
+    )
+    archive = Archive.make(kind, tmp_path / "in", count=2, large=True)
+    files = archive.files + archive.files[:refused]
+    with (
+        pytest.raises(beam_io.SchemaConflict) if refused else contextlib.nullcontext(),
+        pipeline() as p,
+    ):
+        _ = p | beam.Create(files) | archive.opener(materialize="memory") | archive.writer(target)
+    assert list(target.parent.iterdir()) == [target] * (not refused)
+    if not refused:
+        archive.assert_stored(target)
+        assert 0 < len(pickle.dumps(shuffled)) < archive.files[0].stat().st_size / 10
 
 
 def test_the_result_and_the_counters_agree_with_what_happened(tmp_path, server, target):

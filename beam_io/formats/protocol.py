@@ -20,6 +20,10 @@ class Parcel:
     name: str
     blocks: tuple[Any, ...]
     max_concurrency: int | None = None
+    loaded: int = 0
+    """Bytes of values in the blocks."""
+    stowed: Any = None
+    """Where the blocks are, if they have been spilled."""
 
 
 class Draft(Protocol):
@@ -69,9 +73,9 @@ def parcels(
     total = 0
     for block, size in blocks:
         if held and total + size > BLOCK_BYTES:
-            yield Parcel(input_id, name, tuple(held), max_concurrency)
+            yield Parcel(input_id, name, tuple(held), max_concurrency, total)
             held, total = [], 0
         held.append(block)
         total += size
     if held:
-        yield Parcel(input_id, name, tuple(held), max_concurrency)
+        yield Parcel(input_id, name, tuple(held), max_concurrency, total)

@@ -11,7 +11,9 @@ from beam_io.errors import InvalidArgument
 from beam_io.formats.protocol import Format, Parcel
 from beam_io.planning.inputs import Pool
 from beam_io.storage import meter
+from beam_io.storage.location import Location
 from beam_io.transforms.common import Gather, lane, refuse_unsafe_runner, reported, step, tagged
+from beam_io.writing import spill
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,13 @@ def survey(
     format: Format,
     begin: Callable[[Pool[Any]], tuple[Any, Any]],
     check: Callable[[], None] | None = None,
+    spill_to: Location | None = None,
 ) -> Survey:
     """`begin` gives a draft and its questions. `check` precedes a worker's first element."""
     refuse_unsafe_runner(elements.pipeline)
-    described = elements | "Describe" >> beam.ParDo(_Describe(format, check)).with_outputs(
-        "parcels", "downloaded", main="descriptions"
-    )
+    described = elements | "Describe" >> beam.ParDo(
+        _Describe(format, check, spill_to)
+    ).with_outputs("parcels", "downloaded", main="descriptions")
     drafted = (
         described.descriptions
         | "GatherDescriptions" >> beam.CombineGlobally(Gather(format.pool))
@@ -66,8 +69,11 @@ def survey(
 
 
 class _Describe(beam.DoFn):
-    def __init__(self, format: Format, check: Callable[[], None] | None) -> None:
-        self._format, self._check = format, check
+    def __init__(
+        self, format: Format, check: Callable[[], None] | None, spill_to: Location | None
+    ) -> None:
+        self._format, self._check, self._spill_to = format, check, spill_to
+        self._loaded = 0
 
     def start_bundle(self) -> None:
         # Fused with the opener, this comes before the worker's first download.
@@ -81,9 +87,15 @@ class _Describe(beam.DoFn):
             if not isinstance(element, tuple | list) or len(element) != 2:
                 raise InvalidArgument(f"Expected (key, data), but got a {type(element).__name__}.")
             for item in self._format.describe(*element):
-                yield tagged("parcels", item) if isinstance(item, Parcel) else item
+                yield tagged("parcels", self._sent(item)) if isinstance(item, Parcel) else item
         if size := meter.take("result"):
             yield tagged("downloaded", size)
+
+    def _sent(self, parcel: Parcel) -> Parcel:
+        self._loaded += parcel.loaded
+        if self._spill_to is None or self._loaded <= spill.THRESHOLD:
+            return parcel
+        return spill.stow_parcel(parcel, self._spill_to)
 
 
 @step
@@ -93,24 +105,29 @@ def _draft(pool: Any, begin: Callable[[Pool[Any]], tuple[Any, Any]]) -> Iterator
     yield tagged("questions", questions)
 
 
+@step
 def _ask(parcel: Any, format: Any, questions: Any) -> Iterator[Any]:
-    if asked := tuple(block for block in parcel.blocks if format.asks(questions, block)):
-        yield lane(parcel.input_id, parcel.max_concurrency), replace(parcel, blocks=asked)
+    blocks = spill.blocks_of(parcel) if questions else ()
+    if asked := tuple(block for block in blocks if format.asks(questions, block)):
+        yield lane(parcel.input_id, parcel.max_concurrency), spill.with_blocks(parcel, asked)
 
 
 @step
 def _measure(group: Any, format: Any, questions: Any) -> Iterator[Any]:
     for parcel in group[1]:
-        answers, measured = format.measure(questions, parcel)
+        answers, measured = format.measure(
+            questions, replace(parcel, blocks=spill.blocks_of(parcel))
+        )
         yield answers
-        yield tagged("parcels", measured)
+        yield tagged("parcels", spill.with_blocks(parcel, measured.blocks))
     if size := meter.take("result"):
         yield tagged("downloaded", size)
 
 
 @step
 def _split(parcel: Any, format: Any, plan: Any, measured: bool) -> Iterator[Any]:
-    for block in parcel.blocks:
+    spill_to = [parcel.stowed.place] if parcel.stowed else []
+    for block in spill.blocks_of(parcel):
         if measured or not format.asks(plan.questions, block):
             for piece in plan.schema.place(parcel.input_id, parcel.name, block):
-                yield from plan.assign(piece)
+                yield from plan.assign(piece, *spill_to)

@@ -1,5 +1,6 @@
 """WriteToZarr and WriteToAnnDataZarr, which are one graph with two formats."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsSingleton
 
-from beam_io.errors import InvalidArgument
+from beam_io.errors import BeamIOError, InvalidArgument, SchemaConflict, TooLarge
 from beam_io.formats.netcdf.format import NetCDFFormat
 from beam_io.formats.protocol import Format
 from beam_io.planning.chunking import ChunkOption
@@ -20,8 +21,15 @@ from beam_io.writing.codec import require_zarr_3
 from beam_io.writing.commit import commit
 from beam_io.writing.destination import Destination
 from beam_io.writing.receipts import Receipt
+from beam_io.writing.scratch import Scratch
 
 Place = str | os.PathLike[str]
+_IN_MEMORY_SHUFFLES = {
+    "FnApiRunner",
+    "PrismRunner",
+    "SwitchingDirectRunner",
+    "BundleBasedDirectRunner",
+}
 
 
 class Write(beam.PTransform):
@@ -35,9 +43,10 @@ class Write(beam.PTransform):
         format, destination = self._format, self.destination.checked_at_launch()
         meter.take("result")  # What this process downloaded before is no part of this job.
 
-        found = survey(
-            elements, format, partial(_begin, format, destination), destination.check_access
-        )
+        in_one_process = type(elements.pipeline.runner).__name__ in _IN_MEMORY_SHUFFLES
+        spill_to = _scratch(destination).spill if in_one_process else None
+        begin = partial(_begin, format, destination)
+        found = survey(elements, format, begin, destination.check_access, spill_to)
         prepared = found.drafted | "Prepare" >> beam.FlatMap(
             _prepare, format, destination, AsSingleton(found.answers)
         ).with_outputs("pieces", "late", "receipts", main="job")
@@ -57,14 +66,30 @@ class Write(beam.PTransform):
         return prepared.job | "Commit" >> beam.FlatMap(_commit, *map(AsIter, reports))
 
 
+def _scratch(destination: Destination) -> Scratch:
+    return Scratch(destination.scratch, destination.location, fingerprint="none")
+
+
+@contextlib.contextmanager
+def _tidy_if_refused(destination: Destination) -> Iterator[None]:
+    try:
+        yield
+    except (SchemaConflict, TooLarge):
+        with contextlib.suppress(BeamIOError):
+            _scratch(destination).remove_spill()
+        raise
+
+
 def _begin(format: Format, destination: Destination, pool: Any) -> tuple[Any, Any]:
-    drafted = prepare.begin(format, destination, pool)
+    with _tidy_if_refused(destination):
+        drafted = prepare.begin(format, destination, pool)
     return drafted, drafted.draft.questions
 
 
 @step
 def _prepare(drafted: Any, format: Any, destination: Any, answers: Any) -> Iterator[Any]:
-    prepared = prepare.prepare(format, destination, drafted, answers.items)
+    with _tidy_if_refused(destination):
+        prepared = prepare.prepare(format, destination, drafted, answers.items)
     yield (job := prepared.job)
     yield tagged("receipts", prepared.receipt)
     for piece in prepared.constants:

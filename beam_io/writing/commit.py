@@ -40,6 +40,9 @@ def commit(job: Job, handed_in: Iterable[Receipt]) -> WriteResult:
         ):
             _publish(job, stored if job.base else None, objects, result)
         _clean_up(job, folder)
+    else:
+        with contextlib.suppress(BeamIOError):
+            job.scratch.remove_spill()
     staging.clear_temporary()
     events.emit("result", result)
     return result

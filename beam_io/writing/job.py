@@ -7,10 +7,12 @@ from typing import Any
 from beam_io.formats.protocol import Schema
 from beam_io.planning.layout import Piece
 from beam_io.planning.plan import Plan, Task
+from beam_io.storage.location import Location
 from beam_io.writing.codec import Codec
 from beam_io.writing.destination import Destination
 from beam_io.writing.manifest import Seal
 from beam_io.writing.scratch import Scratch
+from beam_io.writing.spill import stow_piece
 
 SWAP = ".next"
 """The suffix of an object that waits for the commit to replace its namesake."""
@@ -56,9 +58,11 @@ class Job:
             for array in route.family.arrays:
                 yield from (self.codec.key(array, unit) + suffix for unit in route.units(task.cell))
 
-    def assign(self, piece: Piece) -> Iterator[tuple[int, tuple[Task, Piece]]]:
+    def assign(
+        self, piece: Piece, spill: Location | None = None
+    ) -> Iterator[tuple[int, tuple[Task, Piece]]]:
         """The parts of a piece that are still to be written, each under its batch."""
         if not self.idle and piece.family in self.plan.routes:
             for task, part in self.plan.split(piece):
                 if task not in self.done:
-                    yield self.plan.batch(task), (task, part)
+                    yield self.plan.batch(task), (task, stow_piece(part, spill) if spill else part)

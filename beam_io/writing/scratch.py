@@ -30,6 +30,7 @@ _SEAL = 8
 _TILE_OVERHEAD = 64
 """More than the seal and Blosc's header."""
 _MARKER = "ready"
+_SPILL = "spill"
 
 
 class Scratch:
@@ -39,9 +40,20 @@ class Scratch:
         self._own = fingerprint
         self._folder = open_folder(place / self._all / fingerprint)
 
+    @property
+    def spill(self) -> Location:
+        """For loaded values, which are set aside before the job has a fingerprint."""
+        return self._place / self._all / _SPILL
+
+    def remove_spill(self) -> None:
+        outer = open_folder(self._place / self._all)
+        outer.delete_tree(_SPILL)
+        if not outer.names():
+            self.remove()
+
     def prepare(self) -> None:
         outer = open_folder(self._place / self._all)
-        for name in set(outer.names()) - {self._own}:
+        for name in set(outer.names()) - {self._own, _SPILL}:
             outer.delete_tree(name)
         self._folder.put(_MARKER, b"")
 
@@ -56,7 +68,8 @@ class Scratch:
 
     def size(self) -> int:
         """Bytes that earlier jobs on this target have left, which this one reuses or removes."""
-        return sum(entry.size for entry in open_folder(self._place).entries(self._all).values())
+        entries = open_folder(self._place).entries(self._all)
+        return sum(entry.size for key, entry in entries.items() if f"/{_SPILL}/" not in key)
 
     def remove(self) -> None:
         open_folder(self._place).delete_tree(self._all)
