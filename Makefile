@@ -13,7 +13,7 @@ demo: $(VENV)/.package
 test: $(VENV)/.tests
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow"
 
-# Tests that install packages or start other runners.
+# Tests that install packages, start other runners, or take the whole corpus through the command.
 test-slow: $(VENV)/.tests
 	$(BIN)/python -m pytest -q -n 2 -m slow
 

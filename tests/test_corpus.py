@@ -18,8 +18,10 @@ SERIES = [
     "cordex_eur11_uneven",
     "era5_packed_pair",
 ]
-# Every file goes through the command in Zarr 3. In Zarr 2, the quick suite calls the functions.
-WAYS = [(3, True), (2, False), pytest.param(2, True, marks=pytest.mark.slow)]
+# The quick suite calls the pipeline's functions. The slow one takes each file through the command.
+WAYS = [
+    pytest.param(n, slow, marks=[pytest.mark.slow] * slow) for n in (3, 2) for slow in (False, True)
+]
 
 
 def convert(kind, files, target, zarr_format, by_command):

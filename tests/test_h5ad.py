@@ -174,7 +174,7 @@ def test_var_takes_the_first_value_present(stack):
 
 def test_what_some_files_lack_is_kept_by_an_outer_join_and_listed_by_an_inner(stack):
     first = sample("a", obs={"age": range(5)}, obsm={"pca": np.ones((5, 2), "i4")})
-    first.layers = {"sparse": first.X, "dense": dense(first.X)}
+    first.layers["sparse"], first.layers["dense"] = first.X, dense(first.X)
     atlas, _ = stack([sample("b"), first], like_concat=False)
     np.testing.assert_array_equal(
         dense(atlas.layers["sparse"]), np.vstack([np.zeros((5, 4)), dense(first.X)])
