@@ -5,11 +5,13 @@ which saves seconds. And they are watched: the runner would wait forever for one
 """
 
 import contextlib
+import ctypes
 import gc
 import json
 import logging
 import multiprocessing
 import os
+import platform
 import shlex
 import shutil
 import signal
@@ -138,6 +140,14 @@ def _workers(count: int) -> Iterator[tuple[str, dict[Connection, Any]]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large buffer back to the kernel, and the next task faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**28), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def _settle_in(folder: str) -> None:
     tempfile.tempdir = folder
     # Beam's threads complain when the process at their other end is stopped.
@@ -149,6 +159,7 @@ def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _settle_in(folder)
     gc.set_threshold(20_000)
+    _keep_freed_memory()
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     lock = threading.Lock()
 

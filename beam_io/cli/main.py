@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 import json
 import os
 import signal
@@ -59,8 +60,11 @@ def _dispatch(args: Any) -> int:
         from beam_io.cli.demo import demo
 
         return demo(args.keep)
+    gc.disable()  # Collections find nothing while Beam is imported, and take a fifth of the time.
     from beam_io.cli.convert import convert
 
+    gc.freeze()
+    gc.enable()
     convert(args)
     return 0
 

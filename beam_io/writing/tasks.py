@@ -16,6 +16,7 @@ from beam_io.planning.layout import Piece
 from beam_io.planning.plan import Task
 from beam_io.planning.routes import Route
 from beam_io.storage import machine, meter
+from beam_io.storage.page_cache import write_behind
 from beam_io.storage.prefetch import staging_ahead
 from beam_io.text import MiB, format_size
 from beam_io.writing import receipts
@@ -169,7 +170,8 @@ class _Writer:
     def _upload(self, key: str, data: bytes, last: bool = False) -> None:
         """With `last`, only once all earlier uploads have succeeded."""
         if self._pool is None:
-            return self._target.write(key, data)
+            self._target.write(key, data)
+            return write_behind(self._job.destination.location, key, len(data))
         while (
             self._uploads
             and not last
