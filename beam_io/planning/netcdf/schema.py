@@ -383,6 +383,9 @@ class _Builder:
                 old = self.base.raw_steps[name]
                 yield Piece(target.path, grid.whole(old.shape), Loaded((old,)))
             cover = self.covers[name]
+            if (joined := self._joined_index(name, target, cover)) is not None:
+                yield Piece(target.path, ((target.starts[0], target.shape[0]),), Loaded((joined,)))
+                continue
             for hole in cover.holes:
                 assert target.coding.missing is not None
                 yield Piece(target.path, target.region(hole), Loaded((target.coding.missing,)))
@@ -391,6 +394,21 @@ class _Builder:
                     region, raw = grid.whole(index.raw.shape), Loaded((index.raw.array(),))
                     block = Block(name, variable.dims, region, variable.coding, raw)
                     yield from target.pieces(file.input.id, block, file.input.name)
+
+    def _joined_index(self, name: str, target: Target, cover: Cover) -> np.ndarray | None:
+        """A concat coordinate that needs no recoding, as one piece rather than one per file."""
+        holding = self.draft.holdings.get(name)
+        if holding is None or cover.holes or target.dims != target.axes or len(target.axes) != 1:
+            return None
+        if not all(v.is_index and v.coding.stores_like(target.coding) for v in holding.variants):
+            return None
+        joined = np.empty(target.shape[0] - target.starts[0], target.coding.dtype)
+        for i, parts in cover.parts.items():
+            index = self.draft.files[i].index(name)
+            assert index is not None
+            for (run,) in parts:
+                joined[run.target :][: run.length] = index.raw.array()[run.source :][: run.length]
+        return joined
 
 
 def _zarr_coding(coding: Coding) -> tuple[Any, dict[str, Any]]:
