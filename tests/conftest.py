@@ -12,6 +12,8 @@ os.environ.update(
     BEAM_IO_ATTEMPTS="3",
 )
 
+import multiprocessing.util
+import signal
 import tempfile
 from pathlib import Path
 
@@ -21,6 +23,11 @@ import pytest
 
 from tests.support import ROOT, require
 from tests.support.server import Server
+
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+# Made now, or the fork server's socket would lie in the first test's temporary folder.
+multiprocessing.util.get_temp_dir()
 
 hypothesis.settings.register_profile(
     "seeded",
