@@ -96,7 +96,8 @@ def _with_secrets(element: Any, access: Access, secrets: Mapping[str, str]) -> A
 
 
 @step
-def _as_files(batch: Any, access: Access) -> Iterator[Any]:
+def _as_files(bale: Any, access: Access) -> Iterator[Any]:
+    batch = list(bale)
     sources = [source for _, source in batch]
     for (element, _), source in zip(
         batch, access.ready(sources, False) if access.cache else sources, strict=True

@@ -67,9 +67,12 @@ def test_loaded_values_spill_rather_than_fill_a_local_shuffle(
 ):
     monkeypatch.setattr(spill, "THRESHOLD", 0)
     shuffled, run = [], tasks.run_first_pass
-    monkeypatch.setattr(
-        tasks, "run_first_pass", lambda job, batch: shuffled.extend(batch) or run(job, batch)
-    )
+
+    def watched(job, batch):
+        shuffled.extend(batch := list(batch))
+        return run(job, batch)
+
+    monkeypatch.setattr(tasks, "run_first_pass", watched)
     archive = Archive.make(kind, tmp_path / "in", count=2, large=True)
     files = archive.files + archive.files[:refused]
     with (

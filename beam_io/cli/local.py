@@ -40,6 +40,7 @@ _RELAY = (
     "s=socket.socket(socket.AF_UNIX);os.chdir(sys.argv[1]);s.connect('workers');"
     "s.sendall(json.dumps(dict(os.environ)).encode());s.shutdown(socket.SHUT_WR);s.recv(1)"
 )
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def run_locally(
@@ -140,15 +141,14 @@ def _workers(count: int) -> Iterator[tuple[str, dict[Connection, Any]]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands each large buffer back to the kernel, and the next task faults it in again."""
+def _tune_malloc(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**28), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _settle_in(folder: str) -> None:
+    # With an arena each, the runner's many threads would not reuse what the others have freed.
+    _tune_malloc(_M_ARENA_MAX, 1)
     tempfile.tempdir = folder
     # Beam's threads complain when the process at their other end is stopped.
     threading.excepthook = lambda _: None
@@ -159,7 +159,9 @@ def _work(server: socket.socket, pipe: Connection, folder: str, parent: int) -> 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _settle_in(folder)
     gc.set_threshold(20_000)
-    _keep_freed_memory()
+    # glibc would hand each large buffer back to the kernel, for the next task to fault in again.
+    _tune_malloc(_M_TRIM_THRESHOLD, 2**28)
+    _tune_malloc(_M_MMAP_MAX, 0)
     threading.Thread(target=_end_with_parent, args=(parent, folder), daemon=True).start()
     lock = threading.Lock()
 

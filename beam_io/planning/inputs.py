@@ -100,7 +100,15 @@ class Pool(Generic[T]):
         self.items.append(item.shared(self._intern))
 
     def merge(self, other: Self) -> None:
-        self.items += [item.shared(self._intern) for item in other.items]
+        self.refill(other.items)
+
+    def drain(self) -> list[T]:
+        """Takes the items out, for `refill` to put back."""
+        items, self.items, self._parts = self.items, [], {}
+        return items
+
+    def refill(self, items: Iterable[T]) -> None:
+        self.items += [item.shared(self._intern) for item in items]
 
     def _intern(self, part: Any) -> Any:
         return self._parts.setdefault(part, part)

@@ -15,6 +15,7 @@ from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source
 from beam_io.text import MiB
+from beam_io.transforms.bales import Bale
 from beam_io.transforms.common import lane, refuse_unsafe_runner, split_element, step, tagged
 
 _CHECKED_AT_ONCE = 512
@@ -58,7 +59,7 @@ def _for_http(access: Access) -> bool:
 
 
 class PinSources(beam.PTransform):
-    """Lists of `(element, source)`, released only when no source has failed its check."""
+    """Bales of `(element, source)`, released only when no source has failed its check."""
 
     def __init__(
         self,
@@ -114,7 +115,7 @@ def _pin(
         events.emit("checked", len(batch))
         for group in _groups(good):
             cap = group[0][1].origin.max_concurrency
-            yield lane(group[0][1].name, cap) if cap else uuid.uuid4().int >> 65, group
+            yield lane(group[0][1].name, cap) if cap else uuid.uuid4().int >> 65, Bale.of(group)
 
 
 def _groups(pinned: list[Any]) -> Iterator[list[Any]]:

@@ -1,4 +1,4 @@
-"""What all the transforms share: guards, counters, and ways to spread and gather elements."""
+"""What all the transforms share: guards, counters, and ways to spread elements."""
 
 import contextlib
 import functools
@@ -10,7 +10,6 @@ import apache_beam as beam
 
 from beam_io import events
 from beam_io.errors import BeamIOError, InvalidArgument
-from beam_io.planning.inputs import Pool
 from beam_io.storage import meter
 
 NAMESPACE = "beam_io"
@@ -72,26 +71,3 @@ def split_element(element: Any) -> tuple[Any, Any]:
             raise InvalidArgument(f"Expected a URL or (key, URL), but got {len(element)} items.")
         return element[0], element[1]
     return element, element
-
-
-class Gather(beam.CombineFn):
-    """Collects reports about every input, with the parts that they share held once."""
-
-    def __init__(self, new: Callable[[], Pool[Any]]) -> None:
-        self._new = new
-
-    def create_accumulator(self) -> Any:
-        return self._new()
-
-    def add_input(self, pool: Any, item: Any) -> Any:
-        pool.add(item)
-        return pool
-
-    def merge_accumulators(self, pools: Any) -> Any:
-        merged = self._new()
-        for pool in pools:
-            merged.merge(pool)
-        return merged
-
-    def extract_output(self, pool: Any) -> Any:
-        return pool

@@ -8,8 +8,12 @@ import apache_beam as beam
 
 from beam_io import events
 from beam_io.errors import InvalidArgument
+from beam_io.planning import grid
 from beam_io.storage import listing
+from beam_io.transforms.bales import Bale
 from beam_io.transforms.common import refuse_unsafe_runner, step
+
+_MOST_BALES = 256
 
 
 class ListFiles(beam.PTransform):
@@ -38,6 +42,7 @@ class ListFiles(beam.PTransform):
             | beam.Impulse()
             | "List" >> beam.FlatMap(_list, self._patterns, self._options)
             | beam.Reshuffle()
+            | "Unbale" >> beam.FlatMap(lambda urls: ((url, url) for url in urls))
         )
 
 
@@ -45,4 +50,6 @@ class ListFiles(beam.PTransform):
 def _list(_: Any, patterns: list[str], options: dict[str, Any]) -> Iterator[Any]:
     urls = listing.list_files(patterns, options)
     events.emit("listed", len(urls))
-    yield from ((url, url) for url in urls)
+    # Neighbours stay together: they will mostly fill the same chunks.
+    size = grid.ceil_div(len(urls), _MOST_BALES)
+    yield from (Bale.of(urls[start : start + size]) for start in range(0, len(urls), size))

@@ -32,9 +32,8 @@ class Open(beam.PTransform):
 
 
 @step
-def _open(
-    batch: Any, access: Access, opener: Callable[[Source], Any], whole: bool
-) -> Iterator[Any]:
+def _open(bale: Any, access: Access, opener: Callable[[Source], Any], whole: bool) -> Iterator[Any]:
+    batch = list(bale)
     sources = access.ready([source for _, source in batch], whole)
     for (element, _), source in zip(batch, sources, strict=True):
         yield split_element(element)[0], opener(source)

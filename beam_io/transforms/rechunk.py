@@ -9,6 +9,7 @@ from apache_beam.pvalue import AsSingleton
 
 from beam_io.formats.netcdf.format import NetCDFFormat
 from beam_io.planning.chunking import ChunkOption
+from beam_io.transforms.bales import Bale, shared, unbaled
 from beam_io.transforms.common import step, tagged
 from beam_io.transforms.survey import survey
 from beam_io.writing.rechunk import Regrid
@@ -42,12 +43,8 @@ class Rechunk(beam.PTransform):
         planned = found.drafted | "Plan" >> beam.FlatMap(
             _plan, self._format, AsSingleton(found.answers)
         ).with_outputs("pieces", main="regrid")
-        return (
-            [*found.pieces(self._format, planned.regrid), planned.pieces]
-            | "AllPieces" >> beam.Flatten()
-            | "GroupPieces" >> beam.GroupByKey()
-            | "Assemble" >> beam.FlatMap(_assemble, AsSingleton(planned.regrid))
-        )
+        groups = found.grouped_pieces(self._format, planned.regrid, planned.pieces)
+        return groups | "Assemble" >> beam.FlatMap(_assemble, AsSingleton(planned.regrid))
 
 
 def _begin(format: NetCDFFormat, pool: Any) -> tuple[Any, Any]:
@@ -56,13 +53,14 @@ def _begin(format: NetCDFFormat, pool: Any) -> tuple[Any, Any]:
 
 
 @step
-def _plan(draft: Any, format: Any, answers: Any) -> Iterator[Any]:
-    schema, constants = format.schema(draft, answers.items)
-    yield (regrid := Regrid.of(schema, draft.questions))
+def _plan(drafted: Any, format: Any, answers: Any) -> Iterator[Any]:
+    draft = drafted.only()
+    schema, constants = format.schema(draft, answers.pool().items)
+    yield Bale.of([regrid := Regrid.of(schema, draft.questions)])
     for piece in constants:
         yield from (tagged("pieces", assigned) for assigned in regrid.assign(piece))
 
 
 @step
 def _assemble(group: Any, regrid: Any) -> Iterator[Any]:
-    yield regrid.assemble(*group)
+    yield shared(regrid).assemble(group[0], unbaled(group[1]))

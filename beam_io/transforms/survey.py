@@ -12,28 +12,39 @@ from beam_io.formats.protocol import Format, Parcel
 from beam_io.planning.inputs import Pool
 from beam_io.storage import meter
 from beam_io.storage.location import Location
-from beam_io.transforms.common import Gather, lane, refuse_unsafe_runner, reported, step, tagged
+from beam_io.transforms.bales import Bale, BaleByKey, Gather, shared
+from beam_io.transforms.common import lane, refuse_unsafe_runner, reported, step, tagged
 from beam_io.writing import spill
 
 
 @dataclass(frozen=True)
 class Survey:
-    """PCollections. `drafted` and `answers` have one element each."""
+    """PCollections. `drafted` is one bale with the draft, and `answers` is one `Gathered`."""
 
     drafted: Any
     answers: Any
     downloaded: Any
     parcels: Any
+    """Each element is several of them. The same holds for `measured`."""
     measured: Any
 
-    def pieces(self, format: Format, plan: Any) -> list[Any]:
-        """Every block as keyed pieces, by the `questions`, `schema` and `assign` of `plan`."""
-        return [
-            self.parcels
-            | "Split" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=False),
-            self.measured
-            | "SplitMeasured" >> beam.FlatMap(_split, format, AsSingleton(plan), measured=True),
-        ]
+    def grouped_pieces(self, format: Format, plan: Any, constants: Any) -> Any:
+        """Every block as pieces, by the `questions`, `schema` and `assign` of the baled `plan`.
+
+        Each element is a key, and bales of what was assigned to it, with the keyed `constants`.
+        """
+        keyed = {
+            "Unasked": self.parcels
+            | "Split" >> beam.FlatMap(_split, format, AsSingleton(plan), False),
+            "Measured": self.measured
+            | "SplitMeasured" >> beam.FlatMap(_split, format, AsSingleton(plan), True),
+            "Constants": constants,
+        }
+        return (
+            [pieces | f"Bale{name}" >> beam.ParDo(BaleByKey()) for name, pieces in keyed.items()]
+            | "AllPieces" >> beam.Flatten()
+            | "GroupPieces" >> beam.GroupByKey()
+        )
 
 
 def survey(
@@ -54,8 +65,9 @@ def survey(
         | "Draft" >> beam.FlatMap(_draft, begin).with_outputs("questions", main="draft")
     )
     questions = AsSingleton(drafted.questions)
+    parcels = described.parcels | "BaleParcels" >> _baled()
     measured = (
-        described.parcels
+        parcels
         | "Ask" >> beam.FlatMap(_ask, format, questions)
         | "GroupAsked" >> beam.GroupByKey()
         | "Measure"
@@ -65,7 +77,12 @@ def survey(
     )
     answers = measured.answers | "GatherAnswers" >> beam.CombineGlobally(Gather(Pool))
     downloaded = (described.downloaded, measured.downloaded)
-    return Survey(drafted.draft, answers, downloaded, described.parcels, measured.parcels)
+    answered = measured.parcels | "BaleAnswered" >> _baled()
+    return Survey(drafted.draft, answers, downloaded, parcels, answered)
+
+
+def _baled() -> beam.PTransform:
+    return beam.WithKeys(None) | beam.ParDo(BaleByKey()) | beam.Values()
 
 
 class _Describe(beam.DoFn):
@@ -99,17 +116,17 @@ class _Describe(beam.DoFn):
 
 
 @step
-def _draft(pool: Any, begin: Callable[[Pool[Any]], tuple[Any, Any]]) -> Iterator[Any]:
-    draft, questions = begin(pool)
-    yield draft
+def _draft(gathered: Any, begin: Callable[[Pool[Any]], tuple[Any, Any]]) -> Iterator[Any]:
+    draft, questions = begin(gathered.pool())
+    yield Bale.of([draft])
     yield tagged("questions", questions)
 
 
 @step
-def _ask(parcel: Any, format: Any, questions: Any) -> Iterator[Any]:
-    blocks = spill.blocks_of(parcel) if questions else ()
-    if asked := tuple(block for block in blocks if format.asks(questions, block)):
-        yield lane(parcel.input_id, parcel.max_concurrency), spill.with_blocks(parcel, asked)
+def _ask(parcels: Any, format: Any, questions: Any) -> Iterator[Any]:
+    for parcel in parcels if questions else ():
+        if asked := tuple(b for b in spill.blocks_of(parcel) if format.asks(questions, b)):
+            yield lane(parcel.input_id, parcel.max_concurrency), spill.with_blocks(parcel, asked)
 
 
 @step
@@ -125,9 +142,11 @@ def _measure(group: Any, format: Any, questions: Any) -> Iterator[Any]:
 
 
 @step
-def _split(parcel: Any, format: Any, plan: Any, measured: bool) -> Iterator[Any]:
-    spill_to = [parcel.stowed.place] if parcel.stowed else []
-    for block in spill.blocks_of(parcel):
-        if measured or not format.asks(plan.questions, block):
-            for piece in plan.schema.place(parcel.input_id, parcel.name, block):
-                yield from plan.assign(piece, *spill_to)
+def _split(parcels: Any, format: Any, baled_plan: Any, measured: bool) -> Iterator[Any]:
+    plan = shared(baled_plan)
+    for parcel in parcels:
+        spill_to = [parcel.stowed.place] if parcel.stowed else []
+        for block in spill.blocks_of(parcel):
+            if measured or not format.asks(plan.questions, block):
+                for piece in plan.schema.place(parcel.input_id, parcel.name, block):
+                    yield from plan.assign(piece, *spill_to)

@@ -14,6 +14,7 @@ from beam_io.formats.netcdf.format import NetCDFFormat
 from beam_io.formats.protocol import Format
 from beam_io.planning.chunking import ChunkOption
 from beam_io.storage import meter
+from beam_io.transforms.bales import Bale, shared, unbaled
 from beam_io.transforms.common import add, refuse_unsafe_runner, step, tagged
 from beam_io.transforms.survey import survey
 from beam_io.writing import prepare, tasks
@@ -49,14 +50,10 @@ class Write(beam.PTransform):
         found = survey(elements, format, begin, destination.check_access, spill_to)
         prepared = found.drafted | "Prepare" >> beam.FlatMap(
             _prepare, format, destination, AsSingleton(found.answers)
-        ).with_outputs("pieces", "late", "receipts", main="job")
-        job = AsSingleton(prepared.job)
-        first = (
-            [*found.pieces(format, prepared.job), prepared.pieces]
-            | "AllPieces" >> beam.Flatten()
-            | "GroupPieces" >> beam.GroupByKey()
-            | "FirstPass" >> beam.FlatMap(_first_pass, job)
-        )
+        ).with_outputs("pieces", "late", "receipts", "for_tasks", main="job")
+        job = AsSingleton(prepared.for_tasks)
+        batches = found.grouped_pieces(format, prepared.for_tasks, prepared.pieces)
+        first = batches | "FirstPass" >> beam.FlatMap(_first_pass, job)
         second = (
             prepared.late
             | "GroupLateTasks" >> beam.GroupByKey()
@@ -89,8 +86,9 @@ def _begin(format: Format, destination: Destination, pool: Any) -> tuple[Any, An
 @step
 def _prepare(drafted: Any, format: Any, destination: Any, answers: Any) -> Iterator[Any]:
     with _tidy_if_refused(destination):
-        prepared = prepare.prepare(format, destination, drafted, answers.items)
-    yield (job := prepared.job)
+        prepared = prepare.prepare(format, destination, drafted.only(), answers.pool().items)
+    yield Bale.of([job := prepared.job])
+    yield tagged("for_tasks", Bale.of([job.for_tasks()]))
     yield tagged("receipts", prepared.receipt)
     for piece in prepared.constants:
         yield from (tagged("pieces", assigned) for assigned in job.assign(piece))
@@ -105,18 +103,18 @@ def _counted(receipt: Receipt) -> Receipt:
 
 @step
 def _first_pass(batch: Any, job: Any) -> Iterator[Any]:
-    yield _counted(tasks.run_first_pass(job, batch[1]))
+    yield _counted(tasks.run_first_pass(shared(job), unbaled(batch[1])))
 
 
 @step
 def _second_pass(batch: Any, job: Any, _first_pass_is_over: Any) -> Iterator[Any]:
-    yield _counted(tasks.run_second_pass(job, batch[1]))
+    yield _counted(tasks.run_second_pass(shared(job), batch[1]))
 
 
 @step
 def _commit(job: Any, earlier: Any, first: Any, second: Any, *downloads: Any) -> Iterator[Any]:
     surveyed = Receipt(downloaded=sum(size for sizes in downloads for size in sizes))
-    yield commit(job, [surveyed, *earlier, *first, *second])
+    yield commit(job.only(), [surveyed, *earlier, *first, *second])
 
 
 class WriteToZarr(Write):

@@ -1,7 +1,7 @@
 """A prepared job: all that a worker needs in order to run any of its tasks."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beam_io.formats.protocol import Schema
@@ -46,6 +46,12 @@ class Job:
     @property
     def uses_scratch(self) -> bool:
         return any(route.slab or route.family.summarised for route in self.plan.routes.values())
+
+    def for_tasks(self) -> "Job":
+        """Without the list of inputs, which is most of a job, and which only the commit needs."""
+        layout = replace(self.plan.layout, inputs=())
+        schema = replace(self.schema, layout=layout)  # type: ignore[type-var]
+        return replace(self, schema=schema, plan=replace(self.plan, layout=layout))
 
     def pending(self, late: bool) -> Iterator[Task]:
         return (task for task in self.plan.tasks(late) if task not in self.done and not self.idle)
