@@ -15,6 +15,7 @@ import zarr
 from beam_io import BeamIOError
 from beam_io.formats.h5ad import matrices
 from beam_io.formats.h5ad.opening import open_h5ad
+from beam_io.planning.h5ad import names
 from beam_io.storage.location import Location
 from beam_io.writing.verify import verify
 from tests.support import climate, serial
@@ -239,6 +240,19 @@ def test_numbers_and_text_in_one_column_are_refused(refusal):
     assert all(
         text in message for text in ("obs['age']", "numbers in", "s0.h5ad", "text in", "s1.h5ad")
     )
+
+
+def test_repeats_are_found_in_a_sample_of_many_names(monkeypatch):
+    monkeypatch.setattr(names, "SAMPLE_SIZE", 1000)
+    whole = names.NameSample()
+    for file, start in {"a": 0, "b": 9000, "c": 20_000}.items():
+        whole.add_names(file, np.arange(start, start + 10_000).astype(str).astype(object))
+    none = np.empty(0, np.uint64)
+    assert 400 < whole.size <= 1000
+    assert whole.repeating(["a", "b", "c"], none) == ["a", "b"]
+    lowest = whole.lowest(["a", "b"], none, 100)
+    assert lowest == sorted(set(whole.of(["a", "b"]).tolist()))[:100]
+    assert whole.repeating(["a", "c"], np.array(lowest, np.uint64)) == ["a"]
 
 
 def test_repeated_cell_names_point_at_index_unique(stack, tmp_path):

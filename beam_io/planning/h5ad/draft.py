@@ -319,4 +319,4 @@ def _check_names(draft: Draft, pool: AtlasPool) -> None:
             f"Cell names repeat across files, in {names}. "
             'Set index_unique="-" (--index-unique -) to give each its file\'s label as a suffix.'
         )
-    draft.name_hashes = np.union1d(known, pool.names.of(ids))[:_STORED_NAME_HASHES].tolist()
+    draft.name_hashes = pool.names.lowest(ids, known, _STORED_NAME_HASHES)

@@ -12,8 +12,11 @@ import pandas as pd
 from beam_io.planning.h5ad.description import Description
 from beam_io.planning.inputs import Input, Pool
 
-SAMPLE_SIZE = 2**22
-"""Up to this many names are compared. Beyond it, the same share of every input's."""
+SAMPLE_SIZE = 2**19
+"""Up to this many names are compared. Beyond it, the same share of every input's.
+
+The sample crosses the shuffle as one element, of which a runner makes many copies.
+"""
 
 
 @dataclass
@@ -27,7 +30,7 @@ class NameSample:
     def add_names(self, input_id: str, names: np.ndarray) -> None:
         hashes = pd.util.hash_array(names, categorize=False)
         known = self.hashes.get(input_id, hashes[:0])
-        self.merge(NameSample({input_id: np.union1d(known, hashes)}))
+        self.merge(NameSample({input_id: _distinct(known, hashes)}))
 
     def merge(self, other: "NameSample") -> None:
         if other.bits > self.bits:
@@ -40,7 +43,8 @@ class NameSample:
             self._thin(self.bits + 1)
 
     def _kept(self, hashes: np.ndarray) -> np.ndarray:
-        return hashes[hashes <= np.uint64(2**64 - 1 >> self.bits)]
+        kept = hashes <= np.uint64(2**64 - 1 >> self.bits)
+        return hashes if kept.all() else hashes[kept]
 
     def _thin(self, bits: int) -> None:
         self.bits = bits
@@ -51,10 +55,15 @@ class NameSample:
         none = np.empty(0, np.uint64)
         return np.concatenate([none, *(self.hashes.get(input_id, none) for input_id in input_ids)])
 
+    def lowest(self, input_ids: Sequence[str], known: np.ndarray, most: int) -> list[int]:
+        """A smaller sample, of the inputs' hashes and the `known` ones."""
+        return _distinct(known, self.of(input_ids))[:most].tolist()
+
     def repeating(self, input_ids: Sequence[str], known: np.ndarray) -> list[str]:
         """The inputs with a name that another has too, or that is among the `known` hashes."""
-        ordered = np.sort(np.concatenate([self.of(input_ids), known]))
-        repeats = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+        ordered = np.concatenate([self.of(input_ids), known])
+        ordered.sort()
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
         if not repeats.size:
             return []
 
@@ -62,6 +71,13 @@ class NameSample:
             return bool((repeats[np.searchsorted(repeats, hashes) % repeats.size] == hashes).any())
 
         return [input_id for input_id in input_ids if has_one(self.of([input_id]))]
+
+
+def _distinct(*parts: np.ndarray) -> np.ndarray:
+    """Sorted. `np.unique` builds a hash table of several times the array's size."""
+    ordered = np.concatenate(parts)
+    ordered.sort()
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
 
 
 class AtlasPool(Pool[Description]):
