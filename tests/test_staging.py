@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from beam_io import BeamIOError, StorageCheckFailed
+from beam_io.formats.netcdf.opening import OpenOptions, open_netcdf
 from beam_io.storage import copies, machine
+from beam_io.storage.access import Access
 from beam_io.storage.checks import pin_sources
 from beam_io.storage.location import Location
 from beam_io.storage.source import Staging
@@ -96,6 +98,14 @@ def test_a_file_above_the_limit_is_refused_before_its_download(sources, server):
     ):
         read_copy(sources(limit=1000)[0])
     assert not server.gets()
+
+
+def test_opening_many_files_evicts_no_copy_before_it_is_loaded(tmp_path, server):
+    files = climate.series(tmp_path / "in")
+    limit = max(file.stat().st_size for file in files) + 1
+    found = Access.of(staging_limit=limit).pin(server.urls(files), stages=True)
+    assert len(list(open_netcdf(found, OpenOptions(load=True)))) == len(files)
+    assert server.sent == sum(file.stat().st_size for file in files)
 
 
 def test_the_folder_is_private_and_no_link_is_followed(sources, tmp_path):

@@ -87,7 +87,7 @@ def _remember(source: Source, blocks: dict[int, bytes]) -> None:
     with _recent_lock:
         _recent[source] = blocks
         _recent.move_to_end(source)
-        while sum(map(len, _recent.values())) * _BLOCK > 8 * MiB:
+        while sum(map(len, _recent.values())) * _BLOCK > 16 * MiB:
             _recent.popitem(last=False)
 
 

@@ -16,10 +16,11 @@ from beam_io.transforms.checks import PinSources
 from beam_io.transforms.common import add, split_element, step
 
 Place = str | os.PathLike[str]
+Opener = Callable[[Iterable[Source]], Iterator[Any]]
 
 
 class Open(beam.PTransform):
-    def __init__(self, access: Access, opener: Callable[[Source], Any], whole: bool) -> None:
+    def __init__(self, access: Access, opener: Opener, whole: bool) -> None:
         super().__init__()
         self._access, self._opener, self._whole = access, opener, whole
 
@@ -32,11 +33,12 @@ class Open(beam.PTransform):
 
 
 @step
-def _open(bale: Any, access: Access, opener: Callable[[Source], Any], whole: bool) -> Iterator[Any]:
+def _open(bale: Any, access: Access, opener: Opener, whole: bool) -> Iterator[Any]:
     batch = list(bale)
     sources = access.ready([source for _, source in batch], whole)
-    for (element, _), source in zip(batch, sources, strict=True):
-        yield split_element(element)[0], opener(source)
+    opened = opener(sources)
+    for element, _ in batch:
+        yield split_element(element)[0], next(opened)
         add("files")
     events.emit("opened", len(batch))
 
@@ -105,4 +107,5 @@ class OpenH5AD(Open):
         from beam_io.formats.h5ad.opening import open_h5ad
 
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
-        super().__init__(access, partial(open_h5ad, load=_loads(materialize)), whole=True)
+        open_one = partial(open_h5ad, load=_loads(materialize))
+        super().__init__(access, partial(map, open_one), whole=True)

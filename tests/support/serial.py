@@ -36,10 +36,9 @@ def pinned(urls, whole=False, **options):
 
 
 def open_one(url, materialize="staged", drop_variables=None, open_kwargs=None, **options):
-    (source,) = pinned([url], **options)
-    return open_netcdf(
-        source, OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
-    )
+    how = OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
+    (dataset,) = open_netcdf(pinned([url], **options), how)
+    return dataset
 
 
 def _keyed(sources):
