@@ -59,8 +59,7 @@ def begin(format: Format, destination: Destination, pool: Pool[Any]) -> Drafted:
         if stored.foreign:
             raise TargetConflict(
                 f"Another tool has added {listed(stored.foreign)} to {stored.name}, which an "
-                "append "
-                f"would leave behind.\n{_START_OVER}"
+                f"append would leave behind.\n{_START_OVER}"
             )
     draft = format.draft(pool, stored)
     if stored is None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import anndata
@@ -16,6 +16,7 @@ from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.formats import hdf5, sniffing
 from beam_io.formats.h5ad import extras, opening
 from beam_io.formats.h5ad.columns import StagedCells, Unsupported, loaded_column, staged_column
+from beam_io.formats.h5ad.elements import Elements, from_anndata, from_file
 from beam_io.formats.h5ad.matrices import LoadedRows, StagedRows, band_edges, sparse_form
 from beam_io.formats.h5ad.opening import StagedAnnData
 from beam_io.formats.keys import identify
@@ -45,39 +46,19 @@ from beam_io.storage.source import Source
 
 _STAGED_BLOCK_ROWS = 2**20
 _LOADED_BLOCK_ROWS = 2**17
-_STACKED, _FIXED = ("layers", "obsm", "obsp"), ("uns", "varm", "varp")
 Sized = tuple[Any, int]
-
-
-@dataclass
-class _Elements:
-    """An AnnData's parts, each in memory or a node of an open file."""
-
-    shape: tuple[int, int]
-    obs: Any
-    genes: dict[str, pd.DataFrame]
-    stacked: dict[str, Any] = field(default_factory=dict)
-    fixed: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def add(self, slot: str, mapping: Any) -> None:
-        if slot in _STACKED:
-            found = extras.children(slot, mapping, self.notes)
-            self.stacked |= {f"{slot}/{name}": value for name, value in found.items()}
-        else:
-            self.fixed |= dict(extras.entries(slot, mapping, self.notes))
 
 
 def describe(key: Any, value: Any) -> Iterator[Parcel | Description]:
     if isinstance(value, anndata.AnnData):
         value = value.to_memory() if value.isbacked else value
         origin = getattr(value, opening.ORIGIN, None)
-        yield from _Describer(key, origin, _from_anndata(value, with_x=True)).run()
+        yield from _Describer(key, origin, from_anndata(value, with_x=True)).run()
     elif isinstance(value, StagedAnnData):
         source = opening.source_of(value)
         # Gathered first, so that the file is closed while later steps run.
         with sniffing.opened(source) as file, opening.reading(file):
-            elements = _from_file(file, value.shape)
+            elements = from_file(file, value.shape)
             for name, frame in opening.edits(value).items():
                 elements.obs = frame if name == "obs" else elements.obs
                 elements.genes |= {"var": frame} if name == "var" else {}
@@ -90,67 +71,12 @@ def describe(key: Any, value: Any) -> Iterator[Parcel | Description]:
         )
 
 
-def _from_anndata(data: anndata.AnnData, with_x: bool) -> _Elements:
-    elements = _Elements(data.shape, data.obs, {"var": data.var})
-    if with_x and data.X is not None:
-        elements.stacked["X"] = data.X
-    for slot in (*_STACKED, *_FIXED):
-        elements.add(slot, getattr(data, slot))
-    if data.raw is not None:
-        elements.genes["raw/var"] = data.raw.var
-        elements.stacked |= {"raw/X": data.raw.X} if with_x and data.raw.X is not None else {}
-        elements.add("raw/varm", data.raw.varm)
-    return elements
-
-
-def _from_file(file: File, shape: tuple[int, int]) -> _Elements:
-    root = file.hdf5
-    if opening.is_legacy(file):
-        with opening.legacy_annotations(file) as backed:
-            elements = _from_anndata(backed, with_x=False)
-        elements.add("layers", root.get("layers", {}))
-    else:
-        elements = _Elements(shape, root["obs"], {"var": anndata.io.read_elem(root["var"])})
-        for slot in (*_STACKED, *_FIXED, "raw/varm"):
-            elements.add(slot, root[slot] if isinstance(root.get(slot), h5py.Group) else {})
-        if isinstance(root.get("raw"), h5py.Group) and "var" in root["raw"]:
-            elements.genes["raw/var"] = anndata.io.read_elem(root["raw/var"])
-        # Older scanpy kept its graphs in uns, and anndata moves them as it reads.
-        for name in ("distances", "connectivities"):
-            node = elements.fixed.get(f"uns/neighbors/{name}")
-            if (sparse_form(node) or ("", getattr(node, "shape", None)))[1] == (shape[0], shape[0]):
-                elements.stacked[f"obsp/{name}"] = elements.fixed.pop(f"uns/neighbors/{name}")
-    known = {
-        "X",
-        "obs",
-        "var",
-        "raw",
-        "raw.X",
-        "raw.var",
-        "raw.varm",
-        "raw.cat",
-        *_STACKED,
-        *_FIXED,
-    }
-    elements.notes += [
-        f"Left out {name!r}, which is no part of an AnnData." for name in root if name not in known
-    ]
-    matrices = {"X": root.get("X"), "raw/X": root.get("raw.X") if "raw.X" in root else None}
-    if isinstance(root.get("raw"), h5py.Group):
-        matrices["raw/X"] = root["raw"].get("X")
-    found = {
-        p: node for p, node in matrices.items() if sparse_form(node) or getattr(node, "shape", None)
-    }
-    elements.stacked = found | elements.stacked
-    return elements
-
-
 class _Describer:
     def __init__(
         self,
         key: Any,
         origin: Any,
-        elements: _Elements,
+        elements: Elements,
         source: Source | None = None,
         file: File | None = None,
     ) -> None:

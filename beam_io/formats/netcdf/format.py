@@ -17,11 +17,12 @@ from beam_io.planning.chunking import ChunkOption, parse_chunking
 from beam_io.planning.inputs import Pool
 from beam_io.planning.layout import Piece, Stored
 from beam_io.planning.netcdf import pieces
+from beam_io.planning.netcdf.arrays import ChunkRule
 from beam_io.planning.netcdf.description import Block, Description, Options
 from beam_io.planning.netcdf.draft import Draft, make_draft
 from beam_io.planning.netcdf.encodings import check_requests
 from beam_io.planning.netcdf.fingerprints import Answers, Fingerprint, Question, fingerprint
-from beam_io.planning.netcdf.schema import ChunkRule, Schema, make_schema
+from beam_io.planning.netcdf.schema import Schema, make_schema
 from beam_io.text import check_choice
 
 _MEASURED_ELEMENTS = 2**20
