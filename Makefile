@@ -11,9 +11,9 @@ demo: $(VENV)/.package
 	$(BIN)/beam-io demo
 
 test: $(VENV)/.tests
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow"
+	$(BIN)/python -m pytest -q -n 3 -m "not slow"
 
-# Tests that install packages, start other runners, or take the whole corpus through the command.
+# Tests that install packages, start other runners, measure memory, or take the corpus the long way.
 test-slow: $(VENV)/.tests
 	$(BIN)/python -m pytest -q -n 2 -m slow
 

@@ -185,6 +185,7 @@ def large_matrix(folder):
     ],
     ids=["blocks", "series", "cells"],
 )
+@pytest.mark.slow
 def test_the_measured_peak_stays_within_the_projection(tmp_path, target, make, arguments):
     make(tmp_path / "in")
     # The peak of the largest process, which the kernel reports for all that were waited for.

@@ -55,6 +55,7 @@ def test_a_series_equals_its_sources(corpus, target, name, zarr_format, by_comma
     assert_series(target, files, convert("netcdf", files, target, zarr_format, by_command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr_format", [3, 2])
 @pytest.mark.parametrize("materialize", ["staged", "memory"])
 @pytest.mark.parametrize("name", SERIES[2:])
