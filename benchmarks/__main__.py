@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import atlas, network, report, speed
@@ -11,27 +12,23 @@ from benchmarks.measure import WORK, measure
 PARTS = ("speed", "scaling", "network", "planning", "atlas")
 
 
-def run_part(part: str, args: argparse.Namespace) -> dict[str, Any]:
+def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     if part == "network":
-        return {"downloads": network.downloads(args.scale), "latency": network.latency(args.scale)}
-    if part == "atlas":
-        return atlas.atlas()
-    if part == "planning":
-        runs = {
-            name: measure([sys.executable, "-m", "benchmarks.planning", name])
-            for name in ("files", "era5", "atlas")
-        }
-        return {name: speed.summary([run]) | json.loads(run.output) for name, run in runs.items()}
-    results = {}
-    for name in args.jobs:
-        print(name, flush=True)
-        if part == "scaling":
-            results[name] = speed.scaling(name, (1, 10))
-        else:
-            results[name] = speed.compare(
-                speed.JOBS[name], args.scale, args.runs, args.time_cap, args.pangeo_forge
-            )
-    return results
+        yield "downloads", network.downloads(args.scale)
+        yield "latency", network.latency(args.scale)
+    elif part == "atlas":
+        yield from atlas.atlas().items()
+    elif part == "planning":
+        for name in ("files", "era5", "atlas"):
+            run = measure([sys.executable, "-m", "benchmarks.planning", name])
+            yield name, speed.summary([run]) | json.loads(run.output)
+    elif part == "scaling":
+        yield from ((name, speed.scaling(name, (1, 10))) for name in args.jobs)
+    else:
+        for name in args.jobs:
+            print(name, flush=True)
+            job = speed.JOBS[name]
+            yield name, speed.compare(job, args.scale, args.runs, args.time_cap, args.pangeo_forge)
 
 
 def main() -> None:
@@ -48,11 +45,12 @@ def main() -> None:
     )
     args = parser.parse_args()
     for part in args.parts:
-        results = run_part(part, args)
-        # Jobs that were not run this time keep their last results.
+        # Jobs that are not run this time keep their last results, also if a later job fails.
         saved = WORK / f"{part}.json"
-        results = (json.loads(saved.read_text()) if saved.exists() else {}) | results
-        saved.write_text(json.dumps(results))
+        results = json.loads(saved.read_text()) if saved.exists() else {}
+        for name, result in run_part(part, args):
+            results[name] = result
+            saved.write_text(json.dumps(results))
         report.publish(part, results)
 
 

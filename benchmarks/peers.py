@@ -53,11 +53,13 @@ def xarray_beam(files: list[str], target: str, chunks: dict[str, int]) -> None:
     # Blocks are read straight onto the target grid. Only time series need a rechunk.
     source = source if chunks["time"] == -1 else wanted
     itemsize = max(variable.dtype.itemsize for variable in dataset.data_vars.values())
+    # Unless it is told the packing, xarray-beam stores floats.
+    template, encoding = xbeam.make_template(dataset), {n: dataset[n].encoding for n in dataset}
     with beam.Pipeline(argv=TWO_PROCESSES) as pipeline:
         pieces = pipeline | xbeam.DatasetToChunks(dataset, source)
         if source != wanted:
             pieces |= xbeam.Rechunk(sizes, source, wanted, itemsize)
-        _ = pieces | xbeam.ChunksToZarr(target, xbeam.make_template(dataset), wanted, zarr_format=2)
+        _ = pieces | xbeam.ChunksToZarr(target, template, wanted, zarr_format=2, encoding=encoding)
 
 
 def pangeo_forge(files: list[str], target: str, chunks: dict[str, int]) -> None:
