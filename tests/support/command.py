@@ -1,11 +1,14 @@
 """Running the command, each time in a process forked from one that has imported Beam."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import ROOT
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -26,7 +29,8 @@ class Command:
         self._logs = [Path(self._folder.name, name) for name in ("out", "err")]
         details = list(map(str, arguments)), dict(os.environ), os.getcwd(), self._logs, setup
         self.process = CONTEXT.Process(target=_main, args=details)
-        self.process.start()
+        with contextlib.chdir(ROOT):  # The first start runs the server, which imports from here.
+            self.process.start()
 
     def wait(self):
         try:
