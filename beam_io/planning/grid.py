@@ -64,10 +64,6 @@ def cells(region: Region, box: Shape) -> Iterator[Cell]:
     return itertools.product(*cell_ranges(region, box))
 
 
-def count_cells(region: Region, box: Shape) -> int:
-    return math.prod(map(len, cell_ranges(region, box)))
-
-
 def cell_region(cell: Cell, box: Shape) -> Region:
     return tuple((i * size, (i + 1) * size) for i, size in zip(cell, box, strict=True))
 

@@ -4,9 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from beam_io.planning.chunking import (
-    base_name,
-)
+from beam_io.planning.chunking import base_name
 from beam_io.planning.netcdf.attributes import merge_attrs
 from beam_io.planning.netcdf.draft import Draft
 from beam_io.planning.netcdf.holdings import Holding

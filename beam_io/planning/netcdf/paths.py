@@ -10,8 +10,7 @@ from beam_io.planning.netcdf.pieces import Target
 
 class Paths:
     def __init__(self, files: Iterable[Description]) -> None:
-        kinds = dict.fromkeys(file.attrs for file in files)
-        self.groups = sorted({group for kind in kinds for group, _ in kind} | {""})
+        self.groups = sorted({group for file in files for group, _ in file.attrs} | {""})
 
     def of(self, name: str) -> str:
         """A slash means a group only where the files declare one."""
