@@ -96,5 +96,9 @@ def copy_runs(
     if (lengths == 1).all():
         out[starts] = values[sources]
         return
-    for source, start, n in zip(sources.tolist(), starts.tolist(), lengths.tolist(), strict=True):
+    # Runs that follow each other on both sides, as most do that a filter keeps, are one copy.
+    follows = (np.diff(sources) == lengths[:-1]) & (np.diff(starts) == lengths[:-1])
+    firsts = np.flatnonzero(np.append(True, ~follows))
+    joined = sources[firsts], starts[firsts], np.add.reduceat(lengths, firsts)
+    for source, start, n in np.stack(joined, axis=1).tolist():
         out[start : start + n] = values[source : source + n]

@@ -19,7 +19,7 @@ from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy import Buffers
 from beam_io.h5ad.description import Column
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.rows import BAND_ELEMENTS
+from beam_io.h5ad.rows import cached_parts, look_up
 from beam_io.values import Values
 
 _ZSTD = numcodecs.Zstd(1)
@@ -70,10 +70,9 @@ class Measure:
         band = band if self._columns.all() else band[:, self._columns]
         data, indptr = band.data, band.indptr
         totals = _row_sums(data, indptr)
-        nonzeros = np.diff(indptr) if data.all() else _row_sums(data != 0, indptr).astype(np.int32)
-        found, shares = {"n_genes_by_counts": nonzeros, "total_counts": totals}, {}
+        found, shares = {"n_genes_by_counts": _nonzeros(data, indptr), "total_counts": totals}, {}
         for name, members in self._groups.items():
-            at = np.flatnonzero(members.take(band.indices))
+            at = np.flatnonzero(look_up(members, band.indices))
             own = _row_sums(data[at], at.searchsorted(indptr))
             found[f"total_counts_{name}"] = shares[f"pct_counts_{name}"] = own
         for size, own in zip(self._top, self._top_sums(data, indptr), strict=True):
@@ -98,20 +97,20 @@ def _row_sums(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
     return sums
 
 
+def _nonzeros(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    nonzero = values != 0
+    return np.diff(indptr) if nonzero.all() else _row_sums(nonzero, indptr).astype(np.int32)
+
+
 def summarise_sparse(
     first_row: int, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, width: int
 ) -> bytes:
-    cells, genes = np.zeros((2, len(indptr) - 1)), np.zeros((2, width))
-    for start in range(0, len(data), BAND_ELEMENTS):
-        values = data[start : start + BAND_ELEMENTS].astype(np.float64)
-        columns = indices[start : start + BAND_ELEMENTS].astype(np.intp)
-        edges = (indptr - start).clip(0, len(values))
-        no_zeros = values.all()
-        cells[0] += np.diff(edges) if no_zeros else _row_sums(values != 0, edges)
-        cells[1] += _row_sums(values, edges)
-        genes[0] += np.bincount(columns if no_zeros else columns[values != 0], minlength=width)
-        genes[1] += np.bincount(columns, values, width)
-    return _pack(first_row, cells, genes)
+    genes = np.zeros((2, width))
+    for part in cached_parts(len(data)):
+        values, columns = data[part].astype(np.float64), indices[part].astype(np.intp)
+        np.add.at(genes[0], columns if data[part].all() else columns[values != 0], 1.0)
+        np.add.at(genes[1], columns, values)
+    return _pack(first_row, np.stack([_nonzeros(data, indptr), _row_sums(data, indptr)]), genes)
 
 
 def summarise_dense(first_row: int, values: np.ndarray, measured: np.ndarray) -> bytes:

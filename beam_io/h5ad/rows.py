@@ -15,6 +15,7 @@ from beam_io.values import Values
 
 BAND_ELEMENTS = 2**20
 """A band has about this many stored values. Manifests hold digests of bands, so it is fixed."""
+_CACHED = 2**16
 Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
 
 
@@ -67,3 +68,16 @@ def band_edges(indptr: np.ndarray, most: int = BAND_ELEMENTS) -> list[tuple[int,
         fitting = int(np.searchsorted(indptr, int(indptr[at]) + most, "right")) - 1
         edges.append(min(max(fitting, at + 1), rows))
     return list(itertools.pairwise(edges))
+
+
+def cached_parts(size: int) -> Iterator[slice]:
+    """Of so many values, such that what NumPy makes on the way stays in the processor's cache."""
+    return (slice(start, start + _CACHED) for start in range(0, size, _CACHED))
+
+
+def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`table[indices]` in half the time: NumPy would first widen all the indices to 64 bits."""
+    found = np.empty(indices.shape, table.dtype)
+    for part in cached_parts(len(indices)):
+        found[part] = table.take(indices[part])
+    return found

@@ -15,7 +15,7 @@ from beam_io.h5ad import metrics
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.conversion import blank, cast
 from beam_io.h5ad.description import MatrixBlock
-from beam_io.h5ad.rows import BAND_ELEMENTS, Band, Rows, to_indptr
+from beam_io.h5ad.rows import BAND_ELEMENTS, Band, Rows, look_up, to_indptr
 from beam_io.storage.source import Source
 from beam_io.values import Values
 
@@ -54,7 +54,7 @@ class Columns:
         if self.moved is None:
             indices = band.indices.astype(np.int64) + self.shift
         else:
-            indices = self.moved.array().take(band.indices)
+            indices = look_up(self.moved.array(), band.indices)
         if (lost := np.flatnonzero(indices < 0)).size:
             data, indices = np.delete(data, lost), np.delete(indices, lost)
             indptr = indptr - lost.searchsorted(indptr)

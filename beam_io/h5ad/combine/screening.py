@@ -29,6 +29,7 @@ from beam_io.h5ad.description import (
 )
 from beam_io.h5ad.expression import Expression
 from beam_io.h5ad.options import Options
+from beam_io.h5ad.rows import look_up
 from beam_io.values import Values
 
 INDEX = "index"
@@ -229,7 +230,7 @@ class _Cells:
     def _rare(self, genes: np.ndarray) -> np.ndarray:
         """The places of those that are not yet known to stay."""
         rare = self.seen < (self.options.min_cells or 0)
-        return np.flatnonzero(rare.take(genes)) if rare.any() else _NO_VALUES[0]
+        return np.flatnonzero(look_up(rare, genes)) if rare.any() else _NO_VALUES[0]
 
     def _count(self, band: scipy.sparse.csr_matrix, rare: np.ndarray) -> _Counted:
         at = rare[self.seen[band.indices[rare]] < (self.options.min_cells or 0)]

@@ -50,12 +50,13 @@ def staged_column(
     labels = None if categories is None else hdf5.read(values_of(categories))
     some, every = False, True
     if mask is not None or labels is not None or values.dtype.kind == "f":
+        telling = cells if mask is None else InFile.of(source, mask)
         for region in grid.bounded(cells.region, BAND_ELEMENTS):
-            part = cells.cut(region).read_from(file)
+            (part,) = telling.cut(region).read_from(file)
             if labels is not None:
                 # pandas judges the codes and the categories, as it does for anndata.
-                pd.Categorical.from_codes(part[0], pd.Index(labels, dtype=labels.dtype))
-            missing = is_missing(*part, codes=labels is not None)
+                pd.Categorical.from_codes(part, pd.Index(labels, dtype=labels.dtype))
+            missing = is_missing(part, None if mask is None else part, codes=labels is not None)
             some, every = some or bool(missing.any()), every and bool(missing.all())
     if labels is not None:
         return _categorical(name, labels, node.attrs.get("ordered", False), some), cells
@@ -89,7 +90,10 @@ def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
     if present.dtype == object:
         kind = pd.api.types.infer_dtype(present)
         if kind in ("string", "bytes", "empty"):
-            present = np.array([as_text(text) for text in present.tolist()], object)
+            texts = present.tolist()
+            if kind == "bytes" or not "".join(texts).isascii():
+                texts = list(map(as_text, texts))
+            present = np.array(texts, object)
         elif kind in ("boolean", "integer", "floating", "mixed-integer-float"):
             present, masked = np.array(present.tolist()), masked or some
         else:
