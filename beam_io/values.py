@@ -1,6 +1,7 @@
 """Small arrays as hashable values, and casts that never change a value."""
 
 import json
+import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,9 +40,8 @@ class Values(Compact):
     def of(cls, array: ArrayLike, compress: bool = False) -> "Values":
         array = np.asarray(array)
         data = _as_bytes(array)
-        return cls(
-            array.dtype.str, array.shape, zlib.compress(data, 1) if compress else data, compress
-        )
+        data = zlib.compress(data, 1) if compress else data
+        return cls(sys.intern(array.dtype.str), array.shape, data, compress)
 
     def plain(self) -> bytes:
         return zlib.decompress(self.data) if self.compressed else self.data

@@ -149,13 +149,18 @@ def test_a_chunked_dataset_is_known_by_the_same_name_among_its_like(tmp_path):
     assert together.sst.data.name == alone.sst.data.name
 
 
-def test_changing_one_dataset_leaves_the_others_alone(tmp_path):
+@pytest.mark.parametrize("kwargs", [{}, {"decode_times": False}], ids=["copied", "decoded"])
+def test_changing_one_dataset_leaves_the_others_alone(tmp_path, kwargs):
     paths = [write(tmp_path / f"{n}.nc", n) for n in range(5)]
-    datasets = opened(paths)
+    for path in paths:
+        with h5py.File(path, "a") as file:
+            file.attrs["corners"] = [1, 2]
+    datasets = opened(paths, **kwargs)
     for dataset in datasets[:3]:
+        dataset.attrs["corners"][0] = 7
         dataset.sst[0, 0] = dataset.sst.attrs["flags"][0] = dataset.lon.attrs["new"] = 7
         dataset.attrs["history"] = dataset.sst.encoding["preferred_chunks"]["lon"] = 1
-    assert facts(datasets[3]) == facts(*opened(paths[3:4]))
+    assert facts(datasets[3]) == facts(*opened(paths[3:4], **kwargs))
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:45] + b"??" + b[47:]])

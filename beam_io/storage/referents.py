@@ -1,7 +1,7 @@
 """A source as a stored reference names it: by an address that any reader can use, and no secret."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,7 +51,7 @@ class Referent:
 def as_state(files: Iterable[Referent]) -> dict[str, JSON]:
     """For a manifest."""
     return {
-        _STATE: [{k: v for k, v in asdict(file).items() if v or k == "version"} for file in files]
+        _STATE: [{k: v for k, v in vars(file).items() if v or k == "version"} for file in files]
     }
 
 

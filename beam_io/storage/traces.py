@@ -46,19 +46,23 @@ class Traces:
     def __init__(self) -> None:
         self.worthwhile = False
         """Set once there are files enough to repay a trace."""
-        self._traces: dict[Hashable, _Trace | None] = {}
+        self._traces: dict[Hashable, tuple[_Trace | None, object]] = {}
         self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
 
     def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
-        """`read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`."""
+        """`read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`.
+
+        Files share the result, so the caller must copy whatever it changes or hands to users.
+        """
         if not (self.worthwhile and file.path) or (superblock := self._superblock(file)) is None:
             return read(file)
-        if (trace := self._traces.get(kind)) and trace.holds_for(file, superblock):
+        trace, known = self._traces.get(kind, (None, None))
+        if trace and trace.holds_for(file, superblock):
             _ = file.hdf5  # HDF5 judges the superblock, and so whether the file is truncated.
-            return pickle.loads(trace.result)
+            return cast(T, known)
         result = read(file)
         if kind not in self._traces:
-            self._traces[kind] = _Trace.of(file, superblock, read, pickle.dumps(result))
+            self._traces[kind] = _Trace.of(file, superblock, read, pickle.dumps(result)), result
         return result
 
 
@@ -67,7 +71,6 @@ class _Trace:
     fields: bytes
     ranges: tuple[tuple[int, bytes], ...]
     end: int
-    result: bytes
 
     @classmethod
     def of(
@@ -85,7 +88,7 @@ class _Trace:
         start = superblock.length
         ranges = {(max(at, start), data[max(start - at, 0) :]) for at, data in stream.ranges}
         end = max(at + len(data) for at, data in ranges)
-        return cls(superblock.fields, _joined(ranges), end, result)
+        return cls(superblock.fields, _joined(ranges), end)
 
     def holds_for(self, file: File, superblock: _Superblock) -> bool:
         return (

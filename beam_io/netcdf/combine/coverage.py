@@ -78,7 +78,9 @@ def disagreements(
     """
     if not axes:
         first = digests(holders[0])
-        yield from ((holders[0], i) for i in holders[1:] if not np.array_equal(digests(i), first))
+        for i in holders[1:]:
+            if (own := digests(i)) is not first and not np.array_equal(own, first):
+                yield holders[0], i
         return
     inner = axes[-1]
     for members in _by_outer_slot(holders, axes[:-1]).values():

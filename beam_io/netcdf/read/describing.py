@@ -80,15 +80,16 @@ class _Describer:
             for key in _POINTERS
             if isinstance(value := v.attrs.get(key, v.encoding.get(key)), str)
         }
+        self.selected = {
+            name: find_selection(variable)
+            for name, variable in self.given.items()
+            if name not in self.inline and variable.size
+        }
         origin = self._origin()
         self.name = (origin or identify(key, None, "")).name
         self.applied = Applied.to(dataset)
         self.lazy = {
-            name: found
-            for name, variable in self.given.items()
-            if name not in self.inline
-            and not (loads_dask and variable.chunks is not None)
-            and (found := self._as_lazy(name))
+            name: found for name in self.selected if (found := self._as_lazy(name, loads_dask))
         }
         self.notes: list[Note] = list(dataset.encoding.get(NOTES, ()))
         self.variables: dict[str, Variable] = {}
@@ -151,21 +152,21 @@ class _Describer:
         return Coding.of(values.dtype, packing).decode(values) if packing else values
 
     def _origin(self) -> Origin | None:
-        for name, variable in self.given.items():
-            found = name not in self.inline and variable.size and find_selection(variable)
+        for found in self.selected.values():
             if found and isinstance(found[0], Reference):
                 return found[0].source.origin
         recorded = self.dataset.encoding.get(ORIGIN)
         return Origin(*recorded) if recorded else None
 
-    def _as_lazy(self, name: str) -> tuple[Selection, LazyValues] | None:
-        variable = self.given[name]
-        if variable.dtype.kind in "SUT" or not variable.size:
+    def _as_lazy(self, name: str, loads_dask: bool) -> tuple[Selection, LazyValues] | None:
+        variable, found = self.given[name], self.selected[name]
+        if variable.dtype.kind in "SUT":
             return None
-        found = find_selection(variable)
-        if variable.chunks is not None:
+        if found is None and variable.chunks is not None:
             array, what = variable.data, f"{name!r} of {self.name}"
-            if not hasattr(array, "dask") or (computed := Computed.of(array, what)) is None:
+            if loads_dask or not hasattr(array, "dask"):
+                return None
+            if (computed := Computed.of(array, what)) is None:
                 return None
             # To check its encoding would compute it twice, unless it is merely read.
             whole = Derived.of(computed, array.chunksize, array.name)

@@ -1,10 +1,14 @@
 """A netCDF file's structure, the same for the classic formats and netCDF4."""
 
+import copy
+import functools
+import pickle
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
+from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.storage.files import File
 
@@ -30,14 +34,27 @@ class StoredArray(Protocol):
     def __hash__(self) -> int: ...
 
 
+def read_whole(array: StoredArray, file: File) -> np.ndarray:
+    if (out := np.empty(array.shape, array.dtype)).size:
+        array.read_into(file, grid.whole(array.shape), out)
+    return out
+
+
 @dataclass(frozen=True)
 class RawVariable:
+    """Files that are alike share one, so nothing in it may be changed."""
+
     dims: tuple[str, ...]
     attrs: dict[str, object]
     array: StoredArray
     unsupported: str | None = None
     """What it is, if Zarr and xarray cannot carry it."""
     enum: dict[str, int] | None = None
+
+    @functools.cached_property
+    def exactly(self) -> bytes:
+        """Equal pickles mean equal types too, where == takes 1 for 1.0."""
+        return pickle.dumps((self.dims, self.attrs, self.array, self.unsupported, self.enum))
 
 
 @dataclass
@@ -47,6 +64,10 @@ class Group:
     dims: dict[str, str] = field(default_factory=dict)
     """The full name of each dimension in use, which says what group defines it."""
     unlimited: set[str] = field(default_factory=set)
+
+    def with_attrs(self, attrs: dict[str, object]) -> "Group":
+        """A copy whose attributes and set of variables can be changed."""
+        return Group(copied(attrs), dict(self.variables), self.dims, self.unlimited)
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,11 @@ class Contents:
     unmatched: frozenset[str]
     complete: bool
     """No variable that xarray looks into was too large to preload."""
+
+
+def copied(attrs: dict[str, object]) -> dict[str, object]:
+    """With arrays and lists of its own."""
+    return {name: copy.copy(value) for name, value in attrs.items()}
 
 
 def attribute(name: str, value: object) -> object:

@@ -74,8 +74,8 @@ def read_header(file: File, traces: Traces | None = None) -> dict[str, Group]:
     attrs = traces.read(file, "attrs", lambda file: _attrs(_root(file), _BOOKKEEPING))
     if attrs.get("encoding-type") == "anndata":
         raise UnreadableFile(f"{file.name} is an h5ad file.\nUse OpenH5AD, or beam-io h5ad.")
-    groups = traces.read(file, "groups", _read_groups)
-    groups[""].attrs = attrs
+    shared = traces.read(file, "groups", _read_groups)
+    groups = {path: own.with_attrs(own.attrs if path else attrs) for path, own in shared.items()}
     # An index is loaded whole, and steps that were never written take no room in the file.
     most = max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * file.size)
     for group in groups.values():

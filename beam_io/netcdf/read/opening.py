@@ -3,7 +3,8 @@
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from beam_io.netcdf.epochs import respelled
 from beam_io.netcdf.read import classic, netcdf4, provenance
 from beam_io.netcdf.read.chunk_index import note_indexes
 from beam_io.netcdf.read.engines import open_with_engine
-from beam_io.netcdf.read.header import Contents, Group, RawVariable
+from beam_io.netcdf.read.header import Contents, Group, RawVariable, copied, read_whole
 from beam_io.netcdf.read.lazy import LazyValues, Reference
 from beam_io.netcdf.read.templates import Templates
 from beam_io.quiet import quiet
@@ -160,7 +161,8 @@ def _read(file: File, source: Source, options: OpenOptions, traces: Traces) -> C
     for path, group in groups.items():
         for name, variable in group.variables.items():
             if isinstance(units := variable.attrs.get("units"), str) and respelled(units) != units:
-                spelled[path, name], variable.attrs["units"] = units, respelled(units)
+                spelled[path, name], attrs = units, variable.attrs | {"units": respelled(units)}
+                group.variables[name] = replace(variable, attrs=attrs)
         bounds = {v.attrs.get("bounds") for v in group.variables.values() if _is_time(v)}
         for name, variable in list(group.variables.items()):
             if dropped := options.drop_variables & {name, _qualified(path, name)}:
@@ -172,8 +174,8 @@ def _read(file: File, source: Source, options: OpenOptions, traces: Traces) -> C
                 _is_time(variable) or name in bounds or variable.array.dtype.kind in "OS"
             ):
                 if is_index or math.prod(variable.array.shape) <= _PRELOADED_ELEMENTS:
-                    read = Reference.of(source, variable.array).read_from
-                    preloaded[path, name] = traces.read(file, variable.array, read)
+                    read = partial(read_whole, variable.array)
+                    preloaded[path, name] = traces.read(file, variable.array, read).copy()
                 else:
                     complete = False
     if unsupported:
@@ -246,7 +248,7 @@ def _decode(source: Source, path: str, contents: Contents, options: OpenOptions)
             data = indexing.LazilyIndexedArray(
                 LazyValues(Reference.of(source, variable.array), plain, {})
             )
-        return xr.Variable(variable.dims, data, dict(variable.attrs), _encoding(variable))
+        return xr.Variable(variable.dims, data, copied(variable.attrs), _encoding(variable))
 
     def attempt(names: Iterable[str], **changes: Any) -> xr.Dataset:
         store = _Store({name: raw(name) for name in names}, group)
@@ -312,7 +314,7 @@ def _encoding(variable: RawVariable) -> dict[str, object]:
     array = variable.array
     encoding: dict[str, object] = {"dtype": str if array.dtype == object else array.dtype}
     if variable.enum:
-        encoding["dtype"] = np.dtype(array.dtype, metadata={"enum": variable.enum})
+        encoding["dtype"] = np.dtype(array.dtype, metadata={"enum": dict(variable.enum)})
     if array.chunks:
         encoding["chunksizes"] = array.chunks
         encoding["preferred_chunks"] = dict(zip(variable.dims, array.chunks, strict=True))

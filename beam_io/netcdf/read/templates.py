@@ -33,7 +33,7 @@ class Templates:
 
     def __init__(self, default_times: bool) -> None:
         self._default_times = default_times
-        self._templates: dict[bytes, _Template] = {}
+        self._templates: dict[tuple[bytes, ...], _Template] = {}
 
     def open(
         self, source: Source, contents: Contents, decode: Callable[[], xr.Dataset]
@@ -42,12 +42,10 @@ class Templates:
         if len(contents.groups) > 1 or not contents.complete:
             return decode()
         root = contents.groups[""]
-        # Equal pickles mean equal types too, where == takes 1 for 1.0.
-        header = pickle.dumps(
-            (
-                (root.variables, root.dims, root.unlimited, root.attrs.get("coordinates")),
-                (contents.spelled, contents.unmatched),
-            )
+        rest = list(root.variables), root.dims, root.unlimited, root.attrs.get("coordinates")
+        header = (
+            *(variable.exactly for variable in root.variables.values()),
+            pickle.dumps((rest, contents.spelled, contents.unmatched)),
         )
         template = self._templates.get(header)
         if template and (copy := template.fill(source, contents, self._default_times)) is not None:
