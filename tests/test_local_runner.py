@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -117,3 +118,21 @@ def test_it_opens_no_port_and_all_end_quietly_with_a_killed_caller(tmp_path):
 def test_a_wrong_number_of_workers_is_refused(workers):
     with pytest.raises(beam_io.InvalidArgument, match="workers"):
         beam_io.LocalRunner(workers)
+
+
+def test_a_runner_that_is_never_used_leaves_no_process_and_can_be_pickled():
+    before = psutil.Process().children()
+    assert pickle.loads(pickle.dumps(beam_io.LocalRunner(3))).workers == 3
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.slow
+def test_workers_have_the_folder_and_environment_of_each_run(tmp_path, monkeypatch, capfd):
+    before, runner = psutil.Process().children(), beam_io.LocalRunner(1)
+    monkeypatch.chdir(tmp_path)
+    for colour in ("red", "blue"):
+        monkeypatch.setenv("COLOUR", colour)
+        with beam.Pipeline(runner) as p:
+            p | beam.Create([0]) | beam.Map(lambda _: print(os.getcwd(), os.environ["COLOUR"]))
+        assert capfd.readouterr().out == f"{tmp_path} {colour}\n"
+    assert psutil.Process().children() == before

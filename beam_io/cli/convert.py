@@ -23,7 +23,7 @@ from beam_io.cli.arguments import OPENER, WRITER, keywords
 from beam_io.cli.console import Console
 from beam_io.engine.target import WriteResult
 from beam_io.local import host
-from beam_io.local.runner import HostedRunner, LocalRunner
+from beam_io.local.runner import HostedRunner, worker_count
 from beam_io.netcdf.labels import Labels
 from beam_io.netcdf.selection import Selection
 from beam_io.storage import listing, machine, staging
@@ -145,7 +145,7 @@ def convert(args: argparse.Namespace) -> None:
 
 
 def _run_here(args: argparse.Namespace, console: Console) -> None:
-    workers = LocalRunner(args.workers).workers
+    workers = worker_count(args.workers)
     args.max_memory = args.max_memory or machine.memory_share(workers)
     events.listen(console)
     # The workers are forked after the transforms' imports, and before their checks start a thread.

@@ -55,6 +55,7 @@ def serve() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         run, modules = caller.recv()
+        importlib.invalidate_caches()  # The caller may have written modules since this started.
         for module in modules:  # Imported before the fork, they are shared by the workers.
             importlib.import_module(module)
         gc.freeze()

@@ -1,10 +1,8 @@
 """The Beam runner that hands a pipeline to a host process."""
 
 import logging
-import multiprocessing
-import os
-import subprocess
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -17,34 +15,21 @@ from apache_beam.transforms.environments import Environment, SubprocessSDKEnviro
 from beam_io import events
 from beam_io.errors import InvalidArgument
 from beam_io.local import host
+from beam_io.local.process import HostProcess
 from beam_io.local.worker import Message, Run
 from beam_io.storage import machine
 from beam_io.text import GiB
 
-# Ctrl-C reaches every process of a terminal. The caller answers it, by hanging up.
-# Collections find nothing during the imports, and would take a fifth of their time.
-_SERVE = (
-    "import gc, signal; gc.disable(); signal.signal(signal.SIGINT, signal.SIG_IGN);"
-    "from beam_io.local.host import serve; serve()"
-)
+
+def worker_count(workers: int | None) -> int:
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise InvalidArgument(f"workers must be a whole number from 1 up, not {workers!r}.")
+    affordable = max(machine.memory_limit() // GiB - 1, 1)
+    return workers or min(machine.cores(), affordable)
 
 
-class LocalRunner(PipelineRunner):
-    """Runs a batch pipeline in worker processes on this machine.
-
-    It downloads nothing and opens no network port. It stops as soon as a step fails or a worker
-    dies, and raises beam_io's own error if that was the cause. The workers' temporary files are
-    removed when the run ends.
-
-    Args:
-        workers: The number of processes. By default one for each core, if memory allows.
-    """
-
-    def __init__(self, workers: int | None = None) -> None:
-        if workers is not None and (not isinstance(workers, int) or workers < 1):
-            raise InvalidArgument(f"workers must be a whole number from 1 up, not {workers!r}.")
-        affordable = max(machine.memory_limit() // GiB - 1, 1)
-        self.workers = workers or min(machine.cores(), affordable)
+class _Runner(PipelineRunner, ABC):
+    workers: int
 
     def default_environment(self, options: PipelineOptions) -> Environment:
         # The host starts its workers itself, so the command is only a name.
@@ -69,39 +54,48 @@ class LocalRunner(PipelineRunner):
         metrics = [metrics_pb2.MonitoringInfo.FromString(metric) for metric in self._host(run)]
         return RunnerResult(PipelineState.DONE, {"": metrics})
 
+    @abstractmethod
     def _host(self, run: Run) -> Sequence[bytes]:
-        """A fresh interpreter hosts the run: the caller's threads would make a fork unsafe."""
-        ours, theirs = multiprocessing.Pipe()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                pass_fds=[theirs.fileno()],
-            )
-        try:
-            own = [name for name in list(sys.modules) if name.startswith("beam_io.")]
-            ours.send(
-                (run, [name for name in own if ".icechunk" not in name])
-            )  # It starts threads.
-            while not isinstance(message := ours.recv(), list | Exception):
-                _deliver(message)
-        except (EOFError, ConnectionError):
-            raise host.death("The runner's process", process.pid, process.wait()) from None
-        finally:
-            ours.close()
-            process.wait()
-        if isinstance(message, Exception):
-            raise message
-        return message
+        """Has a host run the pipeline, and gives its metrics."""
 
 
-class HostedRunner(LocalRunner):
+class LocalRunner(_Runner):
+    """Runs a batch pipeline in worker processes on this machine.
+
+    It downloads nothing and opens no network port. It stops as soon as a step fails or a worker
+    dies, and raises beam_io's own error if that was the cause. The workers' temporary files are
+    removed when the run ends.
+
+    Its first process starts with it, and imports the libraries while the pipeline is built.
+
+    Args:
+        workers: The number of processes. By default one for each core, if memory allows.
+    """
+
+    _early: HostProcess | None = None
+
+    def __init__(self, workers: int | None = None) -> None:
+        self.workers = worker_count(workers)
+        self._early = HostProcess()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_early"}
+
+    def _host(self, run: Run) -> Sequence[bytes]:
+        process, self._early = self._early, None
+        if process is None or not process.is_as_new:
+            process = HostProcess()
+        # Icechunk starts threads.
+        own = [n for n in list(sys.modules) if n.startswith("beam_io.") and ".icechunk" not in n]
+        return process.run(run, own, _deliver)
+
+
+class HostedRunner(_Runner):
     """For a process that is the host itself, which saves importing Beam twice. It must end with
     `os._exit`, since the threads of a failed run never do."""
 
     def __init__(self, started: host.Host) -> None:
-        super().__init__(len(started.workers))
-        self._started = started
+        self.workers, self._started = len(started.workers), started
 
     def _host(self, run: Run) -> Sequence[bytes]:
         return self._started.run(run, _deliver)
