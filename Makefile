@@ -5,6 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
 OLD_STACK = .venv-pangeo-forge
 OLDEST = .venv-oldest
+MINIO = .tools/minio/bin
 # Python compiles each module once, when it is first imported. Compiling all of them takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -45,7 +46,8 @@ lint: $(VENV)/.tests
 	$(BIN)/shellcheck deploy/template.sh .ci/run
 
 # No tool is timed while it compiles. Some libraries ship files that are not valid Python.
-bench: $(VENV)/.tests $(OLD_STACK)/.ready
+bench: export PATH := $(CURDIR)/$(MINIO):$(PATH)
+bench: $(VENV)/.tests $(OLD_STACK)/.ready $(if $(shell command -v minio),,$(MINIO)/minio)
 	$(INSTALL) --constraint constraints.txt --editable ".[bench]"
 	-$(BIN)/python -m compileall -qq -j 0 beam_io $(VENV)/lib
 	-$(OLD_STACK)/bin/python -m compileall -qq -j 0 $(OLD_STACK)/lib
@@ -54,6 +56,9 @@ bench: $(VENV)/.tests $(OLD_STACK)/.ready
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--no-header pyproject.toml > constraints.txt
+
+$(MINIO)/minio:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or newer: make PYTHON=python3.12")'

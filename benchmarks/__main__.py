@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -68,6 +69,9 @@ def main() -> None:
     args = parser.parse_args()
     if "speed" in args.parts and args.pangeo_forge is None:
         parser.error("the part speed needs --pangeo-forge")
+    in_bucket = any(job.in_bucket for name, job in speed.VARIATIONS.items() if name in args.jobs)
+    if "variations" in args.parts and in_bucket and not shutil.which("minio"):
+        parser.error("the part variations needs minio on the PATH")
     for part in args.parts:
         # Jobs that are not run this time keep their last results, also if a later job fails.
         saved = WORK / f"{part}.json"

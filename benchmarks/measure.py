@@ -1,6 +1,7 @@
 """Whole-process time and peak memory of a command, and its inputs."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -36,15 +37,19 @@ def measure(command: Sequence[Any], time_cap: float = 3600) -> Measurement:
     shutil.rmtree(TARGET.parent, ignore_errors=True)
     TARGET.parent.mkdir(parents=True)
     os.sync()
-    peak, stopped = 0, None
+    peak, stopped, family = 0, None, []
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
         process = psutil.Popen(
             list(map(str, command)), stdout=out, stderr=err, start_new_session=True
         )
         try:
-            while process.poll() is None and not stopped:
-                peak = max(peak, _resident(process))
+            for sample in itertools.count():
+                if process.poll() is not None or stopped:
+                    break
+                # Finding them for each sample would take a twentieth of a core from the command.
+                family = family if sample % 5 else _family(process)
+                peak = max(peak, _resident(family))
                 if time.perf_counter() - start > time_cap:
                     stopped = f"stopped at {time_cap:.0f} s"
                 elif peak > MEMORY_CAP:
@@ -62,12 +67,17 @@ def measure(command: Sequence[Any], time_cap: float = 3600) -> Measurement:
         return Measurement(seconds, peak, stopped, out.read())
 
 
-def _resident(process: psutil.Process) -> int:
-    total = 0
+def _family(process: psutil.Process) -> list[psutil.Process]:
     with contextlib.suppress(psutil.NoSuchProcess):
-        for member in (process, *process.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += member.memory_info().rss
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def _resident(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
     return total
 
 

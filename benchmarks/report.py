@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import references
 from benchmarks.cells import GOALS
-from benchmarks.speed import JOBS, LIMIT, OURS, peers_of
+from benchmarks.speed import JOBS, LIMIT, OURS, fastest
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -23,14 +23,8 @@ def _table(*rows: list[str]) -> str:
     )
 
 
-def _fastest(results: dict[str, Any]) -> tuple[str, Any]:
-    """The peer to beat. One that was stopped counts only if none finished."""
-    peers = peers_of(results).items()
-    return min(peers, key=lambda peer: (bool(peer[1].get("stopped")), peer[1].get("seconds")))
-
-
 def _lead(results: dict[str, Any]) -> float:
-    return _fastest(results)[1]["seconds"] / results[OURS]["seconds"]
+    return results[fastest(results)]["seconds"] / results[OURS]["seconds"]
 
 
 def speed(jobs: dict[str, Any]) -> str:
@@ -126,7 +120,7 @@ def against_one_peer(jobs: dict[str, Any]) -> str:
         GOALS | {"references": references.GOAL} | {name: job.goal for name, job in JOBS.items()},
     )
     for name, results in jobs.items():
-        ours, (peer, theirs) = results[OURS], _fastest(results)
+        ours, theirs = results[OURS], results[peer := fastest(results)]
         if name == "loader":
             figures = [f"{r['cells_per_second']:,.0f} cells/s" for r in (ours, theirs)]
             lead, goal = ours["cells_per_second"] / theirs["cells_per_second"], ""

@@ -27,8 +27,6 @@ XARRAY = ("xarray + dask", "xarray + dask, zarrs")
 NETCDF_PEERS = (*XARRAY, "xarray-beam", "pangeo-forge", LIMIT)
 ANNDATA = ("anndata concat", "anndata concat, zarrs")
 H5AD_PEERS = (*ANNDATA, "concat_on_disk", "concat_on_disk, zarrs", LIMIT)
-CONTENDER = 1.2
-"""A peer is run again only if its first time is within this factor of the fastest peer's."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +126,14 @@ def peers_of(tools: dict[str, Any]) -> dict[str, Any]:
     return {tool: own for tool, own in tools.items() if tool not in (OURS, LIMIT)}
 
 
+def fastest(tools: dict[str, Any]) -> str:
+    """The peer to beat. One that was stopped counts only if none finished."""
+    peers = peers_of(tools)
+    return min(
+        peers, key=lambda tool: (bool(peers[tool].get("stopped")), peers[tool].get("seconds"))
+    )
+
+
 def take_turns(
     commands: dict[str, list[Any]],
     folder: Path,
@@ -136,16 +142,18 @@ def take_turns(
     digest: Callable[[], str],
     before: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Each tool's median time and peak memory. They must write stores with equal digests."""
+    """Each tool's median time and peak memory. They must write stores with equal digests.
+
+    After the first round, only the peer that leads so far is run again. If its median falls
+    behind another's single run, that run counts.
+    """
     found: dict[str, list[Measurement]] = {tool: [] for tool in commands}
     peers, digests = peers_of(found), {}
     for run in range(runs):
+        so_far = {tool: summary(results) for tool, results in peers.items() if results}
         for tool, command in commands.items():
-            if run and tool in peers:
-                firsts = (results[0] for results in peers.values())
-                fastest = min((first.seconds for first in firsts if not first.stopped), default=0)
-                if found[tool][0].stopped or found[tool][0].seconds > CONTENDER * fastest:
-                    continue
+            if run and tool in peers and (tool != fastest(so_far) or so_far[tool]["stopped"]):
+                continue
             before()
             warm(folder)
             found[tool].append(result := measure(command, time_cap))
