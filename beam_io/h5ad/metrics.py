@@ -19,7 +19,7 @@ from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy import Buffers
 from beam_io.h5ad.description import Column
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.rows import cached_parts, look_up
+from beam_io.h5ad.rows import BAND_ELEMENTS, cached_parts, look_up
 from beam_io.values import Values
 
 _ZSTD = numcodecs.Zstd(1)
@@ -105,12 +105,16 @@ def _nonzeros(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
 def summarise_sparse(
     first_row: int, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, width: int
 ) -> bytes:
-    genes = np.zeros((2, width))
+    cells, genes = np.zeros((2, len(indptr) - 1)), np.zeros((2, width))
+    for start in range(0, len(data), BAND_ELEMENTS):  # Summing makes a copy in float64.
+        values = data[start : start + BAND_ELEMENTS]
+        edges = (indptr - start).clip(0, len(values))
+        cells += _nonzeros(values, edges), _row_sums(values, edges)
     for part in cached_parts(len(data)):
         values, columns = data[part].astype(np.float64), indices[part].astype(np.intp)
         np.add.at(genes[0], columns if data[part].all() else columns[values != 0], 1.0)
         np.add.at(genes[1], columns, values)
-    return _pack(first_row, np.stack([_nonzeros(data, indptr), _row_sums(data, indptr)]), genes)
+    return _pack(first_row, cells, genes)
 
 
 def summarise_dense(first_row: int, values: np.ndarray, measured: np.ndarray) -> bytes:
