@@ -98,10 +98,9 @@ def _as_bytes(array: np.ndarray) -> bytes:
 
 
 def digest(*parts: "np.ndarray | Values | bytes | JSON | tuple[object, ...]") -> str:
-    """A digest of arrays, bytes, and built-in values. Manifests hold some, so it is fixed.
+    """A digest of arrays, bytes, and built-in values, which count by their `repr`.
 
-    Built-in values count by their `repr`. No class of ours may be among them, or renaming it would
-    make an append take the store's files for new ones.
+    Caches and manifests hold some, so the algorithm is fixed.
     """
     state = xxhash.xxh3_128()
     for part in parts:

@@ -1,6 +1,7 @@
 """The combiner: all that the engine asks of a source format.
 
     describe    each element  ->  blocks, and a description
+    recognise   all descriptions, and a store  ->  questions about sources that it may have
     draft       all descriptions  ->  conflicts, and questions that only values can answer
     answer      the blocks that were asked about  ->  answers
     schema      all answers  ->  the store's layout, and where each block goes
@@ -9,11 +10,11 @@ Each step runs on whichever worker the runner picks, so what it returns must pic
 and answers are frozen and hashable throughout, which lets equal parts be held once.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from beam_io.engine.inputs import Description
+from beam_io.engine.inputs import Description, Input
 from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.lazy import LazyArray
 from beam_io.engine.refusals import Refusal
@@ -23,7 +24,7 @@ from beam_io.text import MiB, bulleted
 from beam_io.values import JSON
 
 BLOCK_BYTES = 16 * MiB
-"""Loaded values are cut to this size. Manifests hold digests of such blocks, so it is fixed."""
+"""Loaded values are cut to this size."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,21 @@ class Draft(Protocol):
     def questions(self) -> Questions[Any] | None: ...
 
 
-class Combiner(Protocol[D, R]):
+class Recognition(Protocol):
+    """Which inputs an existing store has, as far as their descriptions tell."""
+
+    @property
+    def questions(self) -> Questions[Any] | None:
+        """What only values can settle. The blocks that `answer` yields are not used."""
+
+    def holds_all(self, answers: Sequence[Any]) -> bool:
+        """Whether the store has the values of all inputs, and no other source."""
+
+
+K = TypeVar("K", bound=Recognition)
+
+
+class Combiner(Protocol[D, K, R]):
     @property
     def name(self) -> str: ...
 
@@ -81,22 +96,25 @@ class Combiner(Protocol[D, R]):
     def stay_lazy(self) -> str:
         """How a pipeline avoids loading values, for a note."""
 
-    def like_version_1(self) -> Self:
-        """One that gives each input the `content` that version 1 of the manifest has for it."""
-
     def updating(self) -> Self:
         """One that lets files overwrite what an existing store has, or else a refusal."""
 
     def settings(self) -> Mapping[str, JSON]:
         """The options, for the manifest. A resume must have the same."""
 
-    def describe(self, key: object, value: object) -> Iterator[Block | D]:
-        """One element's blocks, and then its description."""
+    def describe(
+        self, key: object, value: object, is_known: Callable[[Input], bool]
+    ) -> Iterator[Block | D]:
+        """One element's blocks, and then its description.
 
-    def draft(
-        self, files: list[D], existing: ExistingStore | None, unchanged: Sequence[D] = ()
-    ) -> R:
-        """`files` are in order, and without the `unchanged` ones that an existing store has."""
+        An input that `is_known` to the store of an append, unchanged, needs no blocks.
+        """
+
+    def recognise(self, files: list[D], existing: ExistingStore, continues: bool) -> K:
+        """Unless the job `continues` the store, it refuses nothing."""
+
+    def draft(self, files: list[D], known: K | None, answers: Sequence[Any]) -> R:
+        """`files` are in order. The `answers` are to the questions of `known`."""
 
     def schema(self, draft: R, answers: Sequence[Any]) -> Schema[Any]: ...
 

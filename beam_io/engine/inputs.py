@@ -1,5 +1,7 @@
 """What is known of any input, whatever its format: where it came from and where it goes."""
 
+import functools
+import json
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from beam_io.errors import SchemaConflict
+from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import DATA_SUFFIX, scrub
 from beam_io.storage.source import Origin
@@ -45,8 +48,6 @@ class Input(Compact):
 
     id: str
     """Tells elements apart within a job, and is the same when a bundle is retried."""
-    content: str
-    """Identifies what the element holds, whatever its key. Resume and append compare it."""
     origin: Origin
     order: tuple[int, ...] = ()
     """What an explicit key says of its place."""
@@ -63,8 +64,13 @@ class Input(Compact):
     """Bytes of loaded values, which pass through the exchange."""
     referenced: bool = False
     """Writers will read the source itself."""
+    view: str = ""
+    """This and `digest` are as in `SourceRecord`. Neither depends on the file's name or version."""
+    digest: str = ""
+    options: str = "{}"
+    """Those of its opener and its selection, as JSON."""
     token: str = ""
-    """Of the functions that `Apply` ran on it, which are no part of `content`."""
+    """Of the functions that `Apply` ran on it, which are no part of `view`."""
     planning: int = 0
     """Bytes that the planner needs for its steps, beyond what it keeps about any input."""
 
@@ -83,8 +89,29 @@ class Input(Compact):
         """Nothing but an integer key names it."""
         return self.name == f"key {self.ordinal}"
 
+    @property
+    def content(self) -> tuple[object, ...] | None:
+        """Equal in two jobs only if it holds the same. None if only its values could tell."""
+        origin = self.origin
+        if self.digest:
+            return self.digest, self.view
+        return (origin.version, origin.size, origin.stamp, self.view) if origin.version else None
 
-THE_STORE = Input("", "", Origin("the store"))
+    def is_twin(self, other: "Input") -> bool:
+        """Whether one element is listed twice, perhaps under two keys."""
+        return (self.origin, self.view) == (other.origin, other.view)
+
+    def record(self, extent: Extent | None = None) -> SourceRecord:
+        origin = self.origin
+        file = origin.name, origin.version, origin.size, origin.verified_by, origin.stamp
+        how = _parsed(self.options), self.token
+        return SourceRecord(*file, self.view, self.digest, *how, extent=extent)
+
+
+_parsed = functools.lru_cache(maxsize=64)(json.loads)
+
+
+THE_STORE = Input("", Origin("the store"))
 """Stands for the store among the inputs of an append, in messages."""
 
 
@@ -119,20 +146,16 @@ def identify(key: object, origin: Origin | None, outline: str) -> Input:
         text = Location.of(key).name if "://" in key else key
     else:
         text = scrub(_stable_text(key))
-    if origin is None and isinstance(key, str) and "://" in key:
-        origin = Origin(text).of_url(Location.of(key).address)
     origin = origin or Origin(text)
     is_source = isinstance(key, str) and (not key.strip() or Location.of(key).name == origin.name)
     is_path = isinstance(key, str) and (
         "://" in key or key.startswith(("/", "./", "../")) or DATA_SUFFIX.search(key)
     )
     chosen = isinstance(key, str) and not is_source and not is_path
-    content = digest(*origin.identity, outline)
     ranked = origin.name if order or is_source else text
     tie = key if isinstance(key, str) and "?" in key else ""
     return Input(
-        id=digest(text, content),
-        content=content,
+        id=digest(text, origin.name, origin.version, origin.size, outline),
         origin=origin,
         order=order,
         sorted_as=(ranked, tie) if tie or ranked != origin.name else None,
@@ -155,11 +178,9 @@ def in_order(descriptions: Iterable[D]) -> list[D]:
     ordered = sorted(descriptions, key=lambda d: (*d.input.rank, d.input.id))
     if not ordered:
         raise SchemaConflict("No input reached the writer. Check the sources and any filter.")
-    contents: dict[str, str] = {}
+    views: dict[str, str] = {}
     twins = [
-        d.input.name
-        for d in ordered
-        if contents.setdefault(d.input.id, d.input.content) != d.input.content
+        d.input.name for d in ordered if views.setdefault(d.input.id, d.input.view) != d.input.view
     ]
     if twins:
         raise SchemaConflict(

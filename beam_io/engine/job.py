@@ -20,7 +20,7 @@ from beam_io.engine.grid import Region
 from beam_io.engine.layout import Note, Piece
 from beam_io.engine.lazy import Buffers, InMemory
 from beam_io.engine.plan import Plan, Task
-from beam_io.engine.target import ExistingStore, Receipt, WriteResult
+from beam_io.engine.target import Receipt, Target, WriteResult
 from beam_io.errors import DamagedStore, TooLarge
 from beam_io.storage import machine, slots
 from beam_io.storage.files import keeping_open
@@ -151,11 +151,19 @@ class Remark(ABC):
 Finish = Callable[[Iterable[Receipt]], Iterable[WriteResult]]
 
 
+class Begun(NamedTuple):
+    """A job that has been drafted. `base` and `found_in` are as in `Proposal`."""
+
+    id: str
+    base: str | None = None
+    found_in: str | None = None
+
+
 class Operation(Protocol):
     """What a transform sets out to do, before any input is known."""
 
     @property
-    def combiner(self) -> Combiner[Any, Any]: ...
+    def combiner(self) -> Combiner[Any, Any, Any]: ...
 
     @property
     def exchange(self) -> Exchange: ...
@@ -166,9 +174,10 @@ class Operation(Protocol):
     def check(self) -> None:
         """Runs on each worker before its first element."""
 
-    def existing(self) -> ExistingStore | None: ...
+    @property
+    def target(self) -> Target | None: ...
 
     def prepare(
-        self, job_id: str, base: str | None, schema: Schema[Any]
+        self, begun: Begun, schema: Schema[Any]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         """The job, the tasks that need no pieces, and its last step. Safe to run twice."""

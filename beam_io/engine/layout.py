@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from beam_io.engine.inputs import Input
 from beam_io.engine.lazy import Buffers, InMemory, LazyArray
 from beam_io.engine.permutation import Permutation
 from beam_io.engine.references import REFERENCE_BYTES, Filters, chunk_count
-from beam_io.storage.source import Origin
+from beam_io.manifest.sources import Extent, SourceRecord
+from beam_io.manifest.states import State
 from beam_io.values import JSON, digest, item_bytes
 
 
@@ -244,55 +245,6 @@ class Note:
         )
 
 
-class Extent(NamedTuple):
-    """What an input holds along the concat dimension, before any overlap is cut."""
-
-    dim: str
-    first: float
-    last: float
-    steps: int
-    calendar: str | None = None
-    """With one, the ends are microseconds since 1970 in that calendar."""
-    by_position: bool = False
-    """No coordinate gives the ends, so they are positions in the store."""
-    variables: Sequence[str] | None = None
-    """Those that it has, unless that is all the store's data variables along the dimension."""
-
-
-class StoredSource(NamedTuple):
-    """An input from which a store was made, as its manifest has it."""
-
-    origin: Origin
-    content: str
-    arrival: int
-    """Greater for a source whose first version came with a later job."""
-    extent: Extent | None
-    token: str = ""
-    """Of the functions that `Apply` ran on it."""
-
-    def differs(self, source: Input) -> bool:
-        """Whether the file itself has changed, and not just what is taken from it."""
-        return (self.origin.version, self.origin.size) != (
-            source.origin.version,
-            source.origin.size,
-        )
-
-
-@dataclass(frozen=True)
-class Superseded:
-    """The sources that an update takes out of the manifest."""
-
-    earlier: dict[str, list[StoredSource]] = field(default_factory=dict)
-    """By input, its earlier versions."""
-    displaced: set[str] = field(default_factory=set)
-    """The contents of sources that lose steps only because the job does not list them. A job that
-    lists them again must find them new."""
-
-    @property
-    def contents(self) -> set[str]:
-        return self.displaced.union(old.content for own in self.earlier.values() for old in own)
-
-
 @dataclass(frozen=True)
 class Layout:
     """Everything that a combiner decides about a store."""
@@ -302,11 +254,15 @@ class Layout:
     array_groups: tuple[ArrayGroup, ...]
     inputs: tuple[Input, ...]
     notes: tuple[Note, ...] = ()
-    state: Mapping[str, JSON] = field(default_factory=dict)
-    """What a later append must know. It goes into the manifest."""
+    state: State | None = None
+    """What a later append must know. With None, the manifest keeps what it has."""
     extents: Iterable[Extent | None] = ()
     """For the manifest: one for each input, or else none at all."""
-    superseded: Superseded = field(default_factory=Superseded)
+    kept: Sequence[SourceRecord] | None = None
+    """In an append or update, the sources that the manifest lists before `inputs`. None if the
+    store needs no change at all."""
+    evidence: str = ""
+    """A digest of a few computed values. A resume trusts no work that gave others."""
 
     @property
     def arrays(self) -> list[ArraySpec]:

@@ -14,9 +14,11 @@ import numpy as np
 
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
-from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout, StoredSource
+from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.lazy import LazyArray
 from beam_io.engine.references import ByteRanges
+from beam_io.manifest.sources import SourceRecord
+from beam_io.manifest.states import State
 from beam_io.storage.location import Location
 from beam_io.values import JSON
 
@@ -105,23 +107,22 @@ class Proposal:
     layout: Layout
     base: str | None
     """In an append, the `version` of the store that it continues."""
+    found_in: str | None = None
+    """In a resume, the `version` of a finished store that proved to hold all these inputs' values,
+    and no other source."""
 
 
 class ExistingStore(Protocol):
-    """A committed store that a job appends to or updates."""
+    """A committed store that a job appends to, updates or resumes."""
 
     name: str
     version: str
     zarr_format: int
     groups: Mapping[str, Mapping[str, Any]]
     arrays: dict[str, ArraySpec]
-    state: Mapping[str, Any]
+    state: State
     """The `Layout.state` that it was written with."""
-    contents: frozenset[str]
-    """`Input.content` of everything in the store."""
-
-    @property
-    def sources(self) -> Sequence[StoredSource]: ...
+    sources: Sequence[SourceRecord]
 
     def read(self, path: str) -> np.ndarray: ...
 
@@ -201,14 +202,17 @@ class Target(Protocol):
     def checked_at_launch(self) -> "Target":
         """Of another kind, if what is there calls for that."""
 
-    def continues_version_1(self) -> bool:
-        """Whether the job must recognise sources that version 1 of the manifest recorded."""
-
     def check(self) -> None:
         """This worker can write there."""
 
     def existing(self, format: str) -> ExistingStore | None:
-        """The store to append to. Refuses a target that the job may not change."""
+        """The store that an append or update continues, or the finished one that a resume finds.
+
+        Refuses a target that the job may not change.
+        """
+
+    def known_sources(self) -> Sequence[SourceRecord]:
+        """Those of the store that an append would continue. Any worker may ask, at any time."""
 
     def commit_bytes(self, layout: Layout) -> int:
         """The memory that the commit needs, where that can be more than a task's."""

@@ -15,14 +15,13 @@ from beam_io.engine.budget import check_room
 from beam_io.engine.combiner import Combiner, Schema
 from beam_io.engine.exchange import FEW_BYTES, Exchange
 from beam_io.engine.grid import ChunkIndex, Region
-from beam_io.engine.job import Assignment, Finish, Job, Reader, check_covered
+from beam_io.engine.job import Assignment, Begun, Finish, Job, Reader, check_covered
 from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.lazy import Buffers
 from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
 from beam_io.engine.references import ByteRanges, is_fill
 from beam_io.engine.target import (
     ChunkWriter,
-    ExistingStore,
     Proposal,
     Receipt,
     Target,
@@ -41,7 +40,7 @@ from beam_io.values import digest
 class Writing:
     """The `Operation` of both writers."""
 
-    combiner: Combiner[Any, Any]
+    combiner: Combiner[Any, Any, Any]
     target: Target
     exchange: Exchange
     max_memory: int | None
@@ -49,12 +48,8 @@ class Writing:
     def check(self) -> None:
         self.target.check()
 
-    def existing(self) -> ExistingStore | None:
-        self.target.check()
-        return self.target.existing(self.combiner.name)
-
     def prepare(
-        self, job_id: str, base: str | None, schema: Schema[Any]
+        self, begun: Begun, schema: Schema[Any]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         """Nothing is changed until the plan has passed."""
         self.target.check()
@@ -69,8 +64,8 @@ class Writing:
         check_room("Committing all the references at once", commit)
         if _needs_scratch(plan):
             self.exchange.check_room(plan.scratch_bytes)
-        name = self.target.watcher + job_id
-        proposal = Proposal(name, self.combiner.name, self.combiner.settings(), layout, base)
+        name, settings = self.target.watcher + begun.id, self.combiner.settings()
+        proposal = Proposal(name, self.combiner.name, settings, layout, begun.base, begun.found_in)
         transaction = self.target.begin(proposal)
 
         exchange = replace(self.exchange, job=transaction.fingerprint)

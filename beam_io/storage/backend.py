@@ -7,10 +7,11 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 import fsspec
+import xxhash
 from fsspec import AbstractFileSystem
 
 from beam_io.cached import cached_property
@@ -41,6 +42,8 @@ class Pin:
     """False when parts of the file are known to be unreadable on their own."""
     nonce: str = ""
     """Stands in for a missing version, so that no job trusts a copy that an earlier one left."""
+    stamp: int | None = field(default=None, compare=False)
+    """On a disk, a hash of the inode and the change time. Another machine may see another."""
 
 
 @dataclass(frozen=True)
@@ -257,7 +260,8 @@ class Disk(Backend):
             raise Fault.at(self.location, "unusable", "it is not a regular file")
         if not os.access(self.location.url, os.R_OK):
             raise Fault.at(self.location, "forbidden", "no permission to read")
-        return Pin(info.st_size, f"mtime {info.st_mtime_ns}")
+        stamp = xxhash.xxh3_64_intdigest(f"{info.st_ino} {info.st_ctime_ns}".encode()) >> 11
+        return Pin(info.st_size, f"mtime {info.st_mtime_ns}", stamp=stamp)
 
     def is_one_file(self) -> bool:
         return os.path.isfile(self.location.url)

@@ -15,6 +15,7 @@ from beam_io.storage import copies, faults
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
+from beam_io.storage.secrets import fixed_name
 from beam_io.storage.source import Source
 from beam_io.values import digest
 
@@ -29,7 +30,7 @@ def cached(source: Source, cache: Location) -> Source:
     if not source.remote:
         return source
     # The name hides parts of the query, any of which might be what selects the file.
-    name, query = source.origin.identity[0], source.location.url.partition("?")[2]
+    name, query = fixed_name(source.location.address), source.location.url.partition("?")[2]
     place = cache / FORMAT / digest(name, query, source.pin.version, source.pin.size)
     return _find(source, place) or _fill(source, place)
 

@@ -47,10 +47,8 @@ def pin_sources(
         if not found.version:
             found = replace(found, nonce=uuid.uuid4().hex)
         verified_by = found.checksum[0] if found.checksum else "size" if found.size else "nothing"
-        origin = Origin(
-            location.name, found.version, found.size, verified_by, location.remote, max_concurrency
-        )
-        return Source(location, found, origin.of_url(location.address), staging)
+        facts = found.version, found.size, verified_by, location.remote, max_concurrency
+        return Source(location, found, Origin(location.name, *facts, found.stamp), staging)
 
     # Under a cap, the caller runs as many of these calls as it allows requests.
     if max_concurrency or not any(location.remote for location in locations):

@@ -1,20 +1,10 @@
 """A pinned source: a small value from which any worker can get the same bytes."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from beam_io.storage.backend import Pin
 from beam_io.storage.location import Location
-from beam_io.storage.secrets import fixed_name
 from beam_io.values import Compact
-
-
-class Unshown(str):
-    """Text that may hold a secret, and so stays out of the `repr` of whatever holds it."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return "'***'"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,18 +17,8 @@ class Origin(Compact):
     verified_by: str = ""
     remote: bool = False
     max_concurrency: int | None = None
-    known_as: str = ""
-    """Where `name` hides more than `secrets.fixed_name` does, that name."""
-
-    @property
-    def identity(self) -> tuple[str, str, int | None]:
-        """What the digests in stores and caches take in. It must never be shown or stored."""
-        return str(self.known_as) or self.name, self.version, self.size
-
-    def of_url(self, url: str) -> "Origin":
-        """The same, known by the URL that its name was made from."""
-        fixed = fixed_name(url)
-        return self if fixed == self.name else replace(self, known_as=Unshown(fixed))
+    stamp: int | None = None
+    """A hash of the inode and the change time of a file on a disk."""
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,13 @@ from beam_io.collector import without_collections
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block
 from beam_io.engine.exchange import FEW_BYTES, Exchange
-from beam_io.engine.inputs import in_order
-from beam_io.engine.job import Assignment, Job, Operation, Remark
+from beam_io.engine.inputs import Description, Input, in_order
+from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
+from beam_io.engine.layout import Note
 from beam_io.engine.lazy import InMemory
-from beam_io.engine.target import Receipt, name_job
+from beam_io.engine.target import CONTINUING, Receipt, name_job
 from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
+from beam_io.manifest.sources import KnownSources
 from beam_io.storage import meter
 from beam_io.text import count
 from beam_io.transforms.parts import InParts
@@ -68,14 +70,15 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
         describe, outputs=("descriptions", "blocks", "receipts"), setup=describe.setup
     )
     launch = uuid.uuid4().hex[-16:]
-    draft = begin | "Draft" >> Step(_draft, operation, launch, described.descriptions)
+    steps, compared = [described], []
+    if operation.target is not None and operation.target.if_exists in (*CONTINUING, "resume"):
+        found = begin | "Recognise" >> Step(_recognise, operation, described.descriptions)
+        known = begin | "ShareKnown" >> Share(found, "known", "questions")
+        steps.append(_ask_and_answer(described.blocks, known.questions, "Known"))
+        compared = [known.known, steps[-1].answers]
+    draft = begin | "Draft" >> Step(_draft, operation, launch, described.descriptions, *compared)
     drafted = begin | "ShareDraft" >> Share(draft, "draft", "questions")
-    asked = described.blocks | "Ask" >> Step(_ask, drafted.questions, outputs=("blocks",))
-    answered = (
-        asked.blocks
-        | "GroupAsked" >> Group()
-        | "Answer" >> Step(_answer, drafted.questions, outputs=("answers", "blocks", "receipts"))
-    )
+    answered = _ask_and_answer(described.blocks, drafted.questions)
     plan = drafted.draft | "Prepare" >> Step(_prepare, operation, answered.answers)
     prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *_PASSES)
     job = prepared.job
@@ -91,8 +94,18 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
         | "GroupSecond" >> Group(placed.second, also.second, first.second)
         | "SecondPass" >> Step(_run_batch, job, outputs=("receipts",))
     )
-    receipts = (step.receipts for step in (described, answered, first, second))
+    receipts = (step.receipts for step in (*steps, answered, first, second))
     return Outputs(second.main, prepared.finish | "Finish" >> Step(_finish, *receipts))
+
+
+def _ask_and_answer(blocks: beam.PCollection, questions: beam.PCollection, name: str = "") -> Any:
+    asked = blocks | f"Ask{name}" >> Step(_ask, questions, outputs=("blocks",))
+    outputs = "answers", "blocks", "receipts"
+    return (
+        asked.blocks
+        | f"GroupAsked{name}" >> Group()
+        | f"Answer{name}" >> Step(_answer, questions, outputs=outputs)
+    )
 
 
 class _Describe:
@@ -102,6 +115,7 @@ class _Describe:
         self._operation, self._loaded = operation, 0
         self._exchange: Exchange | None = None
         self._budget = Budget(operation.max_memory)
+        self._known: KnownSources | None = None
 
     def setup(self) -> None:
         self._budget.announce()
@@ -114,7 +128,7 @@ class _Describe:
             yield Send("descriptions", element[1], share=True)
             return
         before, referenced = self._loaded, False
-        for item in self._operation.combiner.describe(*element):
+        for item in self._operation.combiner.describe(element[0], element[1], self._is_known):
             if isinstance(item, Block):
                 referenced |= bool(item.values.sources)
                 yield Send("blocks", self._carried(item), light=item.values.light)
@@ -124,6 +138,12 @@ class _Describe:
                 if source.planning:
                     yield Send("descriptions", source.planning, _PLANNING, light=True)
         yield from _downloads()
+
+    def _is_known(self, source: Input) -> bool:
+        if (target := self._operation.target) is None or target.if_exists not in CONTINUING:
+            return False
+        self._known = self._known or KnownSources(target.known_sources())
+        return self._known.unchanged(source.record()) is not None
 
     def _carried(self, block: Block) -> Block:
         if not isinstance(block.values, InMemory):
@@ -153,25 +173,49 @@ def _planning(operation: Operation) -> Iterator[None]:
         raise
 
 
-def _draft(
-    _: bytes, operation: Operation, launch: str, descriptions: list[Batch]
-) -> Iterator[Send]:
+def _review(descriptions: list[Batch]) -> tuple[list[Description], tuple[Note, ...]]:
+    """The descriptions in order, and the notes on the remarks among them."""
+    sizes = list(all_items(batch for batch in descriptions if batch[0] == _PLANNING))
+    check_room(f"Ordering the steps of {count(len(sizes), 'dataset')}", sum(sizes))
+    reports = shared(batch for batch in descriptions if batch[0] != _PLANNING)
+    remarks: dict[type[Remark], list[Remark]] = collections.defaultdict(list)
+    for remark in (report for report in reports if isinstance(report, Remark)):
+        remarks[type(remark)].append(remark)
+    notes = tuple(note for kind, own in remarks.items() for note in kind.review(own))
+    return in_order(report for report in reports if not isinstance(report, Remark)), notes
+
+
+def _recognise(_: bytes, operation: Operation, descriptions: list[Batch]) -> Iterator[Send]:
+    target, combiner, known = operation.target, operation.combiner, None
+    assert target is not None
     with _planning(operation):
-        sizes = list(all_items(batch for batch in descriptions if batch[0] == _PLANNING))
-        check_room(f"Ordering the steps of {count(len(sizes), 'dataset')}", sum(sizes))
-        existing = operation.existing()
-        reports = shared(batch for batch in descriptions if batch[0] != _PLANNING)
-        remarks: dict[type[Remark], list[Remark]] = collections.defaultdict(list)
-        for remark in (report for report in reports if isinstance(report, Remark)):
-            remarks[type(remark)].append(remark)
-        notes = tuple(note for kind, own in remarks.items() for note in kind.review(own))
-        files = in_order(report for report in reports if not isinstance(report, Remark))
-        known = existing.contents if existing else frozenset()
-        new = [file for file in files if file.input.content not in known]
-        unchanged = [file for file in files if file.input.content in known]
-        draft = operation.combiner.draft(new, existing, unchanged)
+        target.check()
+        if (existing := target.existing(combiner.name)) is not None:
+            continues = target.if_exists in CONTINUING
+            known = combiner.recognise(_review(descriptions)[0], existing, continues)
+    yield Send("known", InParts((existing and existing.version, known)))
+    yield Send("questions", (known and known.questions, None))
+
+
+def _draft(
+    _: bytes,
+    operation: Operation,
+    launch: str,
+    descriptions: list[Batch],
+    recognised: Sequence[Batch] = (),
+    compared: Sequence[Batch] = (),
+) -> Iterator[Send]:
     # The job's name is drawn a step before any side effect, so a retried step knows its own work.
-    yield Send("draft", InParts((name_job(launch), existing and existing.version, draft, notes)))
+    name = name_job(launch)
+    with _planning(operation):
+        files, notes = _review(descriptions)
+        (version, known), answers = next(all_items(recognised), (None, None)), shared(compared)
+        if known and operation.target and operation.target.if_exists == "resume":
+            begun, known = Begun(name, found_in=version if known.holds_all(answers) else None), None
+        else:
+            begun = Begun(name, base=version)
+        draft = operation.combiner.draft(files, known, answers)
+    yield Send("draft", InParts((begun, draft, notes)))
     wanted = {file.input.id for file in draft.files} if len(draft.files) < len(files) else None
     yield Send("questions", (draft.questions, wanted))
 
@@ -207,12 +251,12 @@ def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
 
 def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterator[Send]:
     with _planning(operation):
-        ((job_id, base, draft, notes),) = items(batch)
+        ((begun, draft, notes),) = items(batch)
         schema = operation.combiner.schema(draft, shared(answers))
         schema = replace(schema, layout=replace(schema.layout, notes=notes + schema.layout.notes))
         schema = replace(schema, constants=list(schema.constants))
         del draft  # Its descriptions are most of this step's memory.
-        job, tasks, finish = operation.prepare(job_id, base, schema)
+        job, tasks, finish = operation.prepare(begun, schema)
     yield Send("job", InParts(replace(job, takes_turns=operation.max_memory is None)))
     yield Send("finish", InParts(finish))
     yield from map(_to_pass, tasks)

@@ -30,7 +30,7 @@ from beam_io.transforms.checks import Place
 class Write(beam.PTransform):
     def __init__(
         self,
-        combiner: Combiner[Any, Any],
+        combiner: Combiner[Any, Any, Any],
         target: Target,
         scratch: Place | None = None,
         max_memory: int | None = None,
@@ -48,8 +48,6 @@ class Write(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         target, exchange = self.target.checked_at_launch(), self._operation.exchange.at_launch()
         operation = replace(self._operation, target=target, exchange=exchange)
-        if target.continues_version_1():
-            operation = replace(operation, combiner=operation.combiner.like_version_1())
         return graph.run(elements, operation).results
 
 

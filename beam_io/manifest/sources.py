@@ -1,0 +1,129 @@
+"""What a manifest records of each source, and when a listed source is one that the store has."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+_MUST_AGREE = ("x", "rename", "open_kwargs", "apply_before_rechunk")
+"""Options that change what the stored values are, which no comparison of two files could show."""
+_MUST_STAY = ("var_index", "drop", "from_name", "samples")
+"""Options that may differ between files, but whose absence means that they were forgotten."""
+
+
+class Extent(Struct, frozen=True, omit_defaults=True):
+    """What a source holds along the concat dimension, before any overlap is cut."""
+
+    dim: str
+    first: int | float
+    last: int | float
+    steps: int
+    calendar: str | None = None
+    """With one, the ends are microseconds since 1970 in that calendar."""
+    by_position: bool = False
+    """No coordinate gives the ends, so they are positions in the store."""
+    variables: tuple[str, ...] | None = None
+    """Those that it has, unless that is all the store's data variables along the dimension."""
+    starts: dict[str, int] = {}
+    """Its first position in the store, along each dimension that no coordinate orders."""
+    glimpse: str = ""
+    """For such a file, a digest of a few of its bytes. It can rule a file out, and no more."""
+    reduced_from: tuple[int, int, int] | None = None
+    """If a step has reduced its times: the first and the last of those, and their number."""
+
+
+class SourceRecord(Struct, frozen=True, omit_defaults=True):
+    """One element that reached a writer."""
+
+    name: str
+    version: str
+    """A generation, an ETag or a modification time. Empty if the storage gives none."""
+    size: int | None
+    verified_by: str = ""
+    stamp: int | None = None
+    """A hash of the inode and the change time of a file on a disk."""
+    view: str = ""
+    """A digest of what steps took from the file, and of the values that they loaded.
+
+    Another one is a reason to compare values, so a release may change what goes into it. Empty if
+    it is not known.
+    """
+    digest: str = ""
+    """Of all its content, where that has been read."""
+    options: dict[str, Any] | None = None
+    """Those of the opener and the selection that were not the defaults. None if unknown."""
+    function: str = ""
+    """A token of the code that `Apply` ran on it."""
+    arrival: int = 0
+    """Greater for a source that a later job wrote."""
+    extent: Extent | None = None
+    outdated: bool = False
+    """The store holds other values in some of its steps, so it never counts as unchanged."""
+
+    def is_same_file(self, other: "SourceRecord") -> bool:
+        """Whether the storage vouches that both are one version of one file."""
+        stamps = {self.stamp, other.stamp} - {None}
+        same = (self.name, self.version, self.size) == (other.name, other.version, other.size)
+        return same and bool(self.version) and len(stamps) < 2
+
+    def is_unchanged(self, listed: "SourceRecord") -> bool:
+        """Whether the listed source is this one, with no need to look at its values."""
+        if self.outdated or self.name != listed.name:
+            return False
+        if self.digest and self.digest == listed.digest:
+            return True
+        return self.is_same_file(listed) and self.view in ("", listed.view)
+
+    def seen_as(self, listed: "SourceRecord") -> "SourceRecord":
+        """This source, under the name and version by which it has just been recognised."""
+        digest = listed.digest or self.digest
+        return structs.replace(listed, arrival=self.arrival, extent=self.extent, digest=digest)
+
+
+class KnownSources:
+    """The sources of a store, among which listed ones are looked up. A match is an index."""
+
+    def __init__(self, records: Sequence[SourceRecord]) -> None:
+        self.records = records
+        self._by_name: dict[str, list[int]] = collections.defaultdict(list)
+        self._by_view: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+        for at, record in enumerate(records):
+            self._by_name[record.name].append(at)
+            self._by_view[record.name, record.view].append(at)
+
+    def named(self, name: str) -> Sequence[int]:
+        return self._by_name.get(name, ())
+
+    def unchanged(self, listed: SourceRecord) -> int | None:
+        # Thousands may share a name, as URLs do that differ only in their query.
+        for view in (listed.view, ""):
+            for at in self._by_view.get((listed.name, view), ()):
+                if self.records[at].is_unchanged(listed):
+                    return at
+        return None
+
+    def latest(self) -> list[SourceRecord]:
+        """One source for each way in which the last job that wrote any read its sources."""
+        last = max((record.arrival for record in self.records), default=0)
+        own = (record for record in self.records if record.arrival == last)
+        return list({(repr(record.options), record.function): record for record in own}.values())
+
+
+def contradictions(stored: SourceRecord, listed: SourceRecord) -> Iterator[str]:
+    """How the listed source was read otherwise than the store's, in words."""
+    if stored.function != listed.function:
+        had, has = (
+            f"Apply({(record.options or {}).get('apply', '...')})"
+            if record.function
+            else "no Apply"
+            for record in (stored, listed)
+        )
+        other = "another function, or other captured values, in Apply"
+        yield other if stored.function and listed.function else f"{has}, and the store had {had}"
+    if stored.options is None or listed.options is None:
+        return
+    for name in (*_MUST_AGREE, *_MUST_STAY):
+        was, now = stored.options.get(name), listed.options.get(name)
+        if was != now and (name in _MUST_AGREE or now is None):
+            yield f"{name}={now!r}, and the store had {was!r}"
