@@ -35,10 +35,69 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """Digests of the attributes that came from the files, and not from the user."""
 
 
+class SavedSample(Struct, frozen=True):
+    """One input of an atlas. A count is None if it is not known."""
+
+    file: str
+    """The name under which it came, from which its label may derive."""
+    label: str
+    numbered: str
+    """The label, with a number if an earlier input has it too."""
+    cells_read: int | None = None
+    cells_kept: int | None = None
+    genes_read: int | None = None
+
+
+class SavedColumn(Struct, frozen=True):
+    name: str
+    dtype: str
+    ordered: bool
+    masked: bool
+
+
+class SavedMatrix(Struct, frozen=True):
+    sparse: bool
+    dtype: str
+    tail: tuple[int, ...]
+
+
+class SavedScale(Struct, frozen=True):
+    kinds: tuple[str, ...]
+    words: str
+    totals: tuple[int, ...]
+
+
 class AtlasState(Struct, frozen=True, tag="atlas"):
-    """Of a store that was made from AnnData."""
+    """Of a store that was made from AnnData. The fields from `join` on are the writer's options."""
 
     rows: int
+    samples: list[SavedSample]
+    """In the order of their cells, before any shuffle."""
+    frames: dict[str, list[SavedColumn]]
+    matrices: dict[str, SavedMatrix]
+    extras: dict[str, str]
+    """By path, a digest of each element that has no cell axis."""
+    measured: list[str]
+    """The frames of genes for which the store records which file measured which."""
+    rows_after_job: list[int]
+    """The rows after each job, following those whose jobs are not known, which is usually 0."""
+    scales: dict[str, SavedScale] | None = None
+    """By path, what the values of X, raw and the layers are. None if that is not known."""
+    unshared_genes: dict[str, list[str]] = {}
+    """By frame, those that an inner join left out."""
+    rare_genes: list[str] = []
+    """Those that `min_cells` left out."""
+    join: Literal["outer", "inner"] = "outer"
+    sharded: bool = True
+    label: str | None = None
+    index_unique: str | None = None
+    qc: bool = False
+    qc_vars: dict[str, str] | None = None
+    percent_top: list[int] | None = None
+    keep_cells: str | None = None
+    min_cells: int | None = None
+    genes: list[str] | None = None
+    shuffle: int | None = None
 
 
 State = DatasetState | AtlasState
