@@ -1,8 +1,11 @@
-"""The jobs whose stores are kept in tests/stores, as an earlier release wrote them.
+"""The jobs whose stores are kept in tests/stores/version-1*, as the first release wrote them.
 
 A store names each source by its URL and version, so the sources lie in a filesystem where neither
 depends on the machine. The archives are never regenerated: a new format version adds its own.
 """
+
+import re
+from typing import ClassVar
 
 import fsspec
 import numpy as np
@@ -15,22 +18,27 @@ from tests.support import cells, climate, serial
 
 class ReleasedFileSystem(MemoryFileSystem):
     protocol = "released"
+    versions: ClassVar[dict] = {}
 
     @classmethod
     def _strip_protocol(cls, path):
         return super()._strip_protocol(path.removeprefix("released://"))
 
     def info(self, path, **options):
-        return super().info(path, **options) | {"ETag": "1"}
+        version = self.versions.get(self._strip_protocol(path), "1")
+        return super().info(path, **options) | {"ETag": version}
 
 
 fsspec.register_implementation("released", ReleasedFileSystem, clobber=True)
 
 
-def published(files):
+def published(files, suffix=""):
+    """Their URLs. A file in a folder `issue-N` is published as version N, and others as 1."""
     for file in files:
-        ReleasedFileSystem().pipe_file(f"/sources/{file.name}", file.read_bytes())
-    return [f"released://sources/{file.name}" for file in files]
+        path, version = f"/sources/{file.name}{suffix}", re.match(r"issue-(.)$", file.parent.name)
+        ReleasedFileSystem().pipe_file(path, file.read_bytes())
+        ReleasedFileSystem.versions[path] = version[1] if version else "1"
+    return [f"released://sources/{file.name}{suffix}" for file in files]
 
 
 def selected(dataset):
