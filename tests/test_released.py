@@ -42,7 +42,7 @@ def assert_reports(target, folder, found):
         assert f" {found.sizes['time']} steps" in text
         assert set(found.data_vars) <= set(text.split())
     else:
-        assert f" {found.n_obs} cells {found.n_vars} genes" in text
+        assert f" {found.n_obs:,} cells {found.n_vars:,} genes" in text
 
 
 # Release f4bb478, whose manifests are of version 1.
@@ -119,12 +119,17 @@ def test_an_unfinished_job_is_finished(unpacked, unpack, job, state, if_exists):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zarr_format", [3, 2])
-@pytest.mark.parametrize("job", released.FROM_FILES)
-def test_a_store_of_the_first_release_is_reported(unpacked, tmp_path, job, zarr_format):
-    target = unpacked / f"{job}-{zarr_format}"
-    read = climate.stored if job.startswith("netcdf") else cells.stored
-    assert_reports(target, tmp_path, read(target))
+@pytest.mark.parametrize("name", ["version-1", "version-1-jobs", "version-1-dask"])
+def test_every_finished_store_of_the_first_release_verifies_and_is_reported(
+    archive, tmp_path, name
+):
+    others = ("sources", "-begun", "-appending", ".scratch")
+    stores = [path for path in archive(name).iterdir() if not path.name.endswith(others)]
+    assert stores
+    for store in stores:
+        assert_verifies(store)
+        read = cells.stored if store.name.startswith("h5ad") else climate.stored
+        assert_reports(store, tmp_path, read(store))
 
 
 # Releases dfb2ebd and 76f51fd, whose manifests are of version 2.
