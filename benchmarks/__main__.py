@@ -7,7 +7,17 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks import atlas, cells, network, overheads, references, report, reporting, speed
+from benchmarks import (
+    atlas,
+    cells,
+    growing,
+    network,
+    overheads,
+    references,
+    report,
+    reporting,
+    speed,
+)
 from benchmarks.measure import WORK, measure
 
 PARTS = (
@@ -20,6 +30,7 @@ PARTS = (
     "atlas",
     "cells",
     "references",
+    "growing",
     "reports",
 )
 JOBS = (*speed.JOBS, *cells.GOALS)
@@ -34,6 +45,8 @@ def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "latency", network.latency(args.scale)
     elif part == "overheads":
         yield from overheads.overheads(args.scale, args.runs)
+    elif part == "growing":
+        yield from growing.growing(args.scale, args.runs)
     elif part == "atlas":
         yield from atlas.atlas().items()
     elif part == "reports":

@@ -66,10 +66,15 @@ def climate(out: Path, scale: float) -> None:
         start += steps
 
 
+def write_day(out: Path, n: int) -> Path:
+    path, maps = out / f"sst_{n:06}.nc", weather(np.random.default_rng(n), 1, 180, 360)
+    write_maps(path, "sst", np.array([24 * n]), maps, packed=True)
+    return path
+
+
 def daily(out: Path, scale: float) -> None:
     for n in range(round(2000 * scale)):
-        maps = weather(np.random.default_rng(n), 1, 180, 360)
-        write_maps(out / f"sst_{n:06}.nc", "sst", np.array([24 * n]), maps, packed=True)
+        write_day(out, n)
 
 
 def cells(out: Path, scale: float) -> None:

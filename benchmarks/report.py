@@ -108,6 +108,11 @@ def atlas(found: dict[str, Any]) -> str:
     )
 
 
+def growing(found: dict[str, Any]) -> str:
+    rows = [[name, f"{r['stored']:,}", f"{r['listed']:,}", _cell(r)] for name, r in found.items()]
+    return _table(["Job", "Files in the store", "Files listed", "Time and memory"], *rows)
+
+
 def reports(found: dict[str, Any]) -> str:
     titles = {"files": "100,000 files", "atlas": "The atlas above, from 65 files"}
     rows = [[titles[name], _cell(r), f"{r['page'] / 1e6:.2f} MB"] for name, r in found.items()]
@@ -167,7 +172,7 @@ def _chart(jobs: dict[str, Any]) -> None:
 def publish(part: str, results: dict[str, Any]) -> None:
     tables = {
         table.__name__: table
-        for table in (speed, overheads, scaling, network, planning, atlas, reports)
+        for table in (speed, overheads, scaling, network, planning, atlas, growing, reports)
     }
     tables |= dict.fromkeys(("variations", "cells", "references"), against_one_peer)
     table = tables[part](results)
