@@ -13,12 +13,14 @@ import apache_beam as beam
 import dask.array
 import numpy as np
 import xarray as xr
+from msgspec import structs
 
 import beam_io
-from beam_io.engine.layout import Extent
+from beam_io.manifest.schema import to_bytes
+from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.targets.manifest import Published
+from beam_io.targets.stored import Published, manifest_key
 from beam_io.values import digest
 from benchmarks.measure import BEAM_IO, TARGET, WORK, measure
 
@@ -41,24 +43,22 @@ def _make_files_store(store: Path) -> None:
         pipeline | beam.Create([(0, maps)]) | write
 
     folder = open_folder(Location.of(store))
-    manifest = Published.open(folder).manifest
+    stored = Published.open(folder)
     sources = [
-        {
-            "name": f"gs://bucket/archive/tas_{moment:%Y%m%d%H}.nc",
-            "version": str(1_700_000_000_000_000 + at),
-            "size": 10**8,
-            "verified_by": "crc32c",
-            "content": digest(at),
-            "token": "",
-            "extent": Extent("time", at, at, 1, "proleptic_gregorian")._asdict(),
-        }
+        SourceRecord(
+            f"gs://bucket/archive/tas_{moment:%Y%m%d%H}.nc",
+            str(1_700_000_000_000_000 + at),
+            10**8,
+            "crc32c",
+            view=digest(at),
+            options={},
+            extent=Extent("time", at, at, 1, "proleptic_gregorian"),
+        )
         for moment, at in zip(time.tolist(), time.view("i8").tolist(), strict=True)
     ]
-    recipe, result = (
-        replace(manifest.recipe, sources=sources),
-        replace(manifest.result, files=FILES),
-    )
-    folder.put(manifest.key(), replace(manifest, recipe=recipe, result=result).to_bytes())
+    result = replace(stored.manifest.result, files=FILES)
+    manifest = structs.replace(stored.manifest, sources=sources, result=result)
+    folder.put(manifest_key(stored.home), to_bytes(manifest))
 
 
 def report_on(store: Path, page: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from beam_io.engine.permutation import Permutation
 from beam_io.engine.references import REFERENCE_BYTES, Filters, chunk_count
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.manifest.states import State
+from beam_io.storage.referents import Referent
 from beam_io.values import JSON, digest, item_bytes
 
 
@@ -263,6 +264,8 @@ class Layout:
     store needs no change at all."""
     evidence: str = ""
     """A digest of a few computed values. A resume trusts no work that gave others."""
+    referents: Sequence[Referent] = ()
+    """The files in which the chunks of virtual arrays stay."""
 
     @property
     def arrays(self) -> list[ArraySpec]:

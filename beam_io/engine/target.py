@@ -17,6 +17,8 @@ from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.lazy import LazyArray
 from beam_io.engine.references import ByteRanges
+from beam_io.manifest.schema import Checksum as Checksum
+from beam_io.manifest.schema import WriteResult as WriteResult
 from beam_io.manifest.sources import SourceRecord
 from beam_io.manifest.states import State
 from beam_io.storage.location import Location
@@ -25,31 +27,10 @@ from beam_io.values import JSON
 IfExists = Literal["fail", "replace", "append", "update", "resume"]
 CONTINUING = ("append", "update")
 """These build on the store that is there, and finish their own failed jobs."""
-Checksum = tuple[int, int]
-"""An object's size and CRC-32C."""
 REBUILD = (
     "No append or update can change that. "
     'Rebuild the store from all its files, with if_exists="replace".'
 )
-
-
-@dataclass(frozen=True)
-class WriteResult:
-    """A store that has been committed. The figures count only what this job did.
-
-    results | beam.Map(lambda result: print(result.target, *result.notes))
-    """
-
-    target: str
-    files: int
-    bytes_downloaded: int
-    bytes_written: int
-    """Of chunks and shards, after compression."""
-    chunks: int
-    notes: tuple[str, ...] = ()
-    """Every decision that changed how data is stored, and every warning."""
-    snapshot: str | None = None
-    """In an Icechunk repository, the snapshot that holds the store."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +74,12 @@ def name_job(launch: str) -> str:
     return f"{launch}-{uuid.uuid4().hex[-16:]}"
 
 
+def launch_of(job: str) -> str:
+    return job.partition("-")[0]
+
+
 def same_launch(job: str, other: str) -> bool:
-    return job.partition("-")[0] == other.partition("-")[0]
+    return launch_of(job) == launch_of(other)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from beam_io.netcdf.read.lazy import Reference
 from beam_io.netcdf.read.locating import LocatedBlock, locate, selections
 from beam_io.netcdf.recoding import Recoded
 from beam_io.netcdf.storage import COPY, StoredDescription
-from beam_io.storage.referents import Referent, as_state
+from beam_io.storage.referents import Referent
 from beam_io.text import listed
 
 
@@ -66,7 +66,7 @@ class ReferenceCombiner(DatasetCombiner):
             array_groups=tuple(groups),
             inputs=tuple(replace(source, referenced=False) for source in layout.inputs),
             notes=(*layout.notes, *_notes(sorted(stored.keys() - virtual.keys()), referents)),
-            state={**layout.state, **as_state(referents)},
+            referents=referents,
         )
         constants = (
             _hole(piece, by_path[piece.path]) if piece.path in by_path else piece

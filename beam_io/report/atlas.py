@@ -11,7 +11,7 @@ from beam_io.h5ad.description import MEASURED
 from beam_io.report.cells import Cells, Metrics, by_file, labels
 from beam_io.report.charts import Bar, Chart, Row, Scale, Tick, number, percent
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, spread
-from beam_io.targets.manifest import Stored
+from beam_io.targets.stored import Stored
 from beam_io.text import count, listed
 
 MOST_SAMPLES = 100

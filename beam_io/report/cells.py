@@ -9,7 +9,7 @@ import numpy as np
 from beam_io.engine.grid import ceil_div
 from beam_io.engine.permutation import Permutation
 from beam_io.report.sampling import Sampler, spread
-from beam_io.targets.manifest import Stored
+from beam_io.targets.stored import Stored
 
 _BLOCK, _MOST_BLOCKS = 2**17, 16
 """Of a column of obs. A block is one of its chunks."""

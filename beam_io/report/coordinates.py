@@ -12,7 +12,7 @@ from beam_io.netcdf.coding import Coding
 from beam_io.netcdf.description import base_name
 from beam_io.report.charts import Scale, label
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, cost
-from beam_io.targets.manifest import Stored
+from beam_io.targets.stored import Stored
 from beam_io.values import as_text
 
 MOST_STEPS = 2**23

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jinja2
 
 from beam_io.engine.layout import WARNING
+from beam_io.manifest.sources import SourceRecord
 from beam_io.quiet import quiet
 from beam_io.report import tables
 from beam_io.report.atlas import Atlas
@@ -15,7 +16,7 @@ from beam_io.report.timeline import make_timeline
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
-from beam_io.targets.manifest import Stored
+from beam_io.targets.stored import Stored
 from beam_io.targets.stores import open_store
 from beam_io.text import count, format_size
 
@@ -28,7 +29,7 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
     """The page about a store, and its warnings. The options are for files that references name."""
     stored = open_store(location)
     manifest, sampler = stored.manifest, Sampler(stored, location, source_options)
-    folder, sources = tables.source_files(manifest)
+    folder, sources = tables.source_files(stored.sources)
     # The page names the sources' folder once.
     said = [note.replace(folder, "") if len(folder) > 1 else note for note in manifest.result.notes]
     notes = [note for note in said if not note.startswith(WARNING)]
@@ -47,10 +48,10 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
         warnings=warnings,
         notes=notes,
         most_notes=_MOST_NOTES,
-        arrays=tables.array_rows(manifest),
-        size=sum(array.nbytes for array in manifest.arrays.values()),
+        arrays=tables.array_rows(stored),
+        size=sum(array.nbytes for array in stored.arrays.values()),
         stored_size=sum(size for size, _ in manifest.objects.values()),
-        virtual=any(array.virtual for array in manifest.arrays.values()),
+        virtual=any(array.virtual for array in stored.arrays.values()),
         folder=folder,
         sources=sources,
         source_size=sum(source.size or 0 for source in sources),
@@ -61,7 +62,7 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
 
 
 def _dataset(
-    stored: Stored, sampler: Sampler, sources: list[tables.SourceFile], warnings: list[str]
+    stored: Stored, sampler: Sampler, sources: list[SourceRecord], warnings: list[str]
 ) -> Mapping[str, object]:
     dataset = Dataset(stored, sampler, warnings)
     timeline = make_timeline(dataset, sources)

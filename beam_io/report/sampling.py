@@ -14,7 +14,7 @@ from beam_io.quiet import quiet
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
-from beam_io.targets.manifest import Stored
+from beam_io.targets.stored import Stored
 from beam_io.text import GiB, KiB, MiB, format_size
 from beam_io.values import item_bytes
 

@@ -6,43 +6,27 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from beam_io.engine.compression import Compression
-from beam_io.engine.layout import ArraySpec, Extent
-from beam_io.targets.manifest import Manifest
+from beam_io.engine.layout import ArraySpec
+from beam_io.manifest.schema import Manifest
+from beam_io.manifest.sources import SourceRecord
+from beam_io.targets.stored import Stored
 from beam_io.text import format_size
 
 MOST_ARRAYS = 500
 MOST_SOURCES = 1000
 
 
-@dataclass(frozen=True)
-class SourceFile:
-    name: str
-    """Without the folder that all of them share."""
-    version: str | None
-    size: int | None
-    verified_by: str | None
-    extent: Extent | None
-
-
-def source_files(manifest: Manifest) -> tuple[str, list[SourceFile]]:
-    """The folder that they share, and the files."""
-    records = manifest.recipe.sources
-    paths = [record["name"].partition("?")[0] for record in records]
+def source_files(records: Sequence[SourceRecord]) -> tuple[str, list[SourceRecord]]:
+    """The folder that they share, and the sources under their names within it."""
+    paths = [record.name.partition("?")[0] for record in records]
     # What the first and the last in order share, all of them do.
     ends = (path.split("/")[:-1] for path in (min(paths, default=""), max(paths, default="")))
     shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*ends, strict=False))
     folder = "".join(f"{part}/" for part, _ in shared)
-    return folder, [
-        SourceFile(
-            record["name"].removeprefix(folder),
-            record["version"],
-            record["size"],
-            record.get("verified_by"),
-            Extent(**record["extent"]) if "extent" in record else None,
-        )
-        for record in records
-    ]
+    return folder, [structs.replace(own, name=own.name.removeprefix(folder)) for own in records]
 
 
 @dataclass(frozen=True)
@@ -58,10 +42,11 @@ class ArrayRow:
     ratio: str
 
 
-def array_rows(manifest: Manifest) -> list[ArrayRow]:
+def array_rows(store: Stored) -> list[ArrayRow]:
     """The largest first."""
+    manifest = store.manifest
     stored = stored_bytes(manifest)
-    arrays = sorted(manifest.arrays.values(), key=lambda array: (-array.nbytes, array.path))
+    arrays = sorted(store.arrays.values(), key=lambda array: (-array.nbytes, array.path))
     rows = []
     for array in arrays[:MOST_ARRAYS]:
         text, size = array.dtype == object, 0 if array.virtual else stored[array.path]
@@ -99,8 +84,8 @@ def _shape(sizes: Sequence[int], dims: Sequence[str] | None = None) -> str:
 def _codec(array: ArraySpec, manifest: Manifest) -> str:
     if array.filters is not None:
         return str(array.filters)
-    own = array.compressor or Compression.of(manifest.codec.compressor)
-    if (config := json.loads(own.in_zarr(manifest.codec.zarr_format).config)) is None:
+    own = array.compressor or Compression.of(manifest.compressor)
+    if (config := json.loads(own.in_zarr(manifest.zarr_format).config)) is None:
         return "none"
     if config["id"] == "blosc":
         return f"Blosc {config['cname']} {config['clevel']}"

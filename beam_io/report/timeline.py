@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_io.engine.layout import Extent
+from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.description import base_name
 from beam_io.netcdf.gaps import find_gaps
 from beam_io.report.charts import Chart, Row, Scale, depth, label, number, stretches
 from beam_io.report.coordinates import MOST_STEPS, Dataset
-from beam_io.report.tables import SourceFile
 from beam_io.text import count, listed
 
 _MOST_ROWS = 40
@@ -32,7 +31,7 @@ class Timeline:
     remarks: Sequence[str]
 
 
-def make_timeline(dataset: Dataset, sources: Sequence[SourceFile]) -> Timeline | None:
+def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline | None:
     placed = [(source.name, source.extent) for source in sources if source.extent]
     dim = placed[0][1].dim if placed else next(iter(dataset.step_dims), "")
     if dataset.sizes.get(dim, 0) < 2:

@@ -1,9 +1,9 @@
 """A source as a stored reference names it: by an address that any reader can use, and no secret."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
 from urllib.parse import urlsplit
+
+from msgspec import Struct, structs
 
 from beam_io.storage import copies, faults
 from beam_io.storage.backend import NoRanges, Options
@@ -11,14 +11,11 @@ from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import redact, without_hidden
 from beam_io.storage.source import Source
-from beam_io.values import JSON
 
-_STATE = "referents"
 _ranging_hosts: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Referent:
+class Referent(Struct, frozen=True, omit_defaults=True):
     url: str
     """Or an absolute path."""
     version: str
@@ -53,21 +50,6 @@ class Referent:
         return None if now.version == self.version else f"has changed (it was {self.version})"
 
 
-def as_state(files: Iterable[Referent]) -> dict[str, JSON]:
-    """For a manifest."""
-    return {
-        _STATE: [{k: v for k, v in vars(file).items() if v or k == "version"} for file in files]
-    }
-
-
-def referents_in(state: Mapping[str, Any]) -> list[Referent]:
-    return [Referent(**saved) for saved in state.get(_STATE, ())]
-
-
-def has_references(state: Mapping[str, Any]) -> bool:
-    return _STATE in state
-
-
 class Unreachable(Exception):
     """Readers could not fetch a range of the source. The message completes "the file ..."."""
 
@@ -85,9 +67,9 @@ def referent(source: Source) -> Referent:
         raise Unreachable("comes from a server that sends no byte ranges")
     found = Referent(without_hidden(origin.name), origin.version, origin.size)
     if found.url != (location.full_url if is_web else origin.name):
-        return replace(found, guarded=_is_guarded(found, location.options))
+        return structs.replace(found, guarded=_is_guarded(found, location.options))
     route = faults.persist(location, location.backend.route)
-    return replace(found, **asdict(replace(route, endpoint=redact(route.endpoint))))
+    return structs.replace(found, **asdict(replace(route, endpoint=redact(route.endpoint))))
 
 
 def _ranges(source: Source) -> bool:

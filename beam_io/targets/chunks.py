@@ -24,7 +24,7 @@ from beam_io.errors import DamagedStore
 from beam_io.storage.folder import Folder, Objects, each
 from beam_io.storage.location import Location
 from beam_io.targets.codec import Codec, checksum
-from beam_io.targets.manifest import Stored, read_object
+from beam_io.targets.stored import Stored, read_object
 from beam_io.text import MiB, count, listed
 
 RECEIPT_VERSION = 1
@@ -59,9 +59,6 @@ class ChunkTransaction(ABC):
     def _writer(
         self, pool: ThreadPoolExecutor | None
     ) -> contextlib.AbstractContextManager["ObjectWriter"]: ...
-
-    def noting(self, note: str, idle: bool = False) -> Self:
-        return replace(self, notes=(*self.notes, note), idle=idle)
 
     def continuing(self, base: Stored, layout: Layout) -> Self:
         grown = (group for group in layout.to_write if group.existing_shape is not None)

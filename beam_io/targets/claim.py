@@ -14,12 +14,13 @@ from beam_io.storage.conditional import conditional
 from beam_io.storage.folder import Folder, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets import fence
+from beam_io.targets.decision import unfinished
 from beam_io.targets.fence import WORK as WORK
 from beam_io.targets.fence import Fence
 from beam_io.targets.inventory import contents
-from beam_io.targets.manifest import Published
+from beam_io.targets.stored import Published
 
-VERSION = 3
+VERSION = 4
 KEY = f"{WORK}/claim.json"
 SCRATCH = f"{WORK}/scratch"
 NEXT = f"{WORK}/next-"
@@ -121,13 +122,6 @@ def receipts(work: str) -> str:
 
 def workshop(job: str) -> str:
     return f"{WORK}/writing-{job}"
-
-
-def unfinished(name: str) -> TargetConflict:
-    return TargetConflict(
-        f"Another job is writing {name}, or has left it unfinished.\n"
-        'If that job has stopped, set if_exists to "resume" or "replace" (--if-exists).'
-    )
 
 
 class ClaimedFolder:

@@ -8,15 +8,18 @@ from beam_io import events
 from beam_io.engine.grid import ChunkIndex
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.target import Checksum, Proposal, WriteResult
-from beam_io.errors import BeamIOError, TargetConflict
+from beam_io.errors import BeamIOError
+from beam_io.manifest.schema import to_bytes
 from beam_io.storage.folder import Folder, each, open_folder
 from beam_io.storage.location import Location
-from beam_io.targets import claim, closing, fence, manifest, metadata, swap
+from beam_io.targets import claim, closing, fence, metadata, swap
 from beam_io.targets.chunks import check_complete
 from beam_io.targets.claim import Claim, ClaimedFolder
 from beam_io.targets.codec import Codec, checksum
+from beam_io.targets.decision import overtaken
 from beam_io.targets.fence import Fence
-from beam_io.targets.manifest import Manifest, Published
+from beam_io.targets.recording import all_arrays, manifest_of
+from beam_io.targets.stored import BACKUP, NEXT, Published, manifest_key
 
 _SWAP = ".next"
 """The suffix of an object that waits for the commit to replace its namesake."""
@@ -91,21 +94,25 @@ def _write_metadata(
     folder = claimed.folder
     base = Published.open(folder) if proposal.base else None
     if proposal.base and (base is None or base.version != proposal.base):
-        raise TargetConflict(
-            f"Another job changed {folder.location.name} meanwhile.\nRun this append again."
-        )
+        raise overtaken(folder.location.name)
     final = {key.removeprefix(prefix).removesuffix(_SWAP): found for key, found in objects.items()}
-    record = Manifest.of(proposal, codec, final, result, base)
+    manifest = to_bytes(manifest_of(proposal, codec, final, result, base))
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
-    members, root = metadata.documents(codec, groups, record.arrays.values())
-    members[record.key(manifest.NEXT if base else manifest.NAME)] = record.to_bytes()
+    arrays = all_arrays(proposal.layout, base)
+    members, root = metadata.documents(codec, groups, arrays.values())
+    if base is None:
+        members[manifest_key(min(arrays, default=""))] = manifest
+    elif any(arrays[path].shape != array.shape for path, array in base.arrays.items()):
+        members[manifest_key(base.home, NEXT)] = manifest
+    else:  # It would match the old root too, so writing it is the commit, and comes last.
+        root[manifest_key(base.home)] = manifest
     durable = ClaimedFolder(folder.location, proposal.job, durable=True)
     for key in (swapped := [key for key in objects if key.endswith(_SWAP)]):
         live = key.removesuffix(_SWAP)
         # An earlier try may have swapped it already, and then its backup is the one to keep.
         data = folder.get(live) or b""
         if base is not None and checksum(data) == base.manifest.objects[live]:
-            durable.write(live + manifest.BACKUP, data)
+            durable.write(live + BACKUP, data)
         members[live] = folder.get(key) or b""
         if checksum(members[live]) != objects[key]:
             raise fence.not_kept(folder, key)
@@ -148,8 +155,8 @@ def _roll_back(claimed: ClaimedFolder, base: str | None, earlier: dict[str, byte
 
 def settle(guarded: Fence, stored: Published) -> None:
     """Leaves the manifest that counts under its final name, and no other."""
-    if guarded.folder.get(pending := stored.manifest.key(manifest.NEXT)) is not None:
-        guarded.put(stored.manifest.key(), stored.manifest.to_bytes())
+    if guarded.folder.get(pending := manifest_key(stored.home, NEXT)) is not None:
+        guarded.put(manifest_key(stored.home), to_bytes(stored.manifest))
         guarded.delete_unique(pending)
 
 
@@ -168,7 +175,7 @@ def clean_up(location: Location, codec: Codec, layout: Layout) -> bool:
             if closing.is_closed(folder):
                 guarded.put(closing.KEY, closing.OPEN)
             for key in _planned(codec, [group for group in layout.to_write if group.swapped]):
-                guarded.delete([key, key.removesuffix(_SWAP) + manifest.BACKUP])
+                guarded.delete([key, key.removesuffix(_SWAP) + BACKUP])
         release(folder, found)
     except BeamIOError:
         if claim.read(folder) == found:

@@ -15,6 +15,7 @@ from beam_io.engine.layout import ArrayGroup, ArraySpec, Note
 from beam_io.engine.references import ByteRanges, check_count
 from beam_io.engine.target import Checksum, Outcome, Proposal, Receipt, WriteResult, same_launch
 from beam_io.errors import DamagedStore, TargetConflict
+from beam_io.manifest.schema import to_bytes
 from beam_io.storage import checks
 from beam_io.storage.folder import Objects, each, open_folder
 from beam_io.storage.location import Location
@@ -29,9 +30,10 @@ from beam_io.targets.chunks import (
 from beam_io.targets.claim import ClaimedFolder
 from beam_io.targets.codec import checksum
 from beam_io.targets.kerchunk_files import Entries, Inline, JsonFile, Ranges
-from beam_io.targets.manifest import Manifest, Recipe
 from beam_io.targets.plain import ZarrTarget
-from beam_io.targets.rules import StoreTarget
+from beam_io.targets.recording import manifest_of, recipe_of
+from beam_io.targets.rules import StoreTarget, look
+from beam_io.targets.stored import Stored, manifest_key
 
 _MOST_IN_JSON = 2_000_000
 """Every reader parses the whole file, of about 100 bytes for each."""
@@ -96,32 +98,27 @@ class JsonTarget(StoreTarget):
         return JsonFile(self.location).parent
 
     def _as_found(self) -> StoreTarget:
-        if JsonFile(self.location).references() is not None:
-            self._check_may_exist()
+        self._check_at_launch()
         checks.check_conditional(self.folder)
         return self
 
-    def existing(self, format: str) -> None:
-        return None
+    def _holds_store(self) -> bool:
+        return JsonFile(self.location).references() is not None
+
+    def _open(self) -> Stored | None:
+        return (file := JsonFile(self.location)).stored(file.references() or {})
 
     def begin(self, proposal: Proposal) -> "_JsonTransaction":
         remedy = "Write a .parquet target, or an Icechunk repository"
         check_count(proposal.layout.arrays, _MOST_IN_JSON, "a JSON file", remedy)
-        recipe, file = Recipe.of(proposal, self.codec), JsonFile(self.location)
+        recipe, file = recipe_of(proposal, self.codec), JsonFile(self.location)
         transaction = _JsonTransaction(
             self.location, self.codec, proposal.job, recipe.fingerprint, self.dry_run
         )
-        transaction = self._with_notes(transaction, proposal)
         transaction = replace(transaction, version=file.version())
         document = file.references()
-        if self.if_exists == "replace":
-            transaction = replace(transaction, replaces=True)
-        elif document is not None:
-            stored = file.stored(document)
-            if not (stored and same_launch(stored.version, proposal.job)):
-                self._check_may_exist()
-            done = self._continuable(stored, proposal.format).manifest
-            transaction = self._after_finished(transaction, done, recipe)
+        store = None if document is None else look(lambda: file.stored(document))
+        transaction = self._following(transaction, self._decide(proposal, recipe, store), proposal)
         return replace(transaction, idle=transaction.idle or self.dry_run)
 
 
@@ -136,7 +133,7 @@ class _JsonTransaction(_Transaction):
         file = JsonFile(self.location)
         refs = kerchunk_files.as_refs(self.codec, proposal.layout, self._entries(proposal, done))
         objects = {kerchunk_files.REFS: checksum(kerchunk_files.canonical(refs))}
-        manifest = Manifest.of(proposal, self.codec, objects, result, None)
+        manifest = manifest_of(proposal, self.codec, objects, result)
         if not file.write(refs, manifest, self.version if self.replaces else None):
             # Another try of this step writes the same references, with other figures.
             if (document := file.references()) is None or file.version() == self.version:
@@ -158,7 +155,7 @@ class ParquetTarget(ZarrTarget):
         begun = super().begin(proposal)
         if any(proposal.layout.groups):
             _GROUPS.log()
-            begun = begun.noting(str(_GROUPS), begun.idle)
+            begun = replace(begun, notes=(*begun.notes, str(_GROUPS)))
         shared = {own.name: getattr(begun, own.name) for own in fields(ChunkTransaction)}
         return _ParquetTransaction(**shared, prefix=begun.prefix, marked=self.marked.commits)
 
@@ -192,7 +189,7 @@ class _ParquetTransaction(_Transaction):
         sums = each(claimed.folder, lambda key: write(key, tables[key]), tables)
         root = kerchunk_files.parquet_root(self.codec, proposal.layout, parquet.RECORDS)
         objects = dict(zip(tables, sums, strict=True))
-        manifest = Manifest.of(proposal, self.codec, objects, result, None)
-        write(manifest.key(), manifest.to_bytes())
+        manifest = manifest_of(proposal, self.codec, objects, result)
+        write(manifest_key(min(manifest.arrays, default="")), to_bytes(manifest))
         claimed.check()
         write(kerchunk_files.ROOT, root)

@@ -12,14 +12,14 @@ import numpy as np
 
 from beam_io.engine.layout import Layout
 from beam_io.errors import InvalidArgument, TargetConflict
+from beam_io.manifest.schema import Manifest, as_json, read_manifest
 from beam_io.storage.backend import Options
 from beam_io.storage.conditional import conditional
 from beam_io.storage.folder import Objects, open_folder
 from beam_io.storage.location import Location
-from beam_io.storage.referents import referents_in
 from beam_io.targets import fence, metadata
 from beam_io.targets.codec import Codec
-from beam_io.targets.manifest import Manifest, Published, Stored
+from beam_io.targets.stored import Published, Stored
 from beam_io.values import JSON
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class StoredReferences(Stored):
         from kerchunk.utils import refs_as_store
 
         location = self.objects.location
-        files = (file.location(location, source_options) for file in referents_in(self.state))
+        files = (file.location(location, source_options) for file in self.manifest.referents)
         first = next(files, location)
         return refs_as_store(
             location.url,
@@ -164,8 +164,7 @@ class JsonFile:
         """None if beam_io did not write them."""
         if _MANIFEST not in document or not isinstance(refs := document.get(REFS), dict):
             return None
-        name = self.location.name
-        manifest = Manifest.from_bytes(json.dumps(document[_MANIFEST]).encode(), "", name)
+        manifest = read_manifest(document[_MANIFEST], self.location.name)
         texts = {key: text.encode() for key, text in refs.items() if key == ROOT}
         objects = _Known(self.location, texts | {REFS: canonical(refs)})
         attrs, _ = metadata.read_consolidated(objects) or ({}, {})
@@ -176,7 +175,7 @@ class JsonFile:
 
     def write(self, refs: Mapping[str, Reference], manifest: Manifest, version: str | None) -> bool:
         """In the place of that version, or of no file. Whether the place then holds just this."""
-        document = {"version": 1, REFS: refs, _MANIFEST: json.loads(manifest.to_bytes())}
+        document = {"version": 1, REFS: refs, _MANIFEST: as_json(manifest)}
         data = json.dumps(document, separators=(",", ":")).encode()
         folder = open_folder(self.parent, durable=True)
         marked = self.location.remote and not fence.has_preconditions(folder)

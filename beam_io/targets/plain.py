@@ -1,19 +1,19 @@
-"""A plain Zarr store as a target: what `if_exists` allows, and how a job begins there."""
+"""A plain Zarr store as a target: what is found there, and how a job begins."""
 
-import contextlib
 from dataclasses import dataclass, field, replace
 
-from beam_io.engine.target import Proposal, same_launch
-from beam_io.errors import DamagedStore, InvalidArgument, TargetConflict
+from beam_io.engine.target import Proposal
+from beam_io.errors import InvalidArgument, TargetConflict
 from beam_io.storage import checks
 from beam_io.storage.folder import Folder, open_folder
-from beam_io.storage.location import Location
 from beam_io.storage.marks import Marked
 from beam_io.targets import claim, inventory, record, swap
 from beam_io.targets.claim import Claim
+from beam_io.targets.decision import Work, unfinished
 from beam_io.targets.inventory import Inventory
-from beam_io.targets.manifest import Published, Recipe
-from beam_io.targets.rules import OTHER_FUNCTION, START_OVER, StoreTarget
+from beam_io.targets.recording import recipe_of
+from beam_io.targets.rules import StoreTarget, look
+from beam_io.targets.stored import Published, Stored
 from beam_io.targets.takeover import take_over
 from beam_io.targets.transaction import ZarrTransaction
 from beam_io.text import listed
@@ -25,7 +25,8 @@ class ZarrTarget(StoreTarget):
     marked: Marked = field(default=Marked(), kw_only=True)
 
     def _as_found(self) -> StoreTarget:
-        if (published := self._checked_store()) and self.if_exists == "update":
+        published = self._check_at_launch(claim.read(open_folder(self.location)) is not None)
+        if published and self.if_exists == "update":
             raise TargetConflict(
                 f"{self.location.name} is plain Zarr, where readers would see an update half done."
                 "\nWrite it to another target with icechunk=True (--icechunk), and update that. "
@@ -54,43 +55,28 @@ class ZarrTarget(StoreTarget):
             Inventory.found(folder).check_alone(folder)
         except TargetConflict:
             if claim.read(folder) != before:  # The files may be those of a job that has just begun.
-                raise claim.unfinished(self.location.name) from None
+                raise unfinished(self.location.name) from None
             raise
 
-    def continues_version_1(self) -> bool:
-        """Those sources have no token, also after later appends."""
-        continues = self.if_exists in ("append", "resume")
-        stored = Published.open(open_folder(self.location)) if continues else None
-        return stored is not None and any("token" not in s for s in stored.manifest.recipe.sources)
-
-    def _published(self, format: str) -> Published:
-        return self._continuable(Published.open(open_folder(self.location)), format)
-
-    def _checked_store(self) -> bool:
-        """Refuses what `if_exists` does not allow. True if there is a store."""
-        folder, name = open_folder(self.location), self.location.name
+    def _holds_store(self) -> bool:
+        folder = open_folder(self.location)
         names, claimed = inventory.contents(folder), claim.read(folder) is not None
         published = bool(names) and claim.holds_store(folder)
         if names and not published and not claimed:
             raise TargetConflict(
-                f"{name} is not empty, and is not a Zarr store: it holds {listed(names)}.\n"
-                "Nothing there is ever deleted. Choose another target."
+                f"{self.location.name} is not empty, and is not a Zarr store: it holds "
+                f"{listed(names)}.\nNothing there is ever deleted. Choose another target."
             )
-        if published:
-            self._check_may_exist()
-        if self.if_exists == "fail" and claimed:
-            raise claim.unfinished(name)
         return published
 
-    def existing(self, format: str) -> Published | None:
-        if self.if_exists == "fail":
-            return None  # What is there may be this launch's own work, which `begin` can tell.
+    def _open(self) -> Published | None:
+        return Published.open(open_folder(self.location))
+
+    def existing(self, format: str) -> Stored | None:
         if not self.dry_run:
             with open_folder(self.location).exclusive(marked=self.marked.commits):
                 swap.recover(self.location)
-        if not (self._checked_store() and self.if_exists == "append"):
-            return None
-        return self._appendable(Published.open(open_folder(self.location)), format)
+        return super().existing(format)
 
     def begin(self, proposal: Proposal) -> ZarrTransaction:
         if self.dry_run:
@@ -109,25 +95,23 @@ class ZarrTarget(StoreTarget):
 
     def _begin(self, proposal: Proposal) -> ZarrTransaction:
         folder = open_folder(self.location)
-        if self.if_exists == "fail" and same_launch(_last_job(folder), proposal.job):
-            return replace(self, if_exists="resume")._begin(proposal)
-        base = None if proposal.base is None else self._published(proposal.format)
-        codec = base.manifest.codec if base else self.codec
-        recipe = Recipe.of(proposal, codec)
+        found = claim.read(folder)
+        if self.if_exists == "replace" and found and found.job != proposal.job and not self.dry_run:
+            swap.recover(self.location)
+            found = claim.read(folder)
+        base = self._open() if proposal.base else None
+        codec = base.codec if base else self.codec
+        recipe = recipe_of(proposal, codec)
+        store = look(lambda: base or self._open()) if self._holds_store() else None
+        work = _work(folder, found, proposal.job, recipe.fingerprint) if found else None
+        decided = self._decide(proposal, recipe, store, work)
         transaction = ZarrTransaction(
             self.location, codec, proposal.job, recipe.fingerprint, self.dry_run, marked=self.marked
         )
-        if (transaction := self._with_notes(transaction, proposal)).idle:
+        if (transaction := self._following(transaction, decided, proposal)).idle:
             return transaction
 
-        found = claim.read(folder)
-        if found is not None and found.job == proposal.job:
-            transaction = replace(transaction, replaces=found.replaces)
-        else:
-            transaction = self._judged(transaction, proposal, recipe, found)
-        if transaction.idle:
-            return transaction
-        mine = self._claim(transaction, found, appends=base is not None)
+        mine = _claim(transaction, found if decided.resumes else None, appends=base is not None)
         if not mine.begun:
             self._check_commit(mine.replaces)
             if mine.replaces or (found is not None and not mine.ready):
@@ -140,18 +124,6 @@ class ZarrTarget(StoreTarget):
         transaction = replace(transaction, work=mine.work)
         return transaction.continuing(base, proposal.layout) if base else transaction
 
-    def _claim(self, transaction: ZarrTransaction, found: Claim | None, appends: bool) -> Claim:
-        """The job's claim as it is, or as it will be while the job takes the target over."""
-        job, fingerprint, replaces = transaction.job, transaction.fingerprint, transaction.replaces
-        if found is not None and found.job == job:
-            return found
-        if found is not None and self.if_exists == "fail":
-            raise claim.unfinished(self.location.name)
-        same = found is not None and (found.fingerprint, found.replaces) == (fingerprint, replaces)
-        if found is not None and same and found.ready and self.if_exists != "replace":
-            return replace(found, job=job, begun=False)
-        return Claim(job, fingerprint, appends, replaces, digest(job)[:12], begun=False)
-
     def _spare_sources(self, proposal: Proposal) -> None:
         names = (source.name for source in proposal.layout.inputs if not source.anonymous)
         if doomed := list(filter(self.location.contains, names)):
@@ -160,45 +132,20 @@ class ZarrTarget(StoreTarget):
                 f"{listed(doomed)}.\nMove them, or choose another target."
             )
 
-    def _judged(
-        self, transaction: ZarrTransaction, proposal: Proposal, recipe: Recipe, found: Claim | None
-    ) -> ZarrTransaction:
-        """Refuses to continue what is not this job's, and notices when nothing is left to do."""
-        folder, name = open_folder(self.location), self.location.name
-        if claim.has_published(self.location, proposal.job):
-            return replace(transaction, idle=True)  # A stalled try, after the job's commit.
-        replaces = self._checked_store() and proposal.base is None
-        if self.if_exists == "replace":
-            return replace(transaction, replaces=replaces)
-        if replaces and not _is_replacing(self.location, found):
-            done = self._published(proposal.format).manifest
-            return self._after_finished(transaction, done, recipe)
-        transaction = replace(transaction, replaces=replaces)
-        if found is None or found.job == proposal.base or found.fingerprint == recipe.fingerprint:
-            return transaction
-        if proposal.base is None:
-            begun = record.read(folder) if found.ready else None
-            if begun is None or (difference := begun.difference(recipe)):
-                why = difference if begun else "the job that began it had other sources or options"
-                raise TargetConflict(f"{name} cannot be resumed: {why}.\n{START_OVER}")
-            if begun.applies_other(recipe):
-                return transaction.noting(OTHER_FUNCTION)
-        return transaction.noting(
-            "Redone in full: the unfinished work was another release's, or was for another store."
-        )
+
+def _work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
+    if found.job == job:
+        return Work(job, found.fingerprint, replaces=found.replaces)
+    # Until a claim is ready, the record may be an earlier job's.
+    recipe = record.read(folder) if found.ready and found.fingerprint != fingerprint else None
+    return Work(found.job, found.fingerprint, recipe, found.replaces or not found.ready)
 
 
-def _last_job(folder: Folder) -> str:
-    if (found := claim.read(folder)) is not None:
-        return found.job
-    with contextlib.suppress(DamagedStore, TargetConflict):
-        if (stored := Published.open(folder)) is not None:
-            return stored.version
-    return ""
-
-
-def _is_replacing(location: Location, found: Claim | None) -> bool:
-    """Whether the claim is that of a job that has yet to replace the store."""
-    if found is None or (found.ready and not found.replaces):
-        return False
-    return not claim.has_published(location, found.job)
+def _claim(transaction: ZarrTransaction, resumed: Claim | None, appends: bool) -> Claim:
+    """The job's claim as it is, or as it will be while the job takes the target over."""
+    job, replaces = transaction.job, transaction.replaces
+    if resumed is not None and resumed.job == job:
+        return resumed
+    if resumed is not None and resumed.ready and resumed.replaces == replaces:
+        return replace(resumed, job=job, begun=False)
+    return Claim(job, transaction.fingerprint, appends, replaces, digest(job)[:12], begun=False)

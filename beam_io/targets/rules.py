@@ -1,32 +1,31 @@
-"""What `if_exists` means for a store of either kind, plain or in a repository."""
+"""What all kinds of target share: their options, and the way from what is there to a decision."""
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Self, TypeVar
 
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.layout import Layout, Note
-from beam_io.engine.target import ExistingStore, IfExists, Proposal, Transaction, WriteResult
-from beam_io.errors import TargetConflict
+from beam_io.engine.target import CONTINUING, IfExists, Proposal, Transaction, WriteResult
+from beam_io.errors import BeamIOError, DamagedStore, TargetConflict
+from beam_io.manifest.schema import Recipe
+from beam_io.manifest.sources import SourceRecord
 from beam_io.storage import checks
 from beam_io.storage.checks import Mount
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.storage.referents import referents_in
-from beam_io.targets import claim
+from beam_io.targets import claim, decision
 from beam_io.targets.chunks import ChunkTransaction
 from beam_io.targets.codec import Codec, Compressor, ZarrFormat
-from beam_io.targets.manifest import Manifest, Recipe, Stored
-from beam_io.text import check_choice, listed
+from beam_io.targets.decision import Decision, Request, Store, Work
+from beam_io.targets.stored import Stored
+from beam_io.text import check_choice
 
-S = TypeVar("S", bound=Stored)
 T = TypeVar("T", bound=ChunkTransaction)
 
-_NOTHING_NEW = "The store already has every source."
-OTHER_FUNCTION = "Redone in full: Apply has another function, or other captured values."
-START_OVER = 'Start over with if_exists="replace" (--if-exists replace).'
 _LOCAL_SOURCES = Note(
     "The references name local paths, so only machines with those paths can read them.",
     warning=True,
@@ -96,7 +95,31 @@ class StoreTarget(ABC):
         """The target for what is there. Refuses what `if_exists` does not allow."""
 
     @abstractmethod
-    def existing(self, format: str) -> ExistingStore | None: ...
+    def _holds_store(self) -> bool:
+        """Whether a store is there, whoever wrote it. Refuses a place that holds other things."""
+
+    @abstractmethod
+    def _open(self) -> Stored | None:
+        """None where there is no store, or one that beam_io did not write."""
+
+    def existing(self, format: str) -> Stored | None:
+        if not self.appendable or not self._holds_store():
+            return None
+        if self.if_exists in CONTINUING:
+            store = summary(stored := self._open())
+            decision.continuable(self.location.name, store, format)
+            decision.check_whole(self.location.name, store, "an append would leave behind")
+            return stored
+        with contextlib.suppress(DamagedStore, TargetConflict):  # The decision is `begin`'s.
+            if (stored := self._open()) is not None and stored.manifest.format == format:
+                return stored
+        return None
+
+    def known_sources(self) -> Sequence[SourceRecord]:
+        with contextlib.suppress(BeamIOError):
+            if (stored := self._open()) is not None:
+                return stored.sources
+        return ()
 
     @abstractmethod
     def begin(self, proposal: Proposal) -> Transaction: ...
@@ -105,61 +128,49 @@ class StoreTarget(ABC):
         self.check()
         return replace(self._as_found(), mount=Mount.at(self.folder))
 
-    def continues_version_1(self) -> bool:
-        return False
-
     def check(self) -> None:
         if self.mount is not None:
             self.mount.check(self.folder)
         role = "target" if self.folder == self.location else "target's folder"
         checks.check_writable(self.folder, role)
 
-    def _check_may_exist(self) -> None:
+    def _check_at_launch(self, has_work: bool = False) -> bool:
+        """Refuses early what the decision is sure to refuse. True if there is a store."""
+        has_store = self._holds_store()
         if self.if_exists == "fail":
-            modes = '"replace" or "append"' if self.appendable else '"replace"'
-            raise TargetConflict(
-                f"{self.location.name} already holds a store.\n"
-                f"Choose another target, or set if_exists to {modes} (--if-exists)."
-            )
+            decision.check_free(self.location.name, has_store, has_work, self.appendable)
+        return has_store
 
-    def _continuable(self, stored: S | None, format: str) -> S:
-        if stored is None or stored.manifest.format != format:
-            made = stored and f"was made from {stored.manifest.format} files"
-            raise TargetConflict(
-                f"{self.location.name} {made or 'has no beam_io manifest'}, so it cannot be "
-                f"continued.\n{START_OVER}"
-            )
-        return stored
+    def _decide(
+        self, proposal: Proposal, recipe: Recipe, store: Store | None, work: Work | None = None
+    ) -> Decision:
+        job = self.location.name, self.if_exists, proposal.job, proposal.format, recipe
+        idle = not proposal.layout.inputs and proposal.layout.kept is None
+        request = Request(*job, proposal.base, proposal.found_in, idle, self.appendable)
+        return decision.decide(request, store, work)
 
-    def _appendable(self, stored: S | None, format: str) -> S:
-        stored = self._continuable(stored, format)
-        if stored.foreign:
-            raise TargetConflict(
-                f"Another tool has added {listed(stored.foreign)} to {stored.name}, which an "
-                f"append would leave behind.\n{START_OVER}"
-            )
-        return stored
-
-    def _with_notes(self, transaction: T, proposal: Proposal) -> T:
-        """Idle if there are no new sources."""
-        if not proposal.layout.inputs:
-            return transaction.noting(_NOTHING_NEW, idle=True)
-        if self.location.remote and any(f.local for f in referents_in(proposal.layout.state)):
+    def _following(self, transaction: T, decided: Decision, proposal: Proposal) -> T:
+        """The transaction as the decision has it, with its notes."""
+        notes, idle = [decided.note], decided.action == "nothing"
+        if self.location.remote and any(file.local for file in proposal.layout.referents):
             _LOCAL_SOURCES.log()
-            transaction = transaction.noting(str(_LOCAL_SOURCES))
-        if (codec := transaction.codec) != self.codec:
+            notes.append(str(_LOCAL_SOURCES))
+        if (codec := transaction.codec) != self.codec and not idle:
             kept = f"Zarr {codec.zarr_format} and {codec.compressor}"
-            transaction = transaction.noting(f"An append keeps the store's format: {kept}.")
-        return transaction
+            notes.append(f"An append keeps the store's format: {kept}.")
+        replaces = decided.action == "replace"
+        return replace(transaction, idle=idle, replaces=replaces, notes=tuple(filter(None, notes)))
 
-    def _after_finished(self, transaction: T, done: Manifest, recipe: Recipe) -> T:
-        """A resume that finds a finished store, which must be the one that it would write."""
-        if difference := done.difference(recipe):
-            append = 'To add to it, or to finish an append, use if_exists="append". '
-            raise TargetConflict(
-                f"{self.location.name} is a finished store, but {difference}.\n"
-                f"{append if self.appendable else ''}{START_OVER}"
-            )
-        if done.recipe.applies_other(recipe):
-            return replace(transaction, replaces=True).noting(OTHER_FUNCTION)
-        return transaction.noting("The store was complete already.", idle=True)
+
+def summary(stored: Stored | None) -> Store:
+    if stored is None:
+        return Store()
+    return Store(stored.version, stored.manifest.job, stored.manifest, None, tuple(stored.foreign))
+
+
+def look(open_store: Callable[[], Stored | None]) -> Store:
+    """The facts about a store that is there. A replace does not mind that it is damaged."""
+    try:
+        return summary(open_store())
+    except (DamagedStore, TargetConflict) as error:
+        return Store(error=error)

@@ -9,14 +9,14 @@ from beam_io.engine.target import IfExists, Target
 from beam_io.errors import InvalidArgument, TargetConflict
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.storage.referents import has_references
 from beam_io.targets import claim, closing
 from beam_io.targets.codec import Compressor, ZarrFormat
+from beam_io.targets.decision import unfinished
 from beam_io.targets.kerchunk_files import JsonFile, StoredReferences
-from beam_io.targets.manifest import Published, Stored
 from beam_io.targets.plain import ZarrTarget
 from beam_io.targets.repositories import check_repository, is_repository
 from beam_io.targets.rules import StoreTarget
+from beam_io.targets.stored import Published, Stored
 
 
 def choose_target(
@@ -74,9 +74,8 @@ def find_store(location: Location, snapshot: str | None = None) -> Stored | None
         return file.stored(file.references() or {})
     if not is_repository(folder):
         found = Published.open(folder)
-        return (
-            StoredReferences.in_parquet(found) if found and has_references(found.state) else found
-        )
+        in_parquet = found and next(iter(found.manifest.objects), "").endswith(".parq")
+        return StoredReferences.in_parquet(found) if found and in_parquet else found
     _check_extra(_is_one(location))
     from beam_io.targets.icechunk.repository import Repository
     from beam_io.targets.icechunk.snapshot import Snapshot
@@ -99,7 +98,7 @@ def open_store(location: Location, snapshot: str | None = None) -> Stored:
     else:
         stored, what = None, "holds no Zarr store"
     if stored is None and claim.read(folder):
-        raise claim.unfinished(location.name)
+        raise unfinished(location.name)
     if stored is None:
         raise TargetConflict(f"{location.name} {what}.\nGive the target of a finished job.")
     return stored

@@ -19,7 +19,7 @@ from beam_io.storage.location import Location
 from beam_io.targets import claim, fence, inventory
 from beam_io.targets.claim import ROOT_KEYS, ClaimedFolder
 from beam_io.targets.inventory import Inventory
-from beam_io.targets.manifest import Published
+from beam_io.targets.stored import Published
 
 _LEAVING, _LEFT = f"{claim.WORK}/leaving", f"{claim.WORK}/left"
 """On a disk, the old store's entries move to the first, which then becomes the second."""

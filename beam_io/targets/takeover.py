@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from beam_io.engine.target import Proposal
 from beam_io.errors import TargetConflict
+from beam_io.manifest.schema import Recipe
 from beam_io.storage import marks
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
 from beam_io.targets import claim, commit, fence, inventory, record, swap
 from beam_io.targets.claim import Claim, ClaimedFolder
+from beam_io.targets.decision import overtaken, unfinished
 from beam_io.targets.inventory import Inventory
-from beam_io.targets.manifest import Published, Recipe
+from beam_io.targets.stored import Published
 
 
 def take_over(
@@ -26,7 +28,7 @@ def take_over(
     if marked.tasks:
         marks.wait_for_tasks(folder)  # So that a refusal leaves the earlier job running.
     if not claim.change(folder, found, mine):
-        raise claim.unfinished(location.name)
+        raise unfinished(location.name)
     if marked.tasks:
         marks.wait_for_tasks(folder)
     guarded = claim.while_it_is(folder, mine)
@@ -54,9 +56,7 @@ def take_over(
     if proposal.base is not None:
         stored = Published.open(folder)
         if stored is None or stored.version != proposal.base:
-            raise TargetConflict(
-                f"Another job changed {location.name} meanwhile.\nRun this append again."
-            )
+            raise overtaken(location.name)
         commit.settle(guarded, stored)
     elif wipes:
         guarded.delete(earlier.own_keys(folder))

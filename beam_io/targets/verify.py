@@ -9,10 +9,9 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.prefetch import ahead
-from beam_io.storage.referents import referents_in
 from beam_io.targets.codec import checksum
 from beam_io.targets.kerchunk_files import StoredReferences
-from beam_io.targets.manifest import Stored, holds
+from beam_io.targets.stored import Stored, holds
 from beam_io.targets.stores import open_store
 from beam_io.text import MiB
 
@@ -36,7 +35,7 @@ def verify(location: Location, source_options: Options | None = None) -> Verdict
     """Reads every object, and asks for the version of every source that references name."""
     stored = open_store(location)
     found = _files(stored) if isinstance(stored, StoredReferences) else _chunks(stored)
-    files = referents_in(stored.state)
+    files = stored.manifest.referents
     asked = ahead(lambda file: file.change(location, source_options), files, lambda _: 0)
     changes = events.tracked("Checking", asked, len(files))
     return Verdict(
@@ -61,7 +60,7 @@ def _files(stored: StoredReferences) -> dict[str, bool | None]:
 def _chunks(stored: Stored) -> dict[str, bool | None]:
     """All-fill chunks are written too, so an absent one is always a loss."""
     folder = stored.objects
-    codec, checksums = stored.manifest.codec, stored.manifest.objects
+    codec, checksums = stored.codec, stored.manifest.objects
 
     def judge(item: tuple[ArraySpec, ChunkIndex]) -> tuple[str, bool | None]:
         key = codec.key(*item)

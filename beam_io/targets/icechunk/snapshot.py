@@ -8,17 +8,18 @@ from typing import Any
 
 import numcodecs
 import zarr
+from msgspec import structs
 
 from beam_io.errors import DamagedStore, TargetConflict
+from beam_io.manifest.schema import Manifest, as_json, damaged, read_manifest
 from beam_io.storage.backend import Options
 from beam_io.storage.folder import Folder
 from beam_io.storage.location import Location
-from beam_io.storage.referents import referents_in
 from beam_io.targets.icechunk import virtual
 from beam_io.targets.icechunk.attributes import Documents, restored
 from beam_io.targets.icechunk.repository import Repository
 from beam_io.targets.icechunk.session import Session
-from beam_io.targets.manifest import Manifest, Stored
+from beam_io.targets.stored import Stored
 from beam_io.text import KiB
 from beam_io.values import JSON, digest
 
@@ -26,7 +27,8 @@ VERSION = 1
 KEY = "beam_io"
 """In a commit's metadata."""
 LISTS = "beam_io_lists"
-"""The folder for the sources and objects of large manifests."""
+"""The folder for the long lists of large manifests."""
+_LONG = ("sources", "referents", "objects")
 _INLINE_BYTES = 256 * KiB
 
 
@@ -37,9 +39,8 @@ def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[s
     commit rewrites. So long lists go in a file of their own.
     """
     own: dict[str, JSON] = {"version": VERSION, "job": manifest.job}
-    if len(data := manifest.to_bytes()) > _INLINE_BYTES:
-        document = json.loads(data)
-        lists = json.dumps({name: document.pop(name) for name in ("sources", "objects")}).encode()
+    if len(text := json.dumps(document := as_json(manifest))) > _INLINE_BYTES:
+        lists = json.dumps({name: document.pop(name) for name in _LONG}).encode()
         own["lists"] = key = f"{LISTS}/{digest(lists)}.json.zst"
         folder.put(key, packed := numcodecs.Zstd(checksum=True).encode(lists))
         if folder.get(key) != packed:
@@ -47,8 +48,8 @@ def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[s
                 f"{folder.location.name} accepted {key} but did not keep it.\n"
                 "Check the storage, and run the job again."
             )
-        data = json.dumps(document).encode()
-    return {KEY: own | {"manifest": data.decode(), "attributes": json.dumps(documents.originals)}}
+        text = json.dumps(document)
+    return {KEY: own | {"manifest": text, "attributes": json.dumps(documents.originals)}}
 
 
 def job_of(metadata: Mapping[str, Any]) -> str | None:
@@ -65,8 +66,8 @@ def _read(folder: Folder, own: Mapping[str, Any]) -> tuple[Manifest, dict[str, A
         if "lists" in own:
             document |= json.loads(numcodecs.Zstd().decode(folder.get(own["lists"]) or b""))
     except (ValueError, KeyError, TypeError, RuntimeError):
-        document, originals = {}, {}  # Which is refused as a damaged manifest.
-    return Manifest.from_bytes(json.dumps(document).encode(), "", name), originals
+        raise damaged(name) from None
+    return read_manifest(document, name), originals
 
 
 class Snapshot(Stored):
@@ -82,7 +83,7 @@ class Snapshot(Stored):
         if commit is None or not (nodes := session.nodes()):
             return None
         manifest, originals = _read(repository.folder, commit.metadata[KEY])
-        manifest = replace(manifest, result=replace(manifest.result, snapshot=commit.id))
+        manifest = structs.replace(manifest, result=replace(manifest.result, snapshot=commit.id))
         attrs = {
             path: restored(path, node.get("attributes", {}), originals.get(path, {}))
             for path, node in nodes.items()
@@ -92,7 +93,7 @@ class Snapshot(Stored):
         return cls(session, reopen, tip, manifest, attrs, shapes)
 
     def zarr_store(self, source_options: Options | None = None) -> "zarr.abc.store.Store":
-        if files := referents_in(self.state):
+        if files := self.manifest.referents:
             return virtual.reading(self.objects.location, self.version, files, source_options).store
         return self.objects.store
 

@@ -13,7 +13,6 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Shape
 from beam_io.engine.layout import Layout
 from beam_io.engine.references import chunk_count
-from beam_io.storage.referents import referents_in
 
 MANIFEST_REFERENCES = 250_000
 _REFERENCE_BYTES, _URL_COPIES = 600, 4
@@ -36,7 +35,7 @@ def splits_of(layout: Layout) -> Splits:
 
 def commit_bytes(layout: Layout) -> int:
     """One process holds all references, and a manifest's worth again while it writes that."""
-    longest = max((len(quote(file.url)) for file in referents_in(layout.state)), default=0)
+    longest = max((len(quote(file.url)) for file in layout.referents), default=0)
     total = sum(chunk_count(a.shape, a.chunks) for a in layout.arrays if a.virtual)
     return (total + min(total, MANIFEST_REFERENCES)) * (_REFERENCE_BYTES + _URL_COPIES * longest)
 

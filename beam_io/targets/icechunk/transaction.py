@@ -16,9 +16,9 @@ from typing import Self
 import icechunk
 
 from beam_io.engine.grid import ChunkIndex
-from beam_io.engine.layout import ArrayGroup, ArraySpec
+from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.target import Outcome, Proposal, Receipt, WriteResult, same_launch
-from beam_io.errors import BeamIOError, TargetConflict
+from beam_io.errors import BeamIOError
 from beam_io.storage import checks
 from beam_io.storage.folder import Objects, each, open_folder
 from beam_io.storage.page_cache import write_behind_unnamed
@@ -31,14 +31,16 @@ from beam_io.targets.chunks import (
     check_referred,
 )
 from beam_io.targets.codec import Codec, checksum
+from beam_io.targets.decision import Work, overtaken
 from beam_io.targets.icechunk import snapshot, virtual
 from beam_io.targets.icechunk.attributes import Documents
 from beam_io.targets.icechunk.repository import MAIN, Repository
 from beam_io.targets.icechunk.session import Session, are_changes
 from beam_io.targets.icechunk.snapshot import Snapshot
 from beam_io.targets.icechunk.splits import Splits
-from beam_io.targets.manifest import Manifest, Stored
+from beam_io.targets.recording import all_arrays, manifest_of
 from beam_io.targets.repositories import BEGUN
+from beam_io.targets.stored import Stored
 from beam_io.text import count
 from beam_io.values import digest
 
@@ -48,7 +50,7 @@ _FROM = "beam_io-from-"
 
 
 def documents(codec: Codec, proposal: Proposal, base: Stored | None) -> Documents:
-    arrays = (base.arrays if base else {}) | {a.path: a for a in _in_place(proposal).layout.arrays}
+    arrays = all_arrays(_in_place(proposal).layout, base)
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
     members, root = metadata.documents(codec, groups, arrays.values())
     return Documents.of(members | root)
@@ -74,6 +76,14 @@ class IcechunkTransaction(ChunkTransaction):
     def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
         return self.codec.key(replace(array, separator="/"), index)
 
+    def unfinished(self, repository: Repository) -> Work | None:
+        """This job's own kind of work on the same snapshot, or else any other's."""
+        if repository.folder.names(self.work):
+            return Work("", self.fingerprint, replaces=True, exclusive=False)
+        names = repository.folder.names(claim.WORK)
+        others = any(name.startswith(f"{_FROM}{self.tip}-") for name in names)
+        return Work("", "", exclusive=False) if others else None
+
     def forget_other_launches(self) -> None:
         """A job that starts afresh leaves no receipts but its own for a later one to trust."""
         folder, key = open_folder(self.location), f"{self.work}/job"
@@ -91,6 +101,8 @@ class IcechunkTransaction(ChunkTransaction):
                 fork = self._on_main(repository, fork=True)
                 if self.replaces:
                     fork.clear()
+                # Icechunk commits only a change, and an append may change just the manifest.
+                fork.put("zarr.json", schema.by_key["zarr.json"] + b" ")
                 for name, document in schema.by_key.items():
                     fork.put(name, document)
                 (folder.put if changes else folder.create)(key, fork.changes())
@@ -110,14 +122,8 @@ class IcechunkTransaction(ChunkTransaction):
     def _on_main(self, repository: Repository, fork: bool = False) -> Session:
         session = repository.writing(MAIN, fork)
         if session.native.snapshot_id != self.tip:
-            raise self.overtaken()
+            raise overtaken(self.location.name)
         return session
-
-    def overtaken(self) -> TargetConflict:
-        return TargetConflict(
-            f"Another job has committed to {self.location.name} since this one began, so this one "
-            "commits nothing.\nSee what the store holds now, and run the job again if need be."
-        )
 
     @contextlib.contextmanager
     def _unless_overtaken(self, repository: Repository) -> Iterator[None]:
@@ -126,7 +132,7 @@ class IcechunkTransaction(ChunkTransaction):
             yield
         except BeamIOError:
             if repository.tip() != self.tip:
-                raise self.overtaken() from None
+                raise overtaken(self.location.name) from None
             raise
 
     def _repository(self) -> Repository:
@@ -188,17 +194,24 @@ class IcechunkTransaction(ChunkTransaction):
         virtual.save_containers(repository, proposal.layout)
         base = Snapshot.open(repository, tip) if proposal.base else None
         proposal = _in_place(proposal)
-        manifest = Manifest.of(proposal, self.codec, done.objects, result, base)
+        manifest = manifest_of(proposal, self.codec, done.objects, result, base)
         record = snapshot.metadata(
             repository.folder, manifest, documents(self.codec, proposal, base)
         )
-        updates = any(g.overwritten for g in proposal.layout.array_groups)
-        verb = "Add" if base else "Replace the store with" if self.replaces else "Write"
-        verb = "Update the store from" if updates or proposal.layout.superseded.contents else verb
-        made = repository.save(session, f"{verb} {count(result.files, 'source')}", record)
+        made = repository.save(session, self._message(proposal.layout, base), record)
         check_complete(self.location, proposal, self.key, set(made.present(done.objects)))
         repository.advance(tip, made.native.snapshot_id)
         return made.native.snapshot_id
+
+    def _message(self, layout: Layout, base: Stored | None) -> str:
+        sources = count(len(layout.inputs), "source")
+        if base is None:
+            return f"{'Replace the store with' if self.replaces else 'Write'} {sources}"
+        if not layout.inputs:
+            return "Record the sources' new names and versions"
+        dropped = layout.kept is not None and len(layout.kept) < len(base.sources)
+        updates = dropped or any(group.overwritten for group in layout.array_groups)
+        return f"{'Update the store from' if updates else 'Add'} {sources}"
 
 
 def _in_place(proposal: Proposal) -> Proposal:

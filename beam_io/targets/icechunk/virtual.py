@@ -15,7 +15,7 @@ from beam_io.errors import SchemaConflict
 from beam_io.quiet import quiet
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
-from beam_io.storage.referents import Referent, referents_in
+from beam_io.storage.referents import Referent
 from beam_io.targets.icechunk.repository import Repository
 from beam_io.targets.icechunk.session import Session
 from beam_io.targets.icechunk.storage import (
@@ -111,12 +111,12 @@ def _unreachable(file: Referent, why: str) -> SchemaConflict:
 
 
 def check_reachable(layout: Layout) -> None:
-    _containers(referents_in(layout.state))
+    _containers(layout.referents)
 
 
 def save_containers(repository: Repository, layout: Layout) -> None:
     """Beside those that earlier snapshots use. A container holds no credential."""
-    if not (needed := _containers(referents_in(layout.state))):
+    if not (needed := _containers(layout.referents)):
         return
     with repository.folder.exclusive(), explained(repository.location):
         storage = open_storage(repository.location)

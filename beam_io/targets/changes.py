@@ -1,0 +1,101 @@
+"""How a job differs from an earlier one, in words. Some differences refuse it, and the rest only
+keep it from trusting the earlier job's work."""
+
+import collections
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from msgspec import structs
+
+from beam_io.manifest.schema import Recipe
+from beam_io.manifest.sources import SourceRecord
+from beam_io.text import listed
+
+_ByName = dict[str, list[SourceRecord]]
+
+
+def other_options(old: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for name in {**old, **now}:
+        was, value = old.get(name), now.get(name)
+        # As text, NaN equals NaN and a tuple equals a list.
+        if json.dumps(was, sort_keys=True) != json.dumps(value, sort_keys=True):
+            yield f"{name} was {was!r} and is now {value!r}"
+
+
+def other_metadata(old: Recipe, now: Recipe) -> bool:
+    """Whether the arrays or the attributes are known to differ."""
+    if old.outline:
+        return old.outline != now.outline
+    before, after = (
+        {path: structs.replace(array, separator="") for path, array in recipe.arrays.items()}
+        for recipe in (old, now)
+    )
+    return before != after
+
+
+def other_job(old: Recipe, now: Recipe) -> str:
+    """What shows that the user asks for another store. Empty if nothing does."""
+    before, after = _by_name(old), _by_name(now)
+    changes = dict.fromkeys(other_options(old.options, now.options))
+    for was, own in _pairs(before, after):
+        if was.function == own.function and was.options not in (None, own.options):
+            changes |= dict.fromkeys(other_options(was.options or {}, own.options or {}))
+    changed = {own.name for was, own in _pairs(before, after) if _has_changed(was, own)}
+    changed |= {name for name, own in after.items() if len(before.get(name, own)) != len(own)}
+    names = {
+        "changed": [name for name in after if name in changed],
+        "new": [name for name in after if name not in before],
+        "gone": [name for name in before if name not in after],
+    }
+    sources = (f"these sources are {what}: {listed(own)}" for what, own in names.items() if own)
+    return "; ".join([*changes, *sources])
+
+
+def doubt(old: Recipe | None, now: Recipe) -> str:
+    """Why the same job, as far as `other_job` can tell, may still give other values."""
+    pairs = list(_pairs(_by_name(old), _by_name(now))) if old else []
+
+    def where(differs: Callable[[SourceRecord, SourceRecord], object]) -> str:
+        return listed(own.name for was, own in pairs if differs(was, own))
+
+    if old and not old.fingerprint:
+        return "an older release of beam_io did the earlier work"
+    if where(lambda was, own: was.function != own.function):
+        return "Apply has another function, or other captured values"
+    if names := listed(own.name for own in now.sources if not (own.version or own.digest)):
+        return f"there is no version of {names} to show that nothing has changed"
+    if old is None:
+        return "the unfinished work was for other sources, options or steps, or another release's"
+    if names := where(lambda was, own: was.stamp != own.stamp and not own.digest):
+        return f"{names} may have been rewritten, by the inode or the change time"
+    if names := where(lambda was, own: was.view != own.view):
+        return f"the steps before the writer take something else from {names}"
+    if old.evidence != now.evidence:
+        return "the steps before the writer compute other values than they did"
+    if other_metadata(old, now):
+        return "the arrays or their attributes have changed"
+    return "the sources' keys, order or values are not shown to be the same"
+
+
+def _has_changed(was: SourceRecord, own: SourceRecord) -> bool:
+    if was.digest and was.digest == own.digest:
+        return False
+    if was.version and own.version and was.version != own.version:
+        return True
+    if None not in (was.size, own.size) and was.size != own.size:
+        return True
+    # Another function may give an unchanged source other values.
+    return bool(was.digest and own.digest) and was.function == own.function
+
+
+def _by_name(recipe: Recipe) -> _ByName:
+    found: _ByName = collections.defaultdict(list)
+    for source in sorted(recipe.sources, key=lambda own: (own.version, own.digest, own.view)):
+        found[source.name].append(source)
+    return {source.name: found[source.name] for source in recipe.sources}
+
+
+def _pairs(before: _ByName, after: _ByName) -> Iterator[tuple[SourceRecord, SourceRecord]]:
+    for name, own in after.items():
+        yield from zip(before.get(name, ()), own, strict=False)
