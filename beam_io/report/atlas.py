@@ -8,7 +8,8 @@ import numpy as np
 
 from beam_io.engine.grid import ceil_div
 from beam_io.h5ad.description import MEASURED
-from beam_io.report.cells import Cells, Metrics, by_file, labels
+from beam_io.manifest.states import AtlasState
+from beam_io.report.cells import Cells, Metrics
 from beam_io.report.charts import Bar, Chart, Row, Scale, Tick, number, percent
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, spread
 from beam_io.targets.stored import Stored
@@ -34,11 +35,13 @@ class _Count:
 
 class Atlas:
     def __init__(self, stored: Stored, sampler: Sampler, warnings: list[str]) -> None:
-        self._stored, self._sampler, self._warnings = stored, sampler, warnings
-        self.cells: int = stored.state["rows"]
+        assert isinstance(stored.state, AtlasState)
+        self._state, self._arrays = stored.state, stored.arrays
+        self._sampler, self._warnings = sampler, warnings
+        self.cells = self._state.rows
         self.genes = stored.arrays[f"var/{stored.groups['var']['_index']}"].shape[0]
-        self.samples = len(set(labels(stored)))
-        self.keep_cells: str | None = stored.state.get("keep_cells")
+        self.samples = len({sample.label for sample in self._state.samples})
+        self.keep_cells = self._state.keep_cells
         self.remarks: list[str] = []
         cells, metrics = self._read_cells()
         counts = self._counts(cells)
@@ -64,8 +67,11 @@ class Atlas:
     def _read_cells(self) -> tuple[Cells | None, Metrics | None]:
         cells = None
         try:
-            cells = Cells.read(self._stored, self._sampler) if self.cells else None
-            return cells, Metrics.read(self._stored, self._sampler, cells) if cells else None
+            cells = Cells.read(self._state, self._sampler) if self.cells else None
+            metrics = (
+                Metrics.read(self._state, self._arrays, self._sampler, cells) if cells else None
+            )
+            return cells, metrics
         except NotSampled as error:
             self._note(error)
             return cells, None
@@ -74,9 +80,10 @@ class Atlas:
         (self._warnings if isinstance(error, Unreadable) else self.remarks).append(str(error))
 
     def _counts(self, cells: Cells | None) -> dict[str, _Count]:
-        kept, read = (by_file(self._stored, fact) for fact in ("cells_kept", "cells_read"))
+        kept = [sample.cells_kept for sample in self._state.samples]
         totals: dict[str, _Count] = {}
-        for name, own, whole in zip(labels(self._stored), kept, read, strict=True):
+        for sample in self._state.samples:
+            name, own, whole = sample.label, sample.cells_kept, sample.cells_read
             if own is not None and whole is not None:
                 before = totals.get(name, _Count(0, 0))
                 totals[name] = _Count(before.kept + own, (before.read or 0) + whole)
@@ -112,29 +119,29 @@ class Atlas:
         return set(odd)
 
     def _gene_charts(self, shown: Sequence[str]) -> Iterator[Chart]:
-        state, names = self._stored.state, labels(self._stored)
+        state, samples = self._state, self._state.samples
         try:
             files, in_files, held = self._measured()
         except NotSampled as error:
             self._note(error)
             return
-        whose = count(len(files), "file") + " sampled" * (len(files) < len(names))
+        whose = count(len(files), "file") + " sampled" * (len(files) < len(samples))
         words = [
             f"{(in_files == len(files)).sum():,} of the store's {count(self.genes, 'gene')} "
             f"are in {'all ' * (len(files) > 1)}{'the ' * (len(files) == 1)}{whose}."
         ]
-        if unshared := len(state.get("unshared_genes", {}).get("var", ())):
+        if unshared := len(state.unshared_genes.get("var", ())):
             words.append(f"The inner join left out {unshared:,} more, which only some files have.")
-        if rare := len(state.get("rare_genes", ())):
-            words.append(f"min_cells={state['min_cells']} left out {rare:,}.")
+        if rare := len(state.rare_genes):
+            words.append(f"min_cells={state.min_cells} left out {rare:,}.")
         self.shared_genes = " ".join(words)
         if (in_files < len(files)).any():
             yield _sharing_chart(in_files, len(files))
-        read, wanted = by_file(self._stored, "genes_read"), set(shown)
+        wanted = set(shown)
         counts = {
-            state["labels"][i]: _Count(n, read[i])
+            samples[i].numbered: _Count(n, samples[i].genes_read)
             for i, n in zip(files, held, strict=True)
-            if names[i] in wanted or len(names) <= MOST_SAMPLES
+            if samples[i].label in wanted or len(samples) <= MOST_SAMPLES
         }
         if any(own.kept < self.genes or own.share < 1 for own in counts.values()):
             rows = _count_rows(dict([*counts.items()][:MOST_SAMPLES]), set())
@@ -142,12 +149,12 @@ class Atlas:
 
     def _measured(self) -> tuple[list[int], np.ndarray, list[int]]:
         """The files looked at, how many of them have each gene, and how many genes each has."""
-        path, total = f"varm/{MEASURED}", len(labels(self._stored))
-        if "var" not in self._stored.state["measured"]:
-            if path in self._stored.arrays and total > 1:
+        path, total = f"varm/{MEASURED}", len(self._state.samples)
+        if "var" not in self._state.measured:
+            if path in self._arrays and total > 1:
                 raise NotSampled("The store does not record which file measured which gene.")
             return list(range(total)), np.full(self.genes, total), [self.genes] * total
-        width = self._stored.arrays[path].chunks[1]
+        width = self._arrays[path].chunks[1]
         most = max(_MOST_MEASURED // max(width * self.genes, 1), 1)
         files: list[int] = []
         in_files, held = np.zeros(self.genes, int), []

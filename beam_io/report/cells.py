@@ -1,15 +1,15 @@
 """A bounded sample of an atlas's cells: whose they are, and their count metrics."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from beam_io.engine.grid import ceil_div
 from beam_io.engine.permutation import Permutation
+from beam_io.manifest.states import AtlasState
 from beam_io.report.sampling import Sampler, spread
-from beam_io.targets.stored import Stored
 
 _BLOCK, _MOST_BLOCKS = 2**17, 16
 """Of a column of obs. A block is one of its chunks."""
@@ -29,24 +29,14 @@ class Cells:
     samples: list[str]
 
     @classmethod
-    def read(cls, stored: Stored, sampler: Sampler) -> "Cells":
-        total, column = stored.state["rows"], f"obs/{stored.state['label']}"
+    def read(cls, state: AtlasState, sampler: Sampler) -> "Cells":
+        total, column = state.rows, f"obs/{state.label}"
         starts = [n * _BLOCK for n in spread(ceil_div(total, _BLOCK), _MOST_BLOCKS)]
         rows = np.concatenate([np.arange(at, min(at + _BLOCK, total)) for at in starts])
-        if stored.state["label"] is None:
-            return cls(rows, *_owners_by_position(stored, rows))
+        if state.label is None:
+            return cls(rows, *_owners_by_position(state, rows))
         names = sampler.read(f"{column}/categories").tolist()
         return cls(rows, _column(sampler, f"{column}/codes", rows), names)
-
-
-def labels(stored: Stored) -> list[str]:
-    """Of each file. Version 1 let no two share one."""
-    return stored.state.get("shared_labels", stored.state["labels"])
-
-
-def by_file(stored: Stored, fact: str) -> list[int | None]:
-    """None for a file that an earlier version added."""
-    return stored.state.get(fact, [None] * len(stored.state["files"]))
 
 
 def _column(sampler: Sampler, path: str, rows: np.ndarray) -> np.ndarray:
@@ -54,19 +44,18 @@ def _column(sampler: Sampler, path: str, rows: np.ndarray) -> np.ndarray:
     return np.concatenate([sampler.read(path, [range(b[0], b[-1] + 1)]) for b in blocks])
 
 
-def _owners_by_position(stored: Stored, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def _owners_by_position(state: AtlasState, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Files follow each other, until each job shuffles the cells that it adds."""
-    state, kept = stored.state, by_file(stored, "cells_kept")
-    total, seed = state["rows"], state.get("shuffle")
-    if len(kept) == 1:
-        return np.zeros(len(rows), int), labels(stored)
-    if seed is not None and (total > _MOST_UNSHUFFLED or state.get("rows_after_job", [1])[0]):
+    total, seed = state.rows, state.shuffle
+    if len(state.samples) == 1:
+        return np.zeros(len(rows), int), [state.samples[0].label]
+    if seed is not None and (total > _MOST_UNSHUFFLED or state.rows_after_job[0]):
         return np.zeros(len(rows), int), ["All cells"]
-    known = [(name, n) for name, n in zip(labels(stored), kept, strict=True) if n is not None]
+    known = [(own.label, own.cells_kept) for own in state.samples if own.cells_kept is not None]
     if rest := total - sum(n for _, n in known):
         known.insert(0, ("Earlier files" if known else "All cells", rest))
     if seed is not None:
-        ends, origins = state["rows_after_job"], np.arange(total, dtype=np.int32)
+        ends, origins = state.rows_after_job, np.arange(total, dtype=np.int32)
         for start, stop in itertools.pairwise(ends):
             own = np.arange(start, stop)
             origins[Permutation(seed, stop - start, start).places(own)] = own
@@ -84,10 +73,12 @@ class Metrics:
     """In words."""
 
     @classmethod
-    def read(cls, stored: Stored, sampler: Sampler, cells: Cells) -> "Metrics | None":
+    def read(
+        cls, state: AtlasState, paths: Container[str], sampler: Sampler, cells: Cells
+    ) -> "Metrics | None":
         """Those in obs, or else the two that a few rows of X give."""
-        total = stored.state["rows"]
-        if names := _stored_metrics(stored):
+        total = state.rows
+        if names := _stored_metrics(state, paths):
             values = {name: _column(sampler, f"obs/{name}", cells.rows) for name in names}
             some = (
                 "every cell"
@@ -95,13 +86,13 @@ class Metrics:
                 else f"{len(cells.rows):,} of {total:,} cells"
             )
             return cls(cells.owners, values, f"From obs, for {some}.")
-        x = stored.state["matrices"].get("X")
-        if x is None or np.dtype(x["dtype"]).kind not in "biuf" or not x["tail"][0]:
+        x = state.matrices.get("X")
+        if x is None or np.dtype(x.dtype).kind not in "biuf" or not x.tail[0]:
             return None
-        length = min(max(_MOST_RUN_VALUES // x["tail"][0], 1), _RUN) if not x["sparse"] else _RUN
+        length = min(max(_MOST_RUN_VALUES // x.tail[0], 1), _RUN) if not x.sparse else _RUN
         runs = _runs(cells, 2 ** (length.bit_length() - 1))
         parts = [
-            _measure(sampler, x["sparse"], x["tail"][0], range(own[0], own[-1] + 1))
+            _measure(sampler, x.sparse, x.tail[0], range(own[0], own[-1] + 1))
             for own in (cells.rows[run] for run in runs)
         ]
         genes, counts = map(np.concatenate, zip(*parts, strict=True))
@@ -113,14 +104,14 @@ class Metrics:
         )
 
 
-def _stored_metrics(stored: Stored) -> list[str]:
+def _stored_metrics(state: AtlasState, paths: Container[str]) -> list[str]:
     """Without `qc`, columns of these names are the files' own, and may describe other values."""
-    if not stored.state["qc"]:
+    if not state.qc:
         return []
     names = ["n_genes_by_counts", "total_counts"]
-    names += [f"pct_counts_{name}" for name in stored.state.get("qc_vars") or ()]
-    names += [f"pct_counts_in_top_{n}_genes" for n in stored.state.get("percent_top") or ()]
-    return [name for name in names if f"obs/{name}" in stored.arrays][:_MOST_METRICS]
+    names += [f"pct_counts_{name}" for name in state.qc_vars or ()]
+    names += [f"pct_counts_in_top_{n}_genes" for n in state.percent_top or ()]
+    return [name for name in names if f"obs/{name}" in paths][:_MOST_METRICS]
 
 
 def _runs(cells: Cells, length: int) -> list[slice]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine.layout import ArraySpec
+from beam_io.manifest.states import DatasetState
 from beam_io.netcdf import times
 from beam_io.netcdf.coding import Coding
 from beam_io.netcdf.description import base_name
@@ -124,15 +125,13 @@ class Dataset:
 
     def __init__(self, stored: Stored, sampler: Sampler, warnings: list[str]) -> None:
         self.sampler, self.warnings = sampler, warnings
+        state = stored.state
+        assert isinstance(state, DatasetState)
         self.variables: Mapping[str, Variable] = {
             name: Variable(
-                name,
-                tuple(saved["dims"]),
-                saved["role"],
-                Coding.from_json(saved["coding"]),
-                stored.arrays[saved["path"]],
+                name, own.dims, own.role, Coding.from_json(own.coding), stored.arrays[own.path]
             )
-            for name, saved in stored.state["variables"].items()
+            for name, own in state.variables.items()
         }
         self.sizes = {
             dim: size
@@ -144,9 +143,9 @@ class Dataset:
             for v in self.variables.values()
             if len(v.dims) == 1 and base_name(v.name) == base_name(v.dims[0])
         }
-        self.concat: list[str] = stored.state["concat"]
+        self.concat = state.concat
         last = self.concat[-1:]
-        joined = [dim for dim in stored.state["axes"] if base_name(dim) in last]
+        joined = [dim for dim in state.axes if base_name(dim) in last]
         timed = [d for d in self.sizes if self.is_time(d)]
         self.step_dims = list(dict.fromkeys([*joined, *timed]))
         """Those along which a variable has a first, a middle and a last step, likeliest first."""
