@@ -1,18 +1,21 @@
 """The `Combiner` for AnnData."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from beam_io.engine.combiner import BLOCK_BYTES, Block, Schema
+from beam_io.engine.inputs import Input
 from beam_io.engine.layout import safe_name
 from beam_io.engine.lazy import InMemory
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
 from beam_io.h5ad import metrics
+from beam_io.h5ad.combine.comparing import Same
 from beam_io.h5ad.combine.draft import AtlasDraft, make_draft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
+from beam_io.h5ad.combine.identity import KnownSamples
 from beam_io.h5ad.combine.placing import AtlasPlacement
 from beam_io.h5ad.combine.questions import Answer
 from beam_io.h5ad.combine.schema import make_schema
@@ -44,9 +47,6 @@ class AtlasCombiner:
         if options.keep_cells is not None:
             Expression.parse(options.keep_cells)
 
-    def like_version_1(self) -> Self:
-        return self
-
     def updating(self) -> Self:
         raise InvalidArgument(
             'if_exists="update" is for netCDF, whose steps a coordinate finds again.\nAdd samples '
@@ -65,17 +65,21 @@ class AtlasCombiner:
             found["accept"] = list(self.options.accept)
         return found
 
-    def describe(self, key: object, value: object) -> Iterator[Block | SampleDescription]:
-        for item in describe(key, value):
+    def describe(
+        self, key: object, value: object, is_known: Callable[[Input], bool]
+    ) -> Iterator[Block | SampleDescription]:
+        for item in describe(key, value, is_known):
             yield _at_hand(item) if isinstance(item, RowsBlock) else item
 
+    def recognise(
+        self, files: list[SampleDescription], existing: ExistingStore, continues: bool
+    ) -> KnownSamples:
+        return KnownSamples.of(files, existing, self.options)
+
     def draft(
-        self,
-        files: list[SampleDescription],
-        existing: ExistingStore | None,
-        unchanged: Sequence[SampleDescription] = (),
+        self, files: list[SampleDescription], known: KnownSamples | None, answers: Sequence[Same]
     ) -> AtlasDraft:
-        return make_draft(files, self.options, existing)
+        return make_draft(files, self.options, known, answers)
 
     def schema(self, draft: AtlasDraft, answers: Sequence[Answer]) -> Schema[AtlasPlacement]:
         return make_schema(draft, answers)

@@ -104,35 +104,29 @@ class Extra:
     nodes: tuple[Node, ...]
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What tells a sample from others, wherever its file lies."""
-
-    cells: str
-    """A digest of its cells, genes and counts."""
-    whole: str
-    """A digest of that and all else that it holds."""
-    outline: str
-    rest: bytes
-    """With `outline`, what `Input.content` digests beside the origin."""
-    first_cells: Values
-    first_counts: Values | None
-    """The values that a sparse X has for each of `first_cells`."""
+def cells_of(digest: str) -> str:
+    """The part of an input's digest that stays when its cells are read or annotated another way."""
+    return digest.partition("-")[0]
 
 
 @dataclass(frozen=True)
 class SampleDescription(Description):
-    signature: Signature
-    rows: int
-    genes: tuple[Genes, ...]
-    frames: tuple[Frame, ...]
-    matrices: tuple[Matrix, ...]
+    """That of an input which the store has is a stub, with nothing but its `input`."""
+
+    rows: int = 0
+    genes: tuple[Genes, ...] = ()
+    frames: tuple[Frame, ...] = ()
+    matrices: tuple[Matrix, ...] = ()
     entries: tuple[tuple[str, int, int], ...] = ()
     """(path, first row, stored values) of each block of a sparse matrix."""
     extras: tuple[Extra, ...] = ()
     notes: tuple[str, ...] = ()
     scales: tuple[tuple[str, Scale], ...] = ()
     """By path, what the values of X, raw and the layers are."""
+
+    @property
+    def is_stub(self) -> bool:
+        return not self.genes
 
     @property
     def var(self) -> Genes:

@@ -15,7 +15,13 @@ from beam_io.text import check_choice, check_positive, listed
 Join = Literal["outer", "inner"]
 NewGenes = Literal["error", "add", "drop"]
 Acceptable = Literal[
-    "gene-names", "missing-column", "missing-genes", "mixed-scales", "not-counts", "same-cells"
+    "gene-names",
+    "missing-column",
+    "missing-genes",
+    "mixed-scales",
+    "not-counts",
+    "other-function",
+    "same-cells",
 ]
 """The words for `accept`."""
 

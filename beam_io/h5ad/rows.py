@@ -14,7 +14,7 @@ from beam_io.engine.lazy import InMemory, LazyArray
 from beam_io.values import Values
 
 BAND_ELEMENTS = 2**20
-"""A band has about this many stored values. Manifests hold digests of bands, so it is fixed."""
+"""A band has about this many stored values."""
 _CACHED = 2**16
 Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
 

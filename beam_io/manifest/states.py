@@ -72,7 +72,7 @@ class AtlasState(Struct, frozen=True, tag="atlas"):
 
     rows: int
     samples: list[SavedSample]
-    """In the order of their cells, before any shuffle."""
+    """In the order of the manifest's sources, and of their cells before any shuffle."""
     frames: dict[str, list[SavedColumn]]
     matrices: dict[str, SavedMatrix]
     extras: dict[str, str]

@@ -143,7 +143,9 @@ class _Describe:
         if (target := self._operation.target) is None or target.if_exists not in CONTINUING:
             return False
         self._known = self._known or KnownSources(target.known_sources())
-        return self._known.unchanged(source.record()) is not None
+        # A record without a view does not say how its source was read, so values may be needed.
+        at = self._known.unchanged(source.record())
+        return at is not None and bool(self._known.records[at].view)
 
     def _carried(self, block: Block) -> Block:
         if not isinstance(block.values, InMemory):

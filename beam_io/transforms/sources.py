@@ -1,5 +1,6 @@
 """ListFiles, OpenNetCDF and OpenH5AD."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from beam_io.netcdf.selection import with_name_fields
 from beam_io.storage import listing
 from beam_io.storage.access import Access
 from beam_io.storage.location import Location
+from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
 from beam_io.text import check_choice, listed
 from beam_io.transforms.checks import Pinned, PinSources, Place, split_element
@@ -27,7 +29,7 @@ from beam_io.transforms.steps import Group, Send, Share, Step, add, items, start
 
 Materialize = Literal["staged", "memory"]
 NetCDFMaterialize = Literal[Materialize, "ranges"]
-Opener = Callable[[Iterable[Source]], Iterator[object]]
+Opener = Callable[[Sequence[Source], Access], Iterator[object]]
 _MOST_BATCHES = 256
 
 
@@ -94,23 +96,18 @@ def _numbered(_: bytes, urls: Sequence[str]) -> Iterator[Send]:
 
 
 class Open(beam.PTransform):
-    """With `whole`, files are staged even if only their headers will be read.
-
-    `check_name` may refuse a source by its name. It sees them all before any is downloaded.
-    """
+    """`check_name` may refuse a source by its name. It sees them all before any is downloaded."""
 
     def __init__(
         self,
         access: Access,
         opener: Opener,
-        whole: bool,
         materialize: NetCDFMaterialize,
         check_name: Callable[[str], object] | None = None,
     ) -> None:
         super().__init__()
-        check_choice(materialize, Materialize if whole else NetCDFMaterialize, "materialize")
         self._access = replace(access, ranged=materialize == "ranges")
-        self._opener, self._whole = opener, whole
+        self._opener = opener
         self._materialize, self._check_name = materialize, check_name
 
     def display_data(self) -> dict[str, str]:
@@ -123,7 +120,7 @@ class Open(beam.PTransform):
         return (
             elements
             | "Check" >> PinSources(self._access, stages=True)
-            | "Open" >> Step(_open, self._access, self._opener, self._whole)
+            | "Open" >> Step(_open, self._access, self._opener)
         )
 
 
@@ -132,8 +129,8 @@ def _named(element: object, check_name: Callable[[str], object]) -> Iterator[obj
     yield element
 
 
-def _open(pinned: Pinned, access: Access, opener: Opener, whole: bool) -> Iterator[object]:
-    opened = opener(access.ready([source for _, source in pinned], whole))
+def _open(pinned: Pinned, access: Access, opener: Opener) -> Iterator[object]:
+    opened = opener([source for _, source in pinned], access)
     for element, _ in pinned:
         yield split_element(element)[0], next(opened)
         add("files")
@@ -187,18 +184,19 @@ class OpenNetCDF(Open):
         options = OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
         pattern = None if from_name is None else NamePattern(from_name)
         opener = partial(_open_datasets, options=options, pattern=pattern)
-        super().__init__(access, opener, False, materialize, pattern.fields if pattern else None)
+        check_choice(materialize, NetCDFMaterialize, "materialize")
+        super().__init__(access, opener, materialize, pattern.fields if pattern else None)
 
 
 def _open_datasets(
-    sources: Iterable[Source], options: OpenOptions, pattern: NamePattern | None
+    sources: Sequence[Source], access: Access, options: OpenOptions, pattern: NamePattern | None
 ) -> Iterator[xr.Dataset]:
     def named(dataset: xr.Dataset) -> xr.Dataset:
         if pattern is None:
             return dataset
         return with_name_fields(dataset, pattern.fields(dataset.encoding["source"]))
 
-    return map(named, open_netcdf(sources, options))
+    return map(named, open_netcdf(access.ready(sources, whole=False), options))
 
 
 @beam.typehints.with_output_types(tuple[Any, Any])
@@ -212,7 +210,8 @@ class OpenH5AD(Open):
 
     Args:
         materialize: "staged" gives a handle of a few hundred bytes, with `obs`, `var`, `shape`,
-            indexing and `to_memory()`. "memory" gives an AnnData.
+            indexing and `to_memory()`. Its file is read, and may be refused, on first use.
+            "memory" gives an AnnData.
         staging_dir, staging_limit, cache, max_concurrency, storage_options: As in `OpenNetCDF`.
         samples: A CSV or TSV file, read at once, or a DataFrame. Its `path` column names files, and
             its other columns go into `obs`. At the start of a pipeline it lists the files, with
@@ -246,18 +245,19 @@ class OpenH5AD(Open):
         from_name: str | None = None,
     ) -> None:
         # anndata takes a second to import, which a netCDF job need not pay.
+        from beam_io.h5ad.read import opening
         from beam_io.h5ad.read.choices import Choices
-        from beam_io.h5ad.read.opening import open_h5ad
 
+        check_choice(materialize, Materialize, "materialize")
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
         choices = Choices.of(x, drop, var_index)
         pattern = None if from_name is None else NamePattern(from_name)
         self.sheet = None if samples is None else Sheet.of(samples, access.storage_options)
-        known = partial(constants, self.sheet, pattern) if self.sheet or pattern else None
-        open_one = partial(
-            open_h5ad, load=materialize == "memory", choices=choices, constants=known
-        )
-        super().__init__(access, partial(map, open_one), True, materialize, known)
+        known = partial(constants, self.sheet, pattern)
+        given = vars(choices) | {"from_name": scrub(from_name or ""), "samples": bool(self.sheet)}
+        options = json.dumps({name: own for name, own in given.items() if own}, sort_keys=True)
+        opener = opening.Opener(materialize == "memory", choices, known, options)
+        super().__init__(access, opener, materialize, known if self.sheet or pattern else None)
 
     def expand(self, elements: beam.PCollection | beam.pvalue.PBegin) -> beam.PCollection:
         if isinstance(elements, beam.pvalue.PBegin) or elements is elements.pipeline:

@@ -8,10 +8,11 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
-from beam_io.engine.target import REBUILD, ExistingStore
+from beam_io.engine.target import REBUILD
 from beam_io.h5ad import metrics
 from beam_io.h5ad.combine import aligned, extras, identity
 from beam_io.h5ad.combine.columns import extend_column, merge_columns
+from beam_io.h5ad.combine.comparing import Same
 from beam_io.h5ad.combine.counts import common_scale
 from beam_io.h5ad.combine.existing import ExistingAtlas
 from beam_io.h5ad.combine.filters import check_filters
@@ -25,6 +26,7 @@ from beam_io.h5ad.description import Column, Extra, Frame, Genes, Matrix, Sample
 from beam_io.h5ad.expression import Expression
 from beam_io.h5ad.options import Options
 from beam_io.h5ad.scale import Scale
+from beam_io.manifest.sources import SourceRecord
 from beam_io.text import listed
 
 T = TypeVar("T", Genes, Frame, Matrix, Extra)
@@ -36,6 +38,8 @@ class AtlasDraft:
     options: Options
     existing: ExistingAtlas | None
     findings: Findings = field(default_factory=Findings)
+    records: list[SourceRecord] | None = None
+    """As in `Layout.kept`."""
     labels: list[str] = field(default_factory=list)
     genes: dict[str, Genes] = field(default_factory=dict)
     frames: dict[str, Frame] = field(default_factory=dict)
@@ -78,7 +82,7 @@ class AtlasDraft:
             return NameCheck(cells, genes)
         suffixes, shared = set(), {""}
         if (separator := self.options.index_unique) is not None:
-            suffixes = {separator + own for own in (*existing.labels, *existing.state["labels"])}
+            suffixes = {separator + own for own in (*existing.labels, *existing.numbered)}
             shared = {separator + own for own in set(self.labels).intersection(existing.labels)}
         own = existing.cell_names, suffixes, shared, existing.x, existing.genes["var"].names
         return NameCheck(cells, genes, StoredCells(*own))
@@ -136,18 +140,22 @@ class AtlasDraft:
 
 
 def make_draft(
-    files: list[SampleDescription], options: Options, stored: ExistingStore | None
+    files: list[SampleDescription],
+    options: Options,
+    known: identity.KnownSamples | None,
+    answers: Sequence[Same],
 ) -> AtlasDraft:
-    existing = (
-        ExistingAtlas.load(stored, options.new_genes == "add") if stored is not None else None
-    )
+    existing, findings = known.atlas if known else None, Findings(options.accept)
     options = existing.options(options) if existing else options
-    findings = Findings(options.accept)
-    files = identity.new_files(files, stored, findings)
-    draft = AtlasDraft(files, options, existing, findings)
+    files, records = known.sift(answers, findings) if known else (files, None)
+    identity.check_distinct(files, findings)
+    findings.raise_conflicts()
+    draft = AtlasDraft(files, options, existing, findings, records)
     if not files:
         return draft
-    earlier = (existing.labels, existing.state["files"]) if existing else ([], [])
+    earlier = (
+        (existing.labels, [own.file for own in existing.state.samples]) if existing else ([], [])
+    )
     draft.labels = choose_labels([file.input for file in files], *earlier)
     if shared := sorted(set(draft.labels).intersection(earlier[0])):
         findings.note(f"New files share a label with cells in the store: {listed(shared)}.")
@@ -341,7 +349,7 @@ def _choose_extras(draft: AtlasDraft) -> None:
         for path, found in draft.holders(lambda file: file.genes).items()
         if path in draft.genes
     }
-    stored = draft.existing.state["extras"] if draft.existing else None
+    stored = draft.existing.state.extras if draft.existing else None
     stale = extras.stale_palettes(
         draft.files, draft.frames["obs"], draft.genes, draft.options.label
     )

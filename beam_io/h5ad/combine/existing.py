@@ -1,11 +1,11 @@
 """The store that an append continues."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
 from beam_io.engine.layout import ArraySpec
 from beam_io.engine.lazy import LazyArray
@@ -16,6 +16,7 @@ from beam_io.h5ad.combine.stored_rows import StoredRows
 from beam_io.h5ad.description import MEASURED, Column, Frame, GeneColumn, Genes, Matrix
 from beam_io.h5ad.options import Options
 from beam_io.h5ad.scale import UNDECIDED, Scale, judge
+from beam_io.manifest.states import AtlasState
 from beam_io.values import JSON, Values
 
 KEPT_OPTIONS = (
@@ -26,7 +27,7 @@ KEPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class ExistingAtlas:
-    state: Mapping[str, Any]
+    state: AtlasState
     arrays: Mapping[str, ArraySpec]
     groups: Mapping[str, Mapping[str, JSON]]
     genes: dict[str, Genes]
@@ -45,6 +46,7 @@ class ExistingAtlas:
     @classmethod
     def load(cls, stored: ExistingStore, adds_genes: bool) -> "ExistingAtlas":
         state, genes, ids, gene_columns, frames = stored.state, {}, {}, {}, {}
+        assert isinstance(state, AtlasState)
 
         def read(path: str) -> Values:
             return Values.of(stored.read(path), compress=True)
@@ -63,56 +65,57 @@ class ExistingAtlas:
                 ids[path] = replace(genes[path], columns=tuple(_ids(stored, path)))
                 names = stored.groups[path]["column-order"] if adds_genes else ()
                 gene_columns[path] = [gene_column(path, name) for name in names if name != index]
-        for path, saved_columns in state["frames"].items():
+        for path, saved_columns in state.frames.items():
             columns = []
             for saved in saved_columns:
-                at = f"{path}/{saved['name']}/categories"
+                at = f"{path}/{saved.name}/categories"
                 columns.append(
-                    Column(**saved, categories=read(at) if at in stored.arrays else None)
+                    Column(**asdict(saved), categories=read(at) if at in stored.arrays else None)
                 )
             index = stored.groups[path]["_index"]
             frames[path] = Frame(path, index, tuple(columns), index in [c.name for c in columns])
-        matrices = {
-            path: Matrix(path, saved["sparse"], saved["dtype"], tuple(saved["tail"]))
-            for path, saved in state["matrices"].items()
-        }
+        matrices = {path: Matrix(path, **asdict(saved)) for path, saved in state.matrices.items()}
         sums = "var/n_cells_by_counts", "var/total_counts"
-        totals = np.stack([stored.read(path) for path in sums]) if state["qc"] else np.empty(0)
+        totals = np.stack([stored.read(path) for path in sums]) if state.qc else np.empty(0)
         cells = stored.lazy(f"obs/{frames['obs'].index_name}")
-        tracked = state["measured"] if adds_genes else ()
+        tracked = state.measured if adds_genes else ()
         measured = {path: stored.read(f"{path}m/{MEASURED}") for path in tracked}
         numbers = [m for m in matrices.values() if m.genes and np.dtype(m.dtype).kind in "biuf"]
-        x = next((StoredRows.of(stored, m) for m in numbers if m.path == "X"), None)
+        rows = {matrix.path: StoredRows.of(stored, matrix, state.rows) for matrix in numbers}
+        scales = _scales(state, rows, "uns/log1p" in stored.groups)
         parts = genes, frames, matrices, gene_columns, totals, cells, measured
-        return cls(state, stored.arrays, stored.groups, *parts, ids, x, _scales(stored, numbers))
+        return cls(state, stored.arrays, stored.groups, *parts, ids, rows.get("X"), scales)
 
     @property
     def rows(self) -> int:
-        return self.state["rows"]
+        return self.state.rows
 
     @property
     def labels(self) -> list[str]:
-        """Of each file. Before version 2, no two files shared one."""
-        return self.state.get("shared_labels", self.state["labels"])
+        return [sample.label for sample in self.state.samples]
+
+    @property
+    def numbered(self) -> list[str]:
+        return [sample.numbered for sample in self.state.samples]
 
     def entries(self, path: str) -> int:
         return self.arrays[f"{path}/data"].shape[0] if f"{path}/data" in self.arrays else 0
 
     def dropped_genes(self, path: str) -> set[str]:
         """Those that the store's join or `min_cells` left out."""
-        rare = self.state.get("rare_genes", ()) if path == "var" else ()
-        return {*self.state.get("unshared_genes", {}).get(path, ()), *rare}
+        rare = self.state.rare_genes if path == "var" else ()
+        return {*self.state.unshared_genes.get(path, ()), *rare}
 
     def options(self, given: Options) -> Options:
         """Options that shape every row carry over from the store, and may not contradict it."""
-        kept: dict[str, Any] = {name: self.state.get(name) for name in KEPT_OPTIONS}
+        kept = {name: getattr(self.state, name) for name in KEPT_OPTIONS}
         for name, own in kept.items():
             if (value := getattr(given, name)) is not None and value is not False and value != own:
                 raise SchemaConflict(
                     f"The store has {name}={_short(own)}, not {_short(value)}.\n{REBUILD}"
                 )
-        join = "inner" if self.state.get("join") == "inner" else given.join
-        return replace(given, join=join, sharded=self.state["sharded"], **kept)
+        join = "inner" if self.state.join == "inner" else given.join
+        return replace(given, join=join, sharded=self.state.sharded, **kept)
 
 
 def _ids(stored: ExistingStore, frame: str) -> Iterator[GeneColumn]:
@@ -128,17 +131,14 @@ def _ids(stored: ExistingStore, frame: str) -> Iterator[GeneColumn]:
             )
 
 
-def _scales(stored: ExistingStore, matrices: Iterable[Matrix]) -> dict[str, Scale]:
-    """As the manifest has them, or for a store of an earlier release, as its values show them."""
-    if (saved := stored.state.get("scales")) is not None:
-        return {
-            path: Scale(tuple(own["kinds"]), own["words"], tuple(own["totals"]))
-            for path, own in saved.items()
-        }
-    glimpses = {matrix.path: StoredRows.of(stored, matrix).glimpse() for matrix in matrices}
+def _scales(state: AtlasState, matrices: Mapping[str, StoredRows], log1p: bool) -> dict[str, Scale]:
+    """As the store records them, or else as its values show them."""
+    if state.scales is not None:
+        return {path: Scale(**asdict(own)) for path, own in state.scales.items()}
+    glimpses = {path: rows.glimpse() for path, rows in matrices.items()}
     found = judge(glimpses, log1p=False)
-    # Those releases kept the mark whichever matrix became X, so it counts only as a last resort.
-    marked = found.get("X") == UNDECIDED and "uns/log1p" in stored.groups
+    # The mark in uns may speak of a matrix whose place X took, so it is only a last resort.
+    marked = found.get("X") == UNDECIDED and log1p
     return judge(glimpses, log1p=True) if marked else found
 
 

@@ -144,7 +144,7 @@ def extend_genes(
     fixed = [
         p for p, matrix in existing.matrices.items() if matrix.genes == path and not matrix.sparse
     ]
-    fixed += [p for p in existing.state["extras"] if p.startswith((f"{path}m/", f"{path}p/"))]
+    fixed += [p for p in existing.state.extras if p.startswith((f"{path}m/", f"{path}p/"))]
     if fixed:
         findings.conflict(
             f"Genes cannot be added to a store with a dense matrix, varm or varp: {listed(fixed)}.",

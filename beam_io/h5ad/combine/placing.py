@@ -87,7 +87,7 @@ class AtlasPlacement:
             column := self.columns.get(path := f"{block.frame}/{block.column.name}")
         ):
             conversion = Conversion.between(block.column, column, f"{path} in {block.file}")
-            yield Piece(_first_array(path, column), region, Converted.of(block.values, conversion))
+            yield Piece(first_array(path, column), region, Converted.of(block.values, conversion))
 
     def _tail(self, matrix: Matrix) -> Shape:
         return (self.rows,) if matrix.pairwise else matrix.tail
@@ -160,7 +160,7 @@ def _kept(block: RowsBlock, slot: Slot) -> tuple[RowsBlock, int]:
     return replace(block, stop=block.start + len(rows)), first
 
 
-def _first_array(path: str, column: Column) -> str:
+def first_array(path: str, column: Column) -> str:
     if column.categories is not None:
         return f"{path}/codes"
     return f"{path}/values" if column.masked else path
@@ -168,7 +168,7 @@ def _first_array(path: str, column: Column) -> str:
 
 def absent_cells(path: str, column: Column, start: int, stop: int) -> Piece:
     arrays = blank_cell(column), np.array(True)
-    return Piece.filled(_first_array(path, column), ((start, stop),), *arrays[: 1 + column.masked])
+    return Piece.filled(first_array(path, column), ((start, stop),), *arrays[: 1 + column.masked])
 
 
 def absent_rows(matrix: Matrix, tail: Shape, start: int, stop: int, before: int) -> Piece:

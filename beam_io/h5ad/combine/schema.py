@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
+from msgspec import structs
 
 from beam_io.engine.combiner import Schema
 from beam_io.engine.grid import Shape
@@ -33,13 +34,15 @@ from beam_io.h5ad.combine.questions import Answer
 from beam_io.h5ad.combine.screening import Screened
 from beam_io.h5ad.description import Column, Frame, Matrix, Node, SampleDescription
 from beam_io.h5ad.rows import BAND_ELEMENTS
+from beam_io.manifest.states import AtlasState, SavedColumn, SavedMatrix, SavedSample, SavedScale
 from beam_io.text import MiB, count, listed
-from beam_io.values import JSON, Values, item_bytes
+from beam_io.values import Values, item_bytes
 
 
 def make_schema(draft: AtlasDraft, answers: Sequence[Answer]) -> Schema[AtlasPlacement]:
     if not draft.files:
-        return Schema(Layout({}, (), (), tuple(draft.findings.notes)), AtlasPlacement())
+        layout = Layout({}, (), (), tuple(draft.findings.notes), kept=draft.records)
+        return Schema(layout, AtlasPlacement())
     screened = [answer for answer in answers if isinstance(answer, Screened)]
     repeats = [answer for answer in answers if isinstance(answer, Repeating)]
     check_twins([pair for found in repeats for pair in found.twins], draft.findings)
@@ -79,7 +82,7 @@ class _Builder:
         self.kept, self.store = kept, StoreArrays(draft)
         self.stored_rows = self.existing.rows if self.existing else 0
         self.shared_labels = (self.existing.labels if self.existing else []) + draft.labels
-        earlier = self.existing.state["labels"] if self.existing else []
+        earlier = self.existing.numbered if self.existing else []
         numbered = labels.numbered(draft.labels, earlier)
         self.labels = earlier + numbered
         self.codes = {label: i for i, label in enumerate(dict.fromkeys(self.shared_labels))}
@@ -121,9 +124,8 @@ class _Builder:
             )
 
         inputs, notes = tuple(file.input for file in draft.files), tuple(draft.findings.notes)
-        layout = Layout(
-            store.groups, tuple(store.array_groups), inputs, notes, self._state(measured)
-        )
+        arrays, state = tuple(store.array_groups), self._state(measured)
+        layout = Layout(store.groups, arrays, inputs, notes, state, kept=draft.records)
         placement = AtlasPlacement(
             self.options,
             self.rows,
@@ -237,38 +239,29 @@ class _Builder:
             store.add(replace(group, derivation=derivation, workspace=workspace))
         return index.path if index else None
 
-    def _state(self, measured: list[str]) -> dict[str, JSON]:
-        draft, earlier = self.draft, self.existing.state if self.existing else {}
-        unknown = [None] * len(earlier.get("files", ()))
-        genes_read = (file.var.names.shape[0] for file in draft.files)
-        return {
-            **{name: getattr(self.options, name) for name in (*KEPT_OPTIONS, "sharded")},
-            "rows": self.rows,
-            "labels": self.labels,
-            "shared_labels": self.shared_labels,
-            "signatures": earlier.get("signatures", {})
-            | {f.signature.cells: (f.input.name, f.signature.whole) for f in draft.files},
-            "all_signed": earlier.get("all_signed", not earlier),
-            "files": [*earlier.get("files", ()), *(file.input.name for file in draft.files)],
-            "cells_read": [*earlier.get("cells_read", unknown), *(f.rows for f in draft.files)],
-            "cells_kept": [*earlier.get("cells_kept", unknown), *self.kept.rows.values()],
-            "genes_read": [*earlier.get("genes_read", unknown), *genes_read],
-            "rows_after_job": [*earlier.get("rows_after_job", [self.stored_rows]), self.rows],
-            "join": earlier.get("join", "outer") if earlier else self.options.join,
-            "unshared_genes": earlier.get("unshared_genes", draft.unshared),
-            "rare_genes": [*earlier.get("rare_genes", ()), *self.kept.genes["var"].dropped()],
-            "measured": measured,
-            "scales": {path: asdict(scale) for path, scale in draft.scales.items()},
-            "extras": earlier.get("extras") or {extra.path: extra.digest for extra in draft.extras},
-            "frames": {
-                path: [
-                    {"name": c.name, "dtype": c.dtype, "ordered": c.ordered, "masked": c.masked}
-                    for c in frame.columns
-                ]
+    def _state(self, measured: list[str]) -> AtlasState:
+        draft, options = self.draft, self.options
+        extras = {extra.path: extra.digest for extra in draft.extras}
+        empty = AtlasState(0, [], {}, {}, extras, [], [0], None, draft.unshared, join=options.join)
+        earlier = self.existing.state if self.existing else empty
+        numbered = self.labels[len(earlier.samples) :]
+        each = zip(draft.files, draft.labels, numbered, self.kept.rows.values(), strict=True)
+        samples = [
+            SavedSample(file.input.name, label, own, file.rows, kept, file.var.names.shape[0])
+            for file, label, own, kept in each
+        ]
+        return structs.replace(
+            earlier,
+            **{name: getattr(options, name) for name in (*KEPT_OPTIONS, "sharded")},
+            rows=self.rows,
+            samples=earlier.samples + samples,
+            rows_after_job=[*earlier.rows_after_job, self.rows],
+            rare_genes=[*earlier.rare_genes, *self.kept.genes["var"].dropped()],
+            measured=measured,
+            scales={path: SavedScale(**asdict(scale)) for path, scale in draft.scales.items()},
+            frames={
+                path: [SavedColumn(c.name, c.dtype, c.ordered, c.masked) for c in frame.columns]
                 for path, frame in draft.frames.items()
             },
-            "matrices": {
-                p: {"sparse": m.sparse, "dtype": m.dtype, "tail": m.tail}
-                for p, m in draft.matrices.items()
-            },
-        }
+            matrices={p: SavedMatrix(m.sparse, m.dtype, m.tail) for p, m in draft.matrices.items()},
+        )

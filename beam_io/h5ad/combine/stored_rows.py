@@ -43,10 +43,10 @@ class StoredRows:
     indptr: LazyArray | None = None
 
     @classmethod
-    def of(cls, stored: ExistingStore, matrix: Matrix) -> Self:
+    def of(cls, stored: ExistingStore, matrix: Matrix, rows: int) -> Self:
         parts = ("/data", "/indices", "/indptr") if matrix.sparse else ("",)
         arrays = (stored.lazy(matrix.path + part) for part in parts)
-        return cls(stored.state["rows"], matrix.tail[0], *arrays)
+        return cls(rows, matrix.tail[0], *arrays)
 
     def between(self, start: int, stop: int) -> Rows:
         if self.indices is None or self.indptr is None:

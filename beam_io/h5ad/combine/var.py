@@ -63,7 +63,7 @@ def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOr
     own = [next((g.names for g in f.genes if g.path == path), order.names) for f in draft.files]
     masks = {names: order.measured(names)[:, None] for names in set(own)}
     existing, size, name = draft.existing, order.size, f"{path}m/{MEASURED}"
-    earlier = existing.state["measured"] if existing else []
+    earlier = existing.state.measured if existing else []
     before = (existing.genes[path].names.shape[0], len(existing.labels)) if existing else (size, 0)
     tracked = path in earlier
     if not tracked and before[0] == size and all(mask.all() for mask in masks.values()):

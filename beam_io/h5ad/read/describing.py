@@ -1,7 +1,7 @@
 """From a staged handle or any AnnData to its description and its blocks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import anndata
@@ -12,7 +12,7 @@ import scipy.sparse
 
 from beam_io.engine import grid
 from beam_io.engine.combiner import BLOCK_BYTES, Block
-from beam_io.engine.inputs import identify
+from beam_io.engine.inputs import Input, identify
 from beam_io.engine.lazy import InMemory, LazyArray
 from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.h5ad.barcodes import hash_names
@@ -29,11 +29,10 @@ from beam_io.h5ad.description import (
     MatrixBlock,
     NamesBlock,
     SampleDescription,
-    Signature,
 )
-from beam_io.h5ad.read import extras, loading, opening
+from beam_io.h5ad.read import digests, extras, loading, opening
 from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
-from beam_io.h5ad.read.elements import Elements, from_anndata, renamed
+from beam_io.h5ad.read.elements import Elements, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame
 from beam_io.h5ad.read.lazy import InFile, Streamed
@@ -42,33 +41,40 @@ from beam_io.h5ad.rows import BAND_ELEMENTS, Band, band_edges
 from beam_io.h5ad.samples import Constants
 from beam_io.h5ad.selection import take_rows
 from beam_io.storage.files import File
-from beam_io.storage.source import Origin, Source
-from beam_io.text import KiB
+from beam_io.storage.source import Source
 from beam_io.values import Values, digest, item_bytes, native
 
 _STAGED_BLOCK_ROWS = 2**20
 _LOADED_BLOCK_ROWS = 2**17
-"""Manifests hold digests of such blocks, so it is fixed."""
-_FIRST_CELLS = 32
-_SAMPLES, _SAMPLE_BYTES = 64, 16 * KiB
 _Part = tuple[int, int, LazyArray, np.ndarray | None]
 """The first and last row, their values, and for CSR how many each row has."""
 
 
-def describe(key: object, value: object) -> Iterator[Block | SampleDescription]:
+def describe(
+    key: object, value: object, is_known: Callable[[Input], bool]
+) -> Iterator[Block | SampleDescription]:
     if isinstance(value, anndata.AnnData):
         data = value.to_memory() if value.isbacked else value
-        origin = getattr(data, opening.ORIGIN, None)
         elements = from_anndata(data)
         elements.notes += getattr(data, opening.NOTES, ())
         elements.x = getattr(data, opening.X_FROM, None)
-        yield from _Describer(key, origin, elements, len(data)).run()
+        whole = "-".join(digests.of_loaded(elements))
+        source = identify(key, getattr(data, opening.ORIGIN, None), whole)
+        options = getattr(data, opening.OPTIONS, source.options)
+        if is_known(source := replace(source, view=whole, digest=whole, options=options)):
+            yield SampleDescription(source)
+        else:
+            yield from _Describer(key, source, elements, len(data)).run()
     elif isinstance(value, StagedAnnData):
-        view = opening.view_of(value)
+        if is_known(source := _unread(key, value)):
+            yield SampleDescription(source)
+            return
+        view = opening.staged(value, lambda other: not is_known(_unread(key, other)))
+        cells = digest(digests.of_file(view.source), view.taken[0])
+        source = replace(source, digest=f"{cells}-{source.view}")
         # Gathered first, so that the file is closed while later steps run.
         with view.open(opening.edits(value)) as elements:
-            describer = _Describer(key, view.source.origin, elements, value.shape[0], view.digests)
-            items = list(describer.run())
+            items = list(_Describer(key, source, elements, value.shape[0]).run())
         yield from items
     else:
         raise InvalidArgument(
@@ -77,38 +83,33 @@ def describe(key: object, value: object) -> Iterator[Block | SampleDescription]:
         )
 
 
+def _unread(key: object, handle: StagedAnnData) -> Input:
+    """All that is known of a handle before its file is opened."""
+    view, edits = opening.view_of(handle), opening.edits(handle)
+    frames = sorted((name, digests.of_frame(frame)) for name, frame in edits.items())
+    chosen = view.choices.x, view.choices.drop, view.choices.var_index, view.raw_join
+    how = digest(chosen, digests.of_constants(view.constants), *view.taken, frames)
+    return replace(identify(key, view.source.origin, how), view=how, options=view.options)
+
+
 class _Describer:
-    def __init__(
-        self,
-        key: object,
-        origin: Origin | None,
-        elements: Elements,
-        rows: int,
-        contents: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, key: object, source: Input, elements: Elements, rows: int) -> None:
         self.elements, self.rows, self.notes = elements, rows, elements.notes
         self.frames: list[Frame] = []
         self.matrices: list[Matrix] = []
         self.entries: list[tuple[str, int, int]] = []
         self.extras: list[Extra] = []
-        self.contents = list(contents)
-        self.counts: list[str] = []
-        """Digests of the matrices: their values if they are loaded, and else their indptr."""
-        self.first_counts: Values | None = None
         self.evidence = Evidence(elements)
 
         self.names = self._index(elements.frames["obs"])
-        self.first_cells = np.empty(0, object)
-        hashes, digests = [np.empty(0, np.uint64)], list[str]()
+        hashes = [np.empty(0, np.uint64)]
         for _, region in grid.split(((0, self.rows),), (_LOADED_BLOCK_ROWS,)):
-            names = self._text(self.names[0], self.names[1].cut(region))
-            self.first_cells = self.first_cells if digests else names[:_FIRST_CELLS].copy()
-            hashes.append(hash_names(names))
-            digests.append(digest(names))
-        self.hashes, self.name_digests = np.concatenate(hashes), digests
+            hashes.append(hash_names(self._text(self.names[0], self.names[1].cut(region))))
+        self.hashes = np.concatenate(hashes)
         self.genes = {p: self._genes(p, elements.frame(p)) for p in elements.frames if p != "obs"}
-        self.outline = digest(digests, self.genes["var"].names)
-        self.input = identify(key, origin, self.outline)
+        # Elements with one key and the same names are one element, whatever their values.
+        outline = digest(self.hashes, self.genes["var"].names)
+        self.input = replace(source, id=identify(key, source.origin, outline).id)
         self.owner = self.input.id, self.input.name
 
     @property
@@ -118,20 +119,10 @@ class _Describer:
 
     def run(self) -> Iterator[Block | SampleDescription]:
         yield from self._blocks()
-        columns = [c for genes in self.genes.values() for c in genes.columns]
-        var = [digest(c.column.name, c.column.categories, c.values, c.missing) for c in columns]
-        rest = f"{self.contents}{var}{[extra.digest for extra in self.extras]}".encode()
-        if self.elements.staged:
-            cells = digest(self.name_digests, _sampled(self.staged[1]), self.elements.cells)
-        else:
-            cells = digest(self.outline, self.counts or rest)
-        whole = digest(self.outline, self.counts, rest)
-        first = Values.of(self.first_cells), self.first_counts
         scales = self.evidence.scales()
         kept = self.evidence.still_true(self.extras, scales.get("X"))
         yield SampleDescription(
-            replace(self.input, content=digest(self.input.content, rest)),
-            Signature(cells, whole, self.outline, rest, *first),
+            self.input,
             self.rows,
             tuple(self.genes.values()),
             tuple(self.frames),
@@ -191,9 +182,7 @@ class _Describer:
     def _cut(self, cells: LazyArray) -> Iterator[tuple[int, int, LazyArray]]:
         step = _STAGED_BLOCK_ROWS if cells.sources else _LOADED_BLOCK_ROWS
         for _, (span,) in grid.split(((0, self.rows),), (step,)):
-            if isinstance(part := cells.cut((span,)), InMemory):
-                self.contents.append(digest(*part.arrays))
-            yield *span, part
+            yield *span, cells.cut((span,))
 
     def _frame(self, path: str, frame: Table, constants: Constants) -> Iterator[Block]:
         columns = []
@@ -202,7 +191,6 @@ class _Describer:
             with self.elements.or_left_out(f"{path}[{name!r}]"):
                 column, cells = self._column(name, data, size)
                 columns.append(column)
-                self.contents.append(digest(path, name, column.dtype, column.categories))
                 for start, stop, part in self._cut(cells):
                     yield ColumnBlock(*self.owner, part, start, stop, path, column)
         index = extras.index_name(frame)
@@ -216,7 +204,7 @@ class _Describer:
             sparse, shape, dtype = value.counts is not None, value.shape, value.dtype
             source_chunks, parts = value.source_chunks, value.blocks(_STAGED_BLOCK_ROWS)
         else:
-            value = loaded = _loaded_matrix(value)
+            value = loaded = loaded_matrix(value)
             sparse, shape, dtype = scipy.sparse.issparse(loaded), loaded.shape, native(loaded.dtype)
             source_chunks, parts = 1, self._loaded_rows(loaded)
         if dtype.kind not in "biufcO":
@@ -231,7 +219,6 @@ class _Describer:
                 "var.\nWrite the file again."
             )
         self.matrices.append(matrix := replace(matrix, tail=()) if matrix.pairwise else matrix)
-        self.contents.append(digest(path, dtype.str, shape))
         if matrix.genes and dtype.kind in "biuf":
             self.evidence.see(path, value)
 
@@ -240,10 +227,6 @@ class _Describer:
             if counts is not None:
                 frozen = Values.of(counts.astype(np.min_scalar_type(counts.max())), compress=True)
                 self.entries.append((path, start, values.shape[0]))
-                if path == "X" and not start and len(counts) >= len(self.first_cells):
-                    self.first_counts = Values.of(counts[:_FIRST_CELLS])
-            if matrix.genes:
-                self.counts.append(digest(frozen) if values.sources else self.contents[-1])
             width = shape[1] if shape[1:] else 0
             yield MatrixBlock(*self.owner, values, start, stop, matrix, width, genes, frozen)
 
@@ -255,10 +238,8 @@ class _Describer:
         most = min(BAND_ELEMENTS, BLOCK_BYTES // item_bytes(matrix.dtype))
         for start, stop in band_edges(indptr, most):
             if isinstance(band := matrix[start:stop], np.ndarray):
-                self.contents.append(digest(band))
                 yield start, stop, InMemory.of(band), None
             else:
-                self.contents.append(digest(band.data, band.indices, band.indptr))
                 yield start, stop, InMemory.of(band.data, band.indices), np.diff(band.indptr)
 
     def _extra(self, path: str, value: object) -> Iterator[Block]:
@@ -266,27 +247,14 @@ class _Describer:
         if genes and (is_frame(value) or isinstance(value, pd.DataFrame)):
             value = renamed(loading.read(value), pd.Index(genes.names.array()))
         leaves = extras.flatten(path, value, self.notes)
-        self.extras.append(Extra(path, extras.digest_of(leaves), tuple(node for node, _ in leaves)))
+        self.extras.append(
+            Extra(path, digests.of_leaves(leaves), tuple(node for node, _ in leaves))
+        )
         for node, values in leaves:
             whole = grid.whole(node.shape)
             if isinstance(values, h5py.Dataset):
                 yield ExtraBlock(*self.owner, InFile.of(self.staged[0], values), node.path, whole)
             elif values is not None:
                 for region in grid.bounded(whole, BLOCK_BYTES // item_bytes(values.dtype)):
-                    self.contents.append(digest(part := values[grid.slices(region)]))
-                    yield ExtraBlock(*self.owner, InMemory.of(part), node.path, region)
-
-
-def _loaded_matrix(value: object) -> Band:
-    value = value.compute() if hasattr(value, "compute") else value
-    if scipy.sparse.issparse(value):
-        return scipy.sparse.csr_matrix(value)
-    if not isinstance(value, np.ndarray):
-        raise Unsupported(f"it is a {type(value).__name__}")
-    return extras.plain(value) if value.dtype.kind in "OSUT" else np.asarray(value)
-
-
-def _sampled(file: File) -> str:
-    """A digest of the file, or of parts all over a large one, since most of it may go unread."""
-    step = max(file.size // _SAMPLES, _SAMPLE_BYTES)
-    return digest(file.size, *(file.read(at, _SAMPLE_BYTES) for at in range(0, file.size, step)))
+                    part = InMemory.of(values[grid.slices(region)])
+                    yield ExtraBlock(*self.owner, part, node.path, region)

@@ -15,6 +15,7 @@ from beam_io.h5ad.read import extras, loading
 from beam_io.h5ad.read.columns import Unsupported
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame, open_frame
 from beam_io.h5ad.read.lazy import Streamed, check_matrix
+from beam_io.h5ad.rows import Band
 from beam_io.h5ad.samples import Constants
 from beam_io.storage.files import File
 from beam_io.storage.source import Source
@@ -57,12 +58,12 @@ class Elements:
                 self.notes.append(f"Left out {what}: {reason}.")
 
     def stacked(self) -> dict[str, object]:
-        """All but obs that has a row per cell. Manifests hold digests in this order."""
-        found = {p: m for p, m in self.matrices.items() if p == "X" or self.staged}
+        """All but obs that has a row per cell."""
+        found = dict(self.matrices)
         for slot in STACKED:
             named = extras.children(slot, self.mappings.get(slot, {}), self.notes)
             found |= {f"{slot}/{name}": value for name, value in named.items()}
-        return found | self.matrices
+        return found
 
     def fixed(self) -> Iterator[tuple[str, object]]:
         for slot in (*FIXED, "raw/varm"):
@@ -151,6 +152,15 @@ class Elements:
         if isinstance(value, StoredFrame):
             return self._loaded(path, value, self.cells if slot == "obsm" else None)
         return loading.read(check_matrix(loading.sound(value)) if slot in STACKED else value)
+
+
+def loaded_matrix(value: object) -> Band:
+    value = value.compute() if hasattr(value, "compute") else value
+    if scipy.sparse.issparse(value):
+        return scipy.sparse.csr_matrix(value)
+    if not isinstance(value, np.ndarray):
+        raise Unsupported(f"it is a {type(value).__name__}")
+    return extras.plain(value) if value.dtype.kind in "OSUT" else np.asarray(value)
 
 
 def renamed(frame: pd.DataFrame, names: pd.Index) -> pd.DataFrame:

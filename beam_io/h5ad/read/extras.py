@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from beam_io import hdf5
-from beam_io.engine import grid
 from beam_io.engine.layout import safe_name, safe_names
 from beam_io.h5ad import nodes
 from beam_io.h5ad.conversion import Conversion
@@ -19,8 +17,7 @@ from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
 from beam_io.h5ad.read.frames import StoredFrame, Table
 from beam_io.h5ad.read.lazy import encoding
-from beam_io.h5ad.rows import BAND_ELEMENTS
-from beam_io.values import as_text, digest, native
+from beam_io.values import as_text, native
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -64,7 +61,7 @@ def flatten(path: str, value: object, notes: list[str]) -> list[Leaf]:
     if scipy.sparse.issparse(value):
         matrix = scipy.sparse.csr_matrix(value).sorted_indices()
         group, *arrays = nodes.sparse(path, matrix.dtype, matrix.shape, matrix.nnz)
-        # Manifests hold digests of these, so they have fixed types until they are stored.
+        # Fixed types give equal matrices one digest.
         indices = matrix.indices.astype(np.int32 if matrix.shape[1] < 2**31 else np.int64)
         parts = matrix.data, indices, matrix.indptr.astype(np.int64)
         return [(group, None), *zip(arrays, parts, strict=True)]
@@ -148,19 +145,3 @@ def index_is_column(frame: Table) -> bool:
         return frame.index_name in frame.columns
     name = frame.index.name
     return list(frame.columns).count(name) == 1 and list(frame[name]) == list(frame.index)
-
-
-def digest_of(leaves: Sequence[Leaf]) -> str:
-    """The same for a file's element and for the same element in memory."""
-    parts = []
-    for node, values in leaves:
-        parts.append(digest(node.path, node.attrs))
-        if values is None:
-            continue
-        for region in grid.bounded(grid.whole(node.shape), BAND_ELEMENTS):
-            if isinstance(values, h5py.Dataset):
-                hdf5.read_into(values, region, part := np.empty(grid.shape_of(region), node.dtype))
-            else:
-                part = values[grid.slices(region)]
-            parts.append(digest(part))
-    return digest(*parts)

@@ -17,9 +17,9 @@ from beam_io.h5ad.read.formats import from_file, plain_shape
 from beam_io.h5ad.read.indexing import moved, positions
 from beam_io.h5ad.samples import Constants
 from beam_io.quiet import quiet
+from beam_io.storage.access import Access
 from beam_io.storage.files import File, open_file, peek_file
 from beam_io.storage.source import Source
-from beam_io.values import digest
 
 ORIGIN = "beam_io_origin"
 """The attribute of a loaded AnnData that names its source. Copies and subsets lose it."""
@@ -27,6 +27,8 @@ NOTES = "beam_io_notes"
 """The attribute that says what was left out as it was loaded."""
 X_FROM = "beam_io_x"
 """The attribute that says which of the file's matrices its X is."""
+OPTIONS = "beam_io_options"
+"""The attribute that has its opener's options."""
 _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), which keep the rows."
 
 
@@ -37,16 +39,22 @@ class View:
     source: Source
     choices: Choices
     constants: Constants
+    options: str
+    """The opener's, as in `Input`."""
     taken: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
     """The positions of its cells and of its genes."""
     raw_join: str | None = None
     """What makes the gene names of raw unique."""
 
-    @property
-    def digests(self) -> list[str]:
-        """Of what the elements' names and shapes may not show. None for a plain copy."""
-        parts = self.choices.x, self.choices.var_index, self.raw_join, *self.taken
-        return [] if all(part is None for part in parts) else [digest(*parts)]
+    def shape(self, file: File) -> tuple[int, int]:
+        """Before any cells or genes are taken."""
+        if self.choices == Choices() and (plain := plain_shape(file)):
+            return plain
+        if file.kind == "hdf5":
+            _ = file.hdf5  # A file that does not open is no fault of an element.
+        with loading.reading(file.name):
+            self.choices.apply(elements := from_file(self.source, file))
+            return len(elements.frames["obs"]), len(elements.frames["var"])
 
     @contextlib.contextmanager
     def open(self, edits: dict[str, pd.DataFrame], take: bool = True) -> Iterator[Elements]:
@@ -68,11 +76,15 @@ class View:
             yield elements
 
 
+Needs = Callable[["StagedAnnData"], bool]
+"""Whether a step will read the file of another handle, which may then be fetched ahead."""
+
+
 class StagedAnnData:
     """An h5ad file that any worker can read, by staging it on its own machine.
 
-    `obs` and `var` are read on first use. Changes to them reach the store, and only a frame that
-    has changed travels with the handle. `handle[cells, genes]` takes masks, positions, slices or
+    The file is opened on first use. Changes to `obs` and `var` reach the store, and only a frame
+    that has changed travels with the handle. `handle[cells, genes]` takes masks, positions, slices or
     names, and gives another handle without reading any matrix.
 
         def t_cells(key, handle):
@@ -86,8 +98,10 @@ class StagedAnnData:
 
     __iter__ = None
 
-    def __init__(self, view: View, shape: tuple[int, int]) -> None:
+    def __init__(self, view: View, shape: tuple[int, int] | None = None) -> None:
         self._view, self._shape = view, shape
+        self._needs: Needs | None = None
+        """Left by whatever opened the file, for the opener."""
         self._frames: dict[str, pd.DataFrame] = {}
         self._as_read: dict[str, pd.DataFrame] = {}
         self._checked: dict[str, pd.DataFrame] = {}
@@ -95,6 +109,8 @@ class StagedAnnData:
 
     @property
     def shape(self) -> tuple[int, int]:
+        staged(self)
+        assert self._shape is not None
         return self._shape
 
     @property
@@ -138,7 +154,7 @@ class StagedAnnData:
         axes = index if isinstance(index, tuple) else (index,)
         if len(axes) > 2:
             raise InvalidArgument(f"A handle has cells and genes, but got {len(axes)} indexes.")
-        frames, taken, shape = edits(self), list(self._view.taken), list(self.shape)
+        frames, taken, shape = edits(self), list(staged(self).taken), list(self.shape)
         for axis, (name, wanted) in enumerate(zip(("obs", "var"), axes, strict=False)):
             if wanted is ... or (isinstance(wanted, slice) and wanted == slice(None)):
                 continue
@@ -153,10 +169,11 @@ class StagedAnnData:
 
     def to_memory(self) -> anndata.AnnData:
         """All that the handle stands for, with any changes to `obs` and `var`."""
-        with self._view.open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
+        with staged(self).open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
             loaded = elements.to_anndata()
         setattr(loaded, NOTES, elements.notes)
         setattr(loaded, X_FROM, elements.x)
+        setattr(loaded, OPTIONS, self._view.options)
         setattr(loaded, ORIGIN, self._view.source.origin)
         return loaded
 
@@ -165,7 +182,7 @@ class StagedAnnData:
 
     def _frame(self, name: str) -> pd.DataFrame:
         if name not in self._frames:
-            with self._view.open({}, take=False) as elements:
+            with staged(self).open({}, take=False) as elements:
                 frame = self._as_read[name] = elements.frame(name)
             self._frames[name], self._checked[name] = frame.copy(), frame
         elif name not in self._checked:
@@ -198,13 +215,28 @@ class StagedAnnData:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_frames": edits(self), "_as_read": {}, "_checked": {}}
+        return self.__dict__ | {
+            "_frames": edits(self),
+            "_as_read": {},
+            "_checked": {},
+            "_needs": None,
+        }
 
     def __repr__(self) -> str:
-        return f"<staged h5ad of shape {self.shape}: {self._view.source.name}>"
+        shape = f" of shape {self._shape}" if self._shape else ""
+        return f"<staged h5ad{shape}: {self._view.source.name}>"
 
 
 def view_of(handle: StagedAnnData) -> View:
+    return handle._view
+
+
+def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> View:
+    """The handle's view, bound to the bytes of a file that has proved to open."""
+    if handle._shape is None:
+        view = handle._view
+        handle._shape, source = peek_file(view.source, view.shape, whole=True)
+        handle._view, handle._needs = replace(view, source=source), needs
     return handle._view
 
 
@@ -246,26 +278,35 @@ def _unique(var: pd.DataFrame, join: str) -> pd.DataFrame:
     return var.set_axis(genes.var_names)
 
 
-def open_h5ad(
-    source: Source,
-    load: bool,
-    choices: Choices | None = None,
-    constants: Callable[[str], Constants] | None = None,
-) -> StagedAnnData | anndata.AnnData:
-    """`constants` gives the columns that a file of that name gets."""
-    choices = choices or Choices()
+@dataclass(frozen=True)
+class Opener:
+    load: bool
+    choices: Choices
+    constants: Callable[[str], Constants]
+    """Gives the columns that a file of that name gets."""
+    options: str
 
-    def shape(file: File) -> tuple[int, int]:
-        if choices == Choices() and (plain := plain_shape(file)):
-            return plain
-        if file.kind == "hdf5":
-            _ = file.hdf5  # A file that does not open is no fault of an element.
-        with loading.reading(file.name):
-            choices.apply(elements := from_file(source, file))
-            return len(elements.frames["obs"]), len(elements.frames["var"])
+    def __call__(
+        self, sources: Sequence[Source], access: Access
+    ) -> Iterator[StagedAnnData | anndata.AnnData]:
+        """A file that an append may skip is fetched only once a later step shows a need for it.
 
-    found, pinned = peek_file(source, shape, whole=True)
-    handle = StagedAnnData(
-        View(pinned, choices, constants(source.name) if constants else {}), found
-    )
-    return handle.to_memory() if load else handle
+        That step then says which of the others it will need, and those are fetched ahead.
+        """
+        needs: Needs | None = None
+        capped = access.max_concurrency is not None  # Only this step keeps to that limit.
+        if self.load or access.cache or capped or not all(s.origin.version for s in sources):
+            handles = map(self._handle, access.ready(sources, whole=True))
+            yield from map(StagedAnnData.to_memory, handles) if self.load else handles
+            return
+        rest = iter(sources)
+        while needs is None and (source := next(rest, None)):
+            yield (handle := self._handle(source))
+            needs = handle._needs
+        later = [(s, bool(needs and s.remote and needs(self._handle(s)))) for s in rest]
+        ready = access.ready([source for source, wanted in later if wanted], whole=True)
+        for source, wanted in later:
+            yield self._handle(next(ready) if wanted else source)
+
+    def _handle(self, source: Source) -> StagedAnnData:
+        return StagedAnnData(View(source, self.choices, self.constants(source.name), self.options))
