@@ -85,14 +85,13 @@ class KnownSamples:
                 continue
             named = unknown.get(source.name, [])
             sized = unknown.get(source.origin.size, []) if source.anonymous or not named else []
-            if not file.rows:
-                self.found |= {source.id: at for at in named[:1] if self._fits(file, at)}
-            elif fitting := [
-                at for at in dict.fromkeys(named + sized) if self._fits(file, at, named)
-            ]:
-                base = source.name.rpartition("/")[2]
-                fitting.sort(key=lambda at: (at in taken, not self.records[at].name.endswith(base)))
+            fitting = [at for at in dict.fromkeys(named + sized) if self._fits(file, at, named)]
+            base = source.name.rpartition("/")[2]
+            fitting.sort(key=lambda at: (at in taken, not self.records[at].name.endswith(base)))
+            if fitting and file.rows:
                 suspects[source.id] = fitting
+            elif fitting and self.atlas.state.samples[fitting[0]].cells_read == 0:
+                self.found[source.id] = fitting[0]
         if witness := min(vouched, key=lambda file: file.rows, default=None):
             self.witness, at = witness.input, self.found[witness.input.id]
             suspects[witness.input.id] = [at] * self._fits(witness, at)
@@ -150,10 +149,12 @@ class KnownSamples:
             if record.name != now.name:
                 skipped.append(f"{now.name} (as {record.name})")
             elif now.version and not record.is_same_file(now):
-                skipped.append(f"{now.name} (as an earlier version)")
+                skipped.append(f"{now.name} (touched, but the same)")
         if skipped:
             findings.note(f"Skipped what the store has already: {listed(skipped)}.")
-        moved = [_file(own) for own in records] != [_file(own) for own in self.records]
+        # What is newly known of an unchanged file is not worth a commit of its own.
+        changes = zip(self.records, records, strict=True)
+        moved = any(was != now and not was.is_same_file(now) for was, now in changes)
         return new, records if new or moved else None
 
     def _check_new(
@@ -188,10 +189,6 @@ class KnownSamples:
             sources, (f.input for f in files if f.input.options not in shown)
         ):
             findings.refuse(refusal)
-
-
-def _file(record: SourceRecord) -> tuple[object, ...]:
-    return record.name, record.version, record.size, record.stamp
 
 
 def _what_differs(stored: SourceRecord, now: SourceRecord) -> str:

@@ -84,8 +84,8 @@ class StagedAnnData:
     """An h5ad file that any worker can read, by staging it on its own machine.
 
     The file is opened on first use. Changes to `obs` and `var` reach the store, and only a frame
-    that has changed travels with the handle. `handle[cells, genes]` takes masks, positions, slices or
-    names, and gives another handle without reading any matrix.
+    that has changed travels with the handle. `handle[cells, genes]` takes masks, positions, slices
+    or names, and gives another handle without reading any matrix.
 
         def t_cells(key, handle):
             handle.obs["batch"] = key
