@@ -27,7 +27,7 @@ from beam_io.targets.stores import choose_target, open_store
 from beam_io.transforms.checks import Pinned, PinSources, split_element
 from beam_io.transforms.job_graph import Credentials
 from beam_io.transforms.references import WriteReferences
-from beam_io.transforms.sources import Open
+from beam_io.transforms.sources import Open, open_datasets
 from beam_io.transforms.steps import Step
 from beam_io.transforms.writers import Write
 
@@ -337,8 +337,8 @@ class OpenWithKerchunk(Open):
             raise InvalidArgument(
                 f"kerchunk_open_kwargs: {name} is for kerchunk's own reader. Remove it."
             )
-        opener = partial(open_netcdf, options=OpenOptions())
-        super().__init__(Access.of(storage_options=storage_options), opener, False, "ranges")
+        opener = partial(open_datasets, options=OpenOptions(), pattern=None)
+        super().__init__(Access.of(storage_options=storage_options), opener, "ranges")
 
 
 class WriteCombinedReference(beam.PTransform):

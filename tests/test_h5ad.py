@@ -15,9 +15,8 @@ import pytest
 import scipy.sparse
 import zarr
 
-from beam_io import BeamIOError, InvalidArgument
+from beam_io import BeamIOError, InvalidArgument, OpenH5AD
 from beam_io.h5ad.combine import names
-from beam_io.h5ad.read.opening import open_h5ad
 from beam_io.h5ad.rows import Rows
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
@@ -334,7 +333,7 @@ def test_what_cannot_be_carried_is_listed(target):
 
 def test_a_handle_is_small_and_carries_its_edits(tmp_path, target, server):
     file = save(sample(rows=5000, obs={"n": range(5000)}), tmp_path / "a.h5ad")
-    handle = open_h5ad(serial.pinned([server.url(file)])[0], load=False)
+    ((_, handle),) = serial.Pipeline().create([server.url(file)]) | OpenH5AD()
     assert handle.shape == (5000, 4)
     assert_same_frame(handle.obs, read(file).obs)
     assert_same_frame(handle.var, read(file).var)
@@ -487,7 +486,8 @@ def test_a_changed_sample_is_not_appended_in_silence(target):
 
 
 def test_a_handle_refuses_a_change_that_it_cannot_carry(tmp_path):
-    handle = open_h5ad(serial.pinned([save(sample(), tmp_path / "a.h5ad")])[0], load=False)
+    file = save(sample(), tmp_path / "a.h5ad")
+    ((_, handle),) = serial.Pipeline().create([str(file)]) | OpenH5AD()
     with pytest.raises(BeamIOError, match=r"Call to_memory\(\)"):
         handle.X = np.ones(handle.shape)
 

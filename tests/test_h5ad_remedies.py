@@ -103,7 +103,10 @@ CASES = {
         [{"x": "raw"}, accept("mixed-scales")],
     ),
     "scales in an append": Case(
-        lambda: [made("a"), logged("b", raw=True)], "append the others", [{"x": "raw"}], APPEND
+        lambda: [made("a"), logged("b", raw=True)],
+        "append the others",
+        [{"x": "raw", **accept("other-function")}],
+        APPEND,
     ),
     "scales of a layer": Case(
         lambda: [made("a", layers={"l": counts_of("a")}), made("b", layers={"l": logged("b").X})],

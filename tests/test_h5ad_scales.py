@@ -147,5 +147,5 @@ def test_judging_a_file_reads_next_to_none_of_it(tmp_path, monkeypatch, layout):
         read_into(dataset, region, out)
 
     monkeypatch.setattr(hdf5, "read_into", counted)
-    list(describe(*element))
+    list(describe(*element, lambda _: False))
     assert 0 < sum(sizes) < x.size / 50

@@ -183,12 +183,12 @@ class OpenNetCDF(Open):
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
         options = OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
         pattern = None if from_name is None else NamePattern(from_name)
-        opener = partial(_open_datasets, options=options, pattern=pattern)
+        opener = partial(open_datasets, options=options, pattern=pattern)
         check_choice(materialize, NetCDFMaterialize, "materialize")
         super().__init__(access, opener, materialize, pattern.fields if pattern else None)
 
 
-def _open_datasets(
+def open_datasets(
     sources: Sequence[Source], access: Access, options: OpenOptions, pattern: NamePattern | None
 ) -> Iterator[xr.Dataset]:
     def named(dataset: xr.Dataset) -> xr.Dataset:

@@ -28,8 +28,8 @@ def common_scale(
     if path == "X":
         remedy = (
             f"{_CHOOSE_X}. If the files need different ones, write some of them first, and append "
-            "the others with their own x, dropping raw from both and accepting "
-            "other-function."
+            "the others with their own x, dropping raw from both. That append needs "
+            "--accept other-function."
         )
     if kinds:
         remedy += " Or normalise the files to one total in a step before the writer."
