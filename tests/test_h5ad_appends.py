@@ -1,5 +1,6 @@
 """An append knows the samples that a store has, and reads no more than it needs to tell."""
 
+import functools
 import json
 import os
 import shutil
@@ -37,13 +38,13 @@ def files(tmp_path):
 def opened(monkeypatch):
     """The names of the files that are opened or digested."""
     names = []
+
+    def spy(real, source, *args, **options):
+        names.append(os.path.basename(source.name))
+        return real(source, *args, **options)
+
     for module, name in ((opening, "peek_file"), (digests, "of_file")):
-
-        def spy(source, *args, real=getattr(module, name), **options):
-            names.append(os.path.basename(source.name))
-            return real(source, *args, **options)
-
-        monkeypatch.setattr(module, name, spy)
+        monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
     return names
 
 
@@ -149,7 +150,7 @@ def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server,
         return ready(self, sources, whole)
 
     monkeypatch.setattr(Access, "ready", spy)
-    monkeypatch.setattr("beam_io.transforms.checks._GROUPS", 1, raising=False)
+    monkeypatch.setattr("beam_io.transforms.checks._groups", lambda pinned: [pinned])
     server.requests.clear()
     with beam.Pipeline() as p:
         opened = p | beam.Create(urls, reshuffle=False) | OpenH5AD(staging_dir=tmp_path / "second")
@@ -157,7 +158,7 @@ def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server,
     assert sorted(get.name for get in server.gets() if get.sent > 1000) == [
         f"s{n}.h5ad" for n in (1, 3, 5)
     ]
-    assert ahead
+    assert ahead == urls[3::2]
     assert stored(target).n_obs == 240
 
 
@@ -209,7 +210,8 @@ def test_a_file_without_a_digest_is_known_by_its_values(tmp_path, target, opened
     with pytest.raises(SchemaConflict, match=r"s1.h5ad, and these are not the same"):
         append([save(corrected, files[1])], target)
     kept.replace(files[1])
-    assert append(files := move(files), target).files == 0
+    files = move(files)
+    assert append(files, target).files == 0
     np.testing.assert_array_equal(dense(stored(target).X), before)
     opened.clear()
     assert append(files, target).files == 0
