@@ -164,7 +164,7 @@ def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server,
 
 def forget(target, lengths=False):
     """Leaves a manifest that says nothing of the content of its sources."""
-    manifest = json.loads((path := target / "beam_io_manifest.json").read_text())
+    manifest = json.loads((path := next(target.rglob("beam_io_manifest.json"))).read_text())
     for record in manifest["sources"]:
         for fact in ("view", "digest", "options"):
             record.pop(fact)
