@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+import msgspec
 import numcodecs
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from zarr import codecs
 from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArraySpec
 from beam_io.errors import InvalidArgument
+from beam_io.manifest.schema import SavedArray, to_bytes
 from beam_io.storage.location import Location
-from beam_io.targets import manifest
 from beam_io.targets.codec import Codec
+from beam_io.targets.saved_arrays import array_spec, saved_array
 from beam_io.targets.verify import verify
 from beam_io.values import flattened
 from tests.support import serial
@@ -72,7 +74,8 @@ def test_zarr_reads_what_was_encoded(tmp_path, monkeypatch, zarr_format, shards,
     for path, values in {"numbers": np.array([1.5, 2]), "text": np.array(["a", "é"], "O")}.items():
         array = ArraySpec(path, (2,), values.dtype, (2,), shards)
         array = replace(array, compressor=Compression.of(given))
-        assert manifest._array_from_json(path, manifest._array_to_json(array)) == array
+        saved = msgspec.json.decode(to_bytes(saved_array(array)), type=SavedArray)
+        assert array_spec(path, saved, {}) == array
         codec.create(zarr.storage.LocalStore(tmp_path), array)
         (file := tmp_path / codec.key(array, (0,))).parent.mkdir(exist_ok=True)
         file.write_bytes(codec.encode(array, values))

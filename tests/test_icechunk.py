@@ -210,7 +210,7 @@ def test_long_lists_stay_out_of_the_commit(target, monkeypatch):
     start(target).finish()
     start(target, 6, if_exists="append").finish()
     assert "objects" not in json.loads(commits(target)[0].metadata["beam_io"]["manifest"])
-    assert len(open_store(Location.of(target)).manifest.recipe.sources) == 2
+    assert len(open_store(Location.of(target)).sources) == 2
     assert sound(target)
     shutil.rmtree(target / snapshot.LISTS)
     with pytest.raises(DamagedStore, match=r"manifest of .* is damaged"):

@@ -19,9 +19,11 @@ from packaging.version import Version
 from beam_io import BeamIOError, SchemaConflict, events
 from beam_io.engine import routes
 from beam_io.errors import DamagedStore, TargetConflict
+from beam_io.manifest import schema
 from beam_io.storage import folder
 from beam_io.storage.location import Location
-from beam_io.targets import commit, manifest, record, stack
+from beam_io.targets import commit, record, stack
+from beam_io.targets.stores import open_store
 from beam_io.targets.verify import verify
 from beam_io.transforms.steps import only
 from tests.support import ROOT, cells, climate, serial
@@ -467,7 +469,7 @@ def test_a_store_with_a_version_1_manifest_still_verifies_and_grows(tmp_path, na
 def test_a_manifest_from_the_future_is_refused(target):
     start(target).finish()
     (path,) = target.rglob("*manifest.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": manifest.VERSION + 1}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": schema.VERSION + 1}))
     with pytest.raises(BeamIOError, match="newer beam_io"):
         sound(target)
 
@@ -535,4 +537,63 @@ def test_no_reader_sees_gene_metrics_of_other_cells(target, monkeypatch, zarr_fo
             serial.atlas(samples[:1], target, if_exists="append")
     serial.atlas(samples, target, if_exists="append")
     check([new])
+    assert sound(target)
+
+
+def touch(file):
+    os.utime(file, ns=(0, file.stat().st_mtime_ns + 10**9))
+
+
+def versions(target):
+    return [source.version for source in open_store(Location.of(target)).sources]
+
+
+@pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"icechunk": True}], ids=str)
+def test_an_append_of_a_touched_file_commits_only_its_version(archive, target, options):
+    archive.convert(archive.files, target, **options)
+    touch(archive.files[0])
+    first, second = (archive.convert(archive.files, target, if_exists="append") for _ in "12")
+    assert (first.files, first.chunks, second.snapshot) == (0, 0, first.snapshot)
+    assert "The store already has every source." in second.notes
+    assert versions(target) == [f"mtime {file.stat().st_mtime_ns}" for file in archive.files]
+    assert sound(target)
+
+
+@pytest.mark.parametrize("zarr_format", [3, 2])
+def test_a_manifest_that_fits_the_old_root_is_written_last(
+    tmp_path, target, monkeypatch, zarr_format
+):
+    def put_or_die(self, key, *rest):
+        if "manifest" in key:
+            raise KeyboardInterrupt
+        return write(self, key, *rest)
+
+    files, write = climate.series(tmp_path), DISK._write
+    serial.netcdf(files, target, zarr_format=zarr_format)
+    before, options = versions(target), {"if_exists": "append", "attrs": {"title": "New"}}
+    touch(files[0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DISK, "_write", put_or_die)
+        serial.netcdf(files, target, **options)
+    assert (versions(target), stored(target).attrs["title"]) == (before, "New")
+    serial.netcdf(files, target, **options)
+    assert versions(target) != before
+    assert sound(target)
+
+
+def test_an_append_with_no_cells_opens_a_closed_store_as_it_was(tmp_path, target, monkeypatch):
+    def put_and_die(self, key, data):
+        put(self, key, data)
+        if key.startswith("var/total_counts/"):
+            raise KeyboardInterrupt
+
+    archive, put = Archive.make("h5ad", tmp_path / "in"), DISK.put
+    archive.convert(archive.files[:1], target, qc=True, zarr_format=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DISK, "put", put_and_die)
+        archive.convert(archive.files, target, if_exists="append")
+    touch(archive.files[0])
+    archive.convert(archive.files[:1], target, if_exists="append")
+    atlas = cells.stored(target)
+    np.testing.assert_array_equal(atlas.var["total_counts"], cells.dense(atlas.X).sum(axis=0))
     assert sound(target)

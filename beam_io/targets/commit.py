@@ -106,6 +106,8 @@ def _write_metadata(
         members[manifest_key(base.home, NEXT)] = manifest
     else:  # It would match the old root too, so writing it is the commit, and comes last.
         root[manifest_key(base.home)] = manifest
+    if base is not None and closing.is_closed(folder):
+        members |= _swapped_out(base)  # This commit opens the store that a failed append closed.
     durable = ClaimedFolder(folder.location, proposal.job, durable=True)
     for key in (swapped := [key for key in objects if key.endswith(_SWAP)]):
         live = key.removesuffix(_SWAP)
@@ -133,6 +135,15 @@ def _write_metadata(
     except BeamIOError:
         _roll_back(claimed, proposal.base, earlier)
         raise
+
+
+def _swapped_out(stored: Published) -> Iterator[tuple[str, bytes]]:
+    """The committed objects of which an append has made backups, under their own keys."""
+    for key, _ in stored.objects.scan():
+        if key.endswith(BACKUP):
+            live, data = key.removesuffix(BACKUP), stored.objects.get(key) or b""
+            if checksum(data) == stored.manifest.objects.get(live):
+                yield live, data
 
 
 def _check_objects(
