@@ -198,10 +198,11 @@ def test_a_released_store_knows_a_file_that_has_moved(first_release, tmp_path, t
     assert list(stored(target).obs["file"])[: len(labels)] == labels
 
 
-def test_a_released_store_refuses_a_copy(first_release, target):
-    shutil.copytree(first_release / "h5ad-staged-3", target)
-    with pytest.raises(SchemaConflict, match="already, judging by their names"):
-        serial.h5ad(released.sources(first_release, "h5ad")[:1], target, if_exists="append")
+def test_a_released_store_skips_a_copy(first_release, target):
+    before = stored(shutil.copytree(first_release / "h5ad-staged-3", target))
+    files = released.sources(first_release, "h5ad")[:1]
+    assert serial.h5ad(files, target, if_exists="append").files == 0
+    assert list(stored(target).obs_names) == list(before.obs_names)
 
 
 @pytest.mark.parametrize("before", [1, 2])

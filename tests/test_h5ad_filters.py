@@ -18,7 +18,7 @@ from beam_io.h5ad import rows
 from beam_io.h5ad.combine import arrays, questions, schema, screening
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.targets.manifest import Published
+from beam_io.targets.stored import Published
 from beam_io.targets.verify import verify
 from beam_io.transforms.steps import all_items
 from tests.support import serial, slow

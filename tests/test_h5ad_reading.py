@@ -69,7 +69,7 @@ def test_a_cell_ranger_matrix_equals_scanpys(tmp_path, target, group, features):
 
 def test_a_cell_ranger_file_of_several_genomes_is_refused(tmp_path):
     with pytest.raises(UnreadableFile, match="several genomes: hg19, mm10"):
-        opened(cell_ranger(tmp_path / "filtered.h5", ["hg19", "mm10"], **V2))
+        opened(cell_ranger(tmp_path / "filtered.h5", ["hg19", "mm10"], **V2)).to_memory()
 
 
 def damaged(file, *paths):
@@ -118,7 +118,7 @@ def test_a_layer_becomes_x_and_a_column_names_the_genes(tmp_path, target, materi
 )
 def test_a_choice_that_does_not_fit_is_refused(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
-        opened(save(rich(), tmp_path / "a.h5ad"), **options)
+        opened(save(rich(), tmp_path / "a.h5ad"), **options).to_memory()
 
 
 def test_a_file_that_is_read_another_way_is_not_taken_for_the_same(tmp_path, target):

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import scipy.sparse
+from msgspec import structs
 
 from beam_io import OpenH5AD, SchemaConflict, hdf5
 from beam_io.h5ad.combine import schema
@@ -102,7 +103,9 @@ def test_an_append_goes_by_the_stores_scale(target, monkeypatch, kind, recorded)
     state = schema._Builder._state
     with monkeypatch.context() as patch:
         if not recorded:
-            patch.setattr(schema._Builder, "_state", lambda *own: state(*own) | {"scales": None})
+            patch.setattr(
+                schema._Builder, "_state", lambda *own: structs.replace(state(*own), scales=None)
+            )
         serial.atlas([(0, NOT_COUNTS[kind]())], target)
     with pytest.raises(SchemaConflict, match=r"X holds .* in the store but whole counts in key 1"):
         serial.atlas([(1, made("a", raw=True))], target, if_exists="append")
