@@ -27,10 +27,10 @@ class Extent(Struct, frozen=True, omit_defaults=True):
     """Those that it has, unless that is all the store's data variables along the dimension."""
     starts: dict[str, int] = {}
     """Its first position in the store, along each dimension that no coordinate orders."""
-    glimpse: str = ""
-    """For such a file, a digest of a few of its bytes. It can rule a file out, and no more."""
     reduced_from: tuple[int, int, int] | None = None
     """If a step has reduced its times: the first and the last of those, and their number."""
+    outdated: bool = False
+    """The store holds other values in some of these steps."""
 
 
 class SourceRecord(Struct, frozen=True, omit_defaults=True):
@@ -58,8 +58,15 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     arrival: int = 0
     """Greater for a source that a later job wrote."""
     extent: Extent | None = None
-    outdated: bool = False
-    """The store holds other values in some of its steps, so it never counts as unchanged."""
+
+    @property
+    def outdated(self) -> bool:
+        return self.extent is not None and self.extent.outdated
+
+    def as_outdated(self) -> "SourceRecord":
+        """Such a source never counts as unchanged, so a job that lists it compares its values."""
+        extent = self.extent and structs.replace(self.extent, outdated=True)
+        return structs.replace(self, extent=extent)
 
     def is_same_file(self, other: "SourceRecord") -> bool:
         """Whether the storage vouches that both are one version of one file."""
@@ -113,12 +120,7 @@ class KnownSources:
 def contradictions(stored: SourceRecord, listed: SourceRecord) -> Iterator[str]:
     """How the listed source was read otherwise than the store's, in words."""
     if stored.function != listed.function:
-        had, has = (
-            f"Apply({(record.options or {}).get('apply', '...')})"
-            if record.function
-            else "no Apply"
-            for record in (stored, listed)
-        )
+        had, has = (_applied(record) for record in (stored, listed))
         other = "another function, or other captured values, in Apply"
         yield other if stored.function and listed.function else f"{has}, and the store had {had}"
     if stored.options is None or listed.options is None:
@@ -127,3 +129,7 @@ def contradictions(stored: SourceRecord, listed: SourceRecord) -> Iterator[str]:
         was, now = stored.options.get(name), listed.options.get(name)
         if was != now and (name in _MUST_AGREE or now is None):
             yield f"{name}={now!r}, and the store had {was!r}"
+
+
+def _applied(record: SourceRecord) -> str:
+    return f"Apply({(record.options or {}).get('apply', '...')})" if record.function else "no Apply"

@@ -27,8 +27,8 @@ from beam_io.netcdf.inheritance.lineage import (
     lineage_of,
 )
 from beam_io.netcdf.inheritance.steps_used import may_skip_values, steps_used
+from beam_io.netcdf.method import method_of, with_method
 from beam_io.netcdf.read import loading
-from beam_io.netcdf.read.applied import APPLIED, Applied, signature
 from beam_io.netcdf.read.lazy import Derived, LazyValues, find_selection
 from beam_io.netcdf.read.loaded import plain_number
 from beam_io.netcdf.times import calendar_of
@@ -43,14 +43,13 @@ Function = Callable[[xr.Dataset], object]
 
 def apply(function: Function, token: str, dataset: xr.Dataset, name: str) -> object:
     """`token` identifies the function, and `name` the dataset in messages."""
-    earlier = Applied.to(dataset)
-    before = earlier.given if earlier else signature(dataset)
-    token = digest(earlier.token, token) if earlier else token
+    earlier, what = method_of(dataset)[1], getattr(function, "__name__", "the function")
+    token = digest(earlier, token) if earlier else token
     kept = {k: v for k, v in dataset.encoding.items() if k.startswith("beam_io") or k == "source"}
     unlimited = dataset.encoding.get("unlimited_dims")
 
     given, outline, support = hand_over(dataset)
-    call = _Call(function, digest(before, token), name, outline)
+    call = _Call(function, _signature(dataset), name, outline)
     result, reason = call.run(given)
     if not isinstance(result, xr.Dataset):
         return result
@@ -60,11 +59,24 @@ def apply(function: Function, token: str, dataset: xr.Dataset, name: str) -> obj
         result = result.assign(call.kept(given.reset_coords(sorted(support)), lost, result.sizes))
     result.encoding = ({"unlimited_dims": unlimited} if unlimited else {}) | result.encoding | kept
     if reason:
-        what = getattr(function, "__name__", "the function")
         note = Note(f"Apply ran {what} on loaded values, file by file, as {reason}.")
         result.encoding[NOTES] = (*result.encoding.get(NOTES, ()), note)
-    result.encoding[APPLIED] = (token, before, signature(result))
-    return result
+    return with_method(result, apply=what, token=token)
+
+
+def _signature(dataset: xr.Dataset) -> str:
+    """A digest of what the dataset selects from its file, and of the values that it holds."""
+    parts = []
+    for name, variable in sorted(dataset.variables.items(), key=lambda item: str(item[0])):
+        if found := find_selection(variable):
+            own = digest(found[0].token(), found[1].coding.to_json())
+        elif variable.chunks is not None:
+            own = variable.data.name
+        else:
+            values = np.asarray(variable.values)
+            own = digest(values.astype(str) if values.dtype.kind in "OT" else values)
+        parts.append(digest(str(name), tuple(map(str, variable.dims)), own))
+    return digest(*parts)
 
 
 def _still_support(result: xr.Dataset, support: set[str]) -> Iterator[Hashable]:
@@ -80,7 +92,8 @@ class _Call:
     """The function, as it is applied to one dataset."""
 
     function: Function
-    token: str
+    given: str
+    """The signature of the dataset."""
     name: str
     outline: Outline
 
@@ -137,7 +150,7 @@ class _Call:
         untouched = {v.data.name for v in trace.dataset.variables.values() if v.chunks is not None}
         for label, variable in variables.items():
             if variable.chunks is not None and variable.data.name not in untouched:
-                _defer(variable, trace, digest(self.token, str(label)), f"{label!r} of {self.name}")
+                _defer(variable, trace, digest(self.given, str(label)), f"{label!r} of {self.name}")
 
 
 def _variables(result: object) -> Mapping[Hashable, xr.Variable]:

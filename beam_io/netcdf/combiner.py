@@ -1,23 +1,27 @@
 """The `Combiner` for xarray datasets."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from beam_io.engine.combiner import Block, Schema
+from beam_io.engine.inputs import Input
 from beam_io.engine.refusals import accepted_words
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
 from beam_io.netcdf.combine.arrays import ChunkRule
 from beam_io.netcdf.combine.chunking import ChunkOption, parse_chunking
+from beam_io.netcdf.combine.comparison import Answer
 from beam_io.netcdf.combine.draft import DatasetDraft, make_draft
 from beam_io.netcdf.combine.encodings import parse_requests
 from beam_io.netcdf.combine.fingerprints import Answers
 from beam_io.netcdf.combine.pieces import DatasetPlacement
+from beam_io.netcdf.combine.recognition import recognise
 from beam_io.netcdf.combine.schema import make_schema
+from beam_io.netcdf.combine.verdicts import Recognised
 from beam_io.netcdf.description import (
     Acceptable,
     DatasetDescription,
@@ -37,7 +41,6 @@ from beam_io.values import JSON
 class DatasetCombiner:
     options: Options
     chunk_rule: ChunkRule | None = None
-    loads_dask: bool = False
     updates: bool = False
     name = "netcdf"
     stay_lazy = (
@@ -74,10 +77,6 @@ class DatasetCombiner:
         words = accepted_words(accept, Acceptable)
         return cls(Options(names, *chunking, requests, root, overlap, gaps, missing, words))
 
-    def like_version_1(self) -> Self:
-        """It knew a dask-backed variable by its values."""
-        return replace(self, loads_dask=True)
-
     def updating(self) -> Self:
         return replace(self, updates=True)
 
@@ -91,18 +90,22 @@ class DatasetCombiner:
         }
         return json.loads(to_json(given))
 
-    def describe(self, key: object, value: object) -> Iterator[Block | DatasetDescription]:
+    def describe(
+        self, key: object, value: object, is_known: Callable[[Input], bool]
+    ) -> Iterator[Block | DatasetDescription]:
         named = self.options.concat_dims
-        for item in describe(key, value, named, self.loads_dask):
+        for item in describe(key, value, named):
             yield item if isinstance(item, Block) else with_planning_bytes(item, named)
 
+    def recognise(
+        self, files: list[DatasetDescription], existing: ExistingStore, continues: bool
+    ) -> Recognised:
+        return recognise(files, existing, self.options, continues, self.updates)
+
     def draft(
-        self,
-        files: list[DatasetDescription],
-        existing: ExistingStore | None,
-        unchanged: Sequence[DatasetDescription] = (),
+        self, files: list[DatasetDescription], known: Recognised | None, answers: Sequence[Answer]
     ) -> DatasetDraft:
-        return make_draft(files, self.options, existing, unchanged, self.updates)
+        return make_draft(files, self.options, known.settle(answers) if known else None)
 
     def schema(self, draft: DatasetDraft, answers: Sequence[Answers]) -> Schema[DatasetPlacement]:
         return make_schema(draft, answers, self.chunk_rule)

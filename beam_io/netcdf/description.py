@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from beam_io.engine import grid
 from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.inputs import Description
 from beam_io.engine.layout import Note
+from beam_io.engine.lazy import InMemory
 from beam_io.engine.refusals import Refusal
 from beam_io.netcdf.coding import Coding
 from beam_io.netcdf.epochs import respelled
@@ -28,6 +30,8 @@ Acceptable = Literal[
     "misread-epoch",
     "per-file-reduction",
     "other-function",
+    "revised-steps",
+    "out-of-order",
 ]
 """The words for `accept`."""
 Role = Literal["data", "coordinate", "support"]
@@ -236,6 +240,14 @@ class DatasetDescription(Description, Compact):
 
     def variable(self, name: str) -> Variable | None:
         return next((variable for variable in self.variables if variable.name == name), None)
+
+    def index_blocks(self, name: str | None = None) -> Iterator["VariableBlock"]:
+        """Its indexes, or the one of that name, as blocks like those of other variables."""
+        for index in self.indexes:
+            if name in (None, index.name) and (v := self.variable(index.name)):
+                raw, source = InMemory.of(index.raw.array()), self.input
+                whole = grid.whole(raw.shape)
+                yield VariableBlock(source.id, source.name, raw, v.name, v.dims, whole, v.coding)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import bisect
 import collections
 import functools
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
@@ -19,7 +20,7 @@ from beam_io.engine.combiner import Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.inputs import Offsets
-from beam_io.engine.job import Assignment, Finish, Job, Reader, check_covered, views
+from beam_io.engine.job import Assignment, Begun, Finish, Job, Reader, check_covered, views
 from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.lazy import InMemory, Joined
 from beam_io.engine.plan import ELEMENT_LIMIT, Plan, Task, make_plan, memory_budget
@@ -29,13 +30,14 @@ from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.description import base_name
 from beam_io.netcdf.inheritance.lineage import NOTES, record
+from beam_io.netcdf.method import with_method
 from beam_io.netcdf.periods import Partial, Period, PeriodOffsets, Rule, Steps
 from beam_io.netcdf.read.lazy import Derived, LazyValues
 from beam_io.netcdf.read.opening import ORIGIN
 from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import count, format_size, listed
-from beam_io.values import digest, item_bytes
+from beam_io.values import JSON, digest, item_bytes
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,13 @@ class Rechunking:
     frequencies: Mapping[str, str]
     """By dimension."""
     partial: Partial = "error"
+    target = None
 
     def check(self) -> None:
         self.exchange.usable()
 
-    def existing(self) -> None:
-        return None
-
     def prepare(
-        self, job_id: str, base: str | None, schema: Schema[DatasetPlacement]
+        self, begun: Begun, schema: Schema[DatasetPlacement]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         layout, placement = schema.layout, schema.placement
         along = {dim for variable in placement.variables.values() for dim in variable.axes}
@@ -76,11 +76,12 @@ class Rechunking:
         for note in layout.notes:
             note.log()
         plan = Plan({}, 1, 0, 0, False) if origins else self._plan(schema)
-        exchange = replace(self.exchange, job=job_id)
+        exchange = replace(self.exchange, job=begun.id)
         exchange.check_room(plan.scratch_bytes)
         exchange.prepare()
-        layout = replace(layout, inputs=())
-        job = RechunkJob(placement, plan, exchange, layout, edges, origins, periods)
+        first, layout = layout.inputs[0], replace(layout, inputs=(), extents=())
+        method = json.loads(first.options) | {"apply": None, "apply_before_rechunk": first.token}
+        job = RechunkJob(placement, plan, exchange, layout, edges, origins, periods, method)
         return job, (), functools.partial(_finish, exchange)
 
     def _periods(self, dim: str, dates: np.ndarray) -> list[Period]:
@@ -162,7 +163,8 @@ def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -
     for ids in used:
         own = [schema.layout.inputs[number] for number in sorted(map(rank.__getitem__, ids))]
         names = listed((source.name for source in own), 1)
-        origins.append(Origin(names, digest([(source.content, source.token) for source in own])))
+        contents = [source.content for source in own]
+        origins.append(Origin(names, digest(contents) if all(contents) else ""))
     return origins
 
 
@@ -189,6 +191,8 @@ class RechunkJob(Job):
     origins: Mapping[str, Sequence[Origin]] = field(default_factory=dict)
     """Of each period, along dimensions that are cut at periods."""
     periods: Mapping[str, Sequence[Period]] = field(default_factory=dict)
+    method: Mapping[str, JSON] = field(default_factory=dict)
+    """How the datasets were made, which their pieces pass on."""
 
     def assign(self, piece: Piece) -> Iterator[Assignment]:
         route = self.plan.routes.get(piece.path)
@@ -242,7 +246,7 @@ class RechunkJob(Job):
         dataset = xr.Dataset(variables, attrs=root).set_coords(sorted(self.placement.coordinates))
         dataset.encoding = {NOTES: self.layout.notes} if self.layout.notes else {}
         dataset.encoding |= {"source": origin.name, ORIGIN: astuple(origin)} if origin else {}
-        record(dataset)
+        record(with_method(dataset, **self.method))
         starts, periods = tuple((dim, spans[dim][0]) for dim in at), self._periods_at(index)
         return PeriodOffsets(starts, periods) if periods else Offsets(starts), dataset
 
@@ -263,7 +267,7 @@ class RechunkJob(Job):
         if origin and is_field and not all(isinstance(p.values, InMemory) for p in pieces):
             check_covered(placed.path, region, pieces)
             parts = tuple((grid.relative(piece.region, region), piece.values) for piece in pieces)
-            name = digest(origin.version, placed.path, shape)
+            name = digest(placed.path, shape)
             whole = Derived.of(Joined(shape, (dtype,), parts), group.source_chunks, name)
             return xr.Variable(
                 placed.dims, LazyValues(whole, coding, encoding).as_data(), attrs, encoding

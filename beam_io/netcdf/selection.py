@@ -16,6 +16,7 @@ from beam_io.netcdf.description import FROM_NAME
 from beam_io.netcdf.inheritance import pointers
 from beam_io.netcdf.inheritance.cf import NEEDS, named_by
 from beam_io.netcdf.labels import Labels, Reach
+from beam_io.netcdf.method import with_method
 from beam_io.text import count, listed, unknown_name
 
 
@@ -60,7 +61,9 @@ class Selection:
             dataset = chosen
         names = tuple(map(str, {**dataset.variables, **dataset.sizes}))
         yield key, replace(seen, selected=names)
-        yield key, _renamed(dataset, {old: new for old, new in self.rename if old in names}, source)
+        dataset = _renamed(dataset, {old: new for old, new in self.rename if old in names}, source)
+        sel = {dim: str(labels) for dim, labels in self.labels}
+        yield key, with_method(dataset, variables=self.variables, sel=sel, rename=dict(self.rename))
 
 
 @dataclass(frozen=True)

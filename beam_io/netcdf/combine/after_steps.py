@@ -10,11 +10,10 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import by_value
-from beam_io.engine.layout import StoredSource
-from beam_io.engine.target import ExistingStore
 from beam_io.netcdf import times
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.meanings import contradictions
+from beam_io.netcdf.combine.updates import Update
 from beam_io.netcdf.description import DatasetDescription, Variable
 from beam_io.netcdf.inheritance.cf import in_group_of
 from beam_io.netcdf.periods import Reduction, Rule, Steps
@@ -51,36 +50,16 @@ def without_untrue_attrs(
     return [replace(file, variables=settled[id(file.variables)]) for file in files]
 
 
-def check_same_function(
-    stored: ExistingStore, files: Sequence[DatasetDescription], findings: Findings
-) -> None:
-    """A store goes on under the function of its latest sources, or its values would be mixed."""
-    last = max((source.arrival for source in stored.sources), default=0)
-    tokens = {source.token for source in stored.sources if source.arrival == last}
-    if other := [file.input for file in files if file.input.token not in tokens]:
-        findings.conflict(
-            f"{listed((source.name for source in other), 3)} did not go through the same Apply as "
-            "the store's latest sources: there is another function or none, or the function has "
-            "other captured values or runs on another Python.",
-            'Use the same one, or rebuild the store from all its files with if_exists="replace".',
-            "other-function",
-        )
-        findings.raise_conflicts()
-
-
 def store_without_untrue_attrs(
-    existing: ExistingDataset,
-    sources: Sequence[StoredSource],
-    files: Sequence[DatasetDescription],
-    unchanged: Sequence[DatasetDescription],
+    update: Update, files: Sequence[DatasetDescription]
 ) -> ExistingDataset:
-    """A store may say what the new files said before their step, and yet have been through it too.
+    """A store may say what the files said before their step, and yet have been through it too.
 
     That it has shows in its function's token, or in a listed file whose values it has already.
     """
-    tokens = {source.token for source in sources if source.token}
-    alike = [file for file in (*files, *unchanged) if file.input.token in tokens]
-    alike += [file for file in unchanged if not file.input.token]
+    existing, tokens = update.existing, {source.function for source in update.kept} - {""}
+    new = update.drafted - update.equal - update.recorded
+    alike = [file for file in files if file.input.token in tokens or file.input.id not in new]
     variables, arrays = dict(existing.variables), dict(existing.arrays)
     kinds = {id(file.variables): file.variables for file in alike}
     for v in (v for own in kinds.values() for v in own if v.left_out and v.name in variables):

@@ -102,7 +102,7 @@ def continued_attrs(
 
     What earlier files said and the new ones contradict is taken away, as in a new store.
     """
-    marks = set(existing.state.get("inherited", ()))
+    marks = set(existing.state.inherited)
     kept: list[str] = []
     checked = {*RANGES, "calendar", "coordinates", *projection_keys(draft.concat)}
 

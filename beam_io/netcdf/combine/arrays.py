@@ -122,7 +122,7 @@ def continued(
 def rewrites(existing: ExistingDataset, name: str, placed: StoreVariable) -> bool:
     """Whether an append keeps a dimension coordinate one chunk. Zarr 2 has only one key for it."""
     grows = name in existing.raw_steps and placed.shape != existing.arrays[name].shape
-    return grows and existing.zarr_format == 3 and name not in existing.state.get("chunked", ())
+    return grows and existing.zarr_format == 3 and name not in existing.state.chunked
 
 
 def _zarr_coding(coding: Coding) -> tuple[complex | str | bytes | None, dict[str, JSON]]:

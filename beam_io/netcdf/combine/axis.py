@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_io.cached import cached_property
-from beam_io.engine.layout import Extent
+from beam_io.manifest.sources import Extent
 from beam_io.netcdf import times
 from beam_io.netcdf.combine.overlaps import Clash
 from beam_io.netcdf.description import Variable
@@ -40,7 +40,7 @@ class Axis:
     extents: Iterable[Extent | None] = ()
     """Per file, along the last concat dimension."""
     stored: int = 0
-    """In an update, the axis begins with the store's own steps, of which there are so many."""
+    """In an append or update, the axis begins with the store's own steps, of which there are so many."""
 
     @property
     def added(self) -> int:

@@ -56,19 +56,23 @@ class Cover:
             ]
         return cls(axes, parts, holes, shared, overwritten)
 
-    def only_added(self) -> "Cover":
-        """Without the steps that the store has."""
+    def only(self, differing: Mapping[str, np.ndarray]) -> "Cover":
+        """Without the steps that the store has, but for those in an input's mask of its steps."""
         if not self.overwritten:
             return self
-        (axis,) = self.axes
+        (axis,), taken = self.axes, np.zeros(self.axes[0].stored, bool)
 
-        def added(own: Iterable[Part]) -> Iterator[Part]:
+        def needed(key: str, own: Iterable[Part]) -> Iterator[Part]:
             for (run,) in own:
-                if (skip := max(axis.stored - run.target, 0)) < run.length:
-                    yield (Run(run.source + skip, run.target + skip, run.length - skip),)
+                wanted = np.arange(run.target, run.target + run.length) >= axis.stored
+                if key in differing:
+                    wanted |= differing[key][run.source :][: run.length]
+                for a, b in _stretches(wanted):
+                    taken[run.target + a : run.target + b] = True
+                    yield (Run(run.source + a, run.target + a, b - a),)
 
-        parts = {key: tuple(added(own)) for key, own in self.parts.items()}
-        return replace(self, parts=parts, overwritten=())
+        parts = {key: tuple(needed(key, own)) for key, own in self.parts.items()}
+        return replace(self, parts=parts, overwritten=_stretches(taken))
 
 
 def disagreements(

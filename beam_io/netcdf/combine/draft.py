@@ -5,13 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from beam_io.cached import cached_property
 from beam_io.engine.combiner import Findings
-from beam_io.engine.inputs import in_order
-from beam_io.engine.layout import Superseded, safe_name
-from beam_io.engine.target import ExistingStore
+from beam_io.engine.layout import safe_name
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.combine.after_steps import (
     check_reductions,
-    check_same_function,
     store_without_untrue_attrs,
     without_support_that_the_store_lacks,
     without_untrue_attrs,
@@ -29,7 +26,7 @@ from beam_io.netcdf.combine.probe import OverlapProbe
 from beam_io.netcdf.combine.ragged import check_ragged
 from beam_io.netcdf.combine.repeats import check_repeats_within
 from beam_io.netcdf.combine.simulations import check_one_simulation
-from beam_io.netcdf.combine.updates import Update, partly_stored
+from beam_io.netcdf.combine.updates import Update
 from beam_io.netcdf.combine.variants import (
     Holders,
     Variants,
@@ -40,6 +37,7 @@ from beam_io.netcdf.combine.variants import (
     shared_sizes,
     squeeze,
     undecode,
+    undecoded_times,
     without_empty_variables,
 )
 from beam_io.netcdf.description import DatasetDescription, Options, base_name
@@ -53,7 +51,7 @@ _GRID_UNITS = ("degrees_n", "degrees_e", "degree_n", "degree_e", "degreen", "deg
 class DatasetDraft:
     files: list[DatasetDescription]
     options: Options
-    existing: ExistingDataset | None
+    update: Update | None
     findings: Findings = field(default_factory=Findings)
     concat: list[str] = field(default_factory=list)
     followers: list[str] = field(default_factory=list)
@@ -61,7 +59,6 @@ class DatasetDraft:
     squeezed: frozenset[str] = frozenset()
     """Dimensions of one step that move with time, and so become coordinates along it."""
     probe: OverlapProbe | None = None
-    superseded: Superseded = field(default_factory=Superseded)
     axes: list[Axis] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     """Of the store, once the files are in it."""
@@ -75,6 +72,10 @@ class DatasetDraft:
         return vars(self) | {"_covers": {}}
 
     @property
+    def existing(self) -> ExistingDataset | None:
+        return self.update.existing if self.update else None
+
+    @property
     def questions(self) -> DatasetQuestions | OverlapProbe | None:
         """Descriptions hold the values of indexes, so no block need be read for those."""
         unseen = {
@@ -82,7 +83,10 @@ class DatasetDraft:
             for name, question in self.asked.items()
             if not all(variant.is_index for variant in self.variables[name].variants)
         }
-        return self.probe or (DatasetQuestions(unseen, self.squeezed) if unseen else None)
+        computed = [f.input.id for f in self.files if any(v.workspace for v in f.variables)]
+        sampled = frozenset(computed[:1] + computed[len(computed) // 2 :][:1] + computed[-1:])
+        questions = DatasetQuestions(unseen, self.squeezed, sampled)
+        return self.probe or (questions if unseen or sampled else None)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -171,46 +175,26 @@ class DatasetDraft:
 
 
 def make_draft(
-    files: list[DatasetDescription],
-    options: Options,
-    stored: ExistingStore | None,
-    unchanged: Sequence[DatasetDescription] = (),
-    updates: bool = False,
+    every: list[DatasetDescription], options: Options, update: Update | None
 ) -> DatasetDraft:
-    if updates and stored is not None:
-        partly = partly_stored(stored.sources)
-        if again := [file for file in unchanged if file.input.content in partly]:
-            files = in_order([*files, *again])
-            unchanged = [file for file in unchanged if file.input.content not in partly]
-    existing = None
-    if stored is not None:
-        existing = ExistingDataset.load(stored, options, files, updates)
-        existing = store_without_untrue_attrs(existing, stored.sources, files, unchanged)
-    draft = DatasetDraft(files, options, existing, Findings(options.accept))
-    update = None
-    if stored is not None:
-        check_same_function(stored, [*files, *unchanged], draft.findings)
-    if updates and stored is not None and existing is not None:
-        known = [file.input for file in unchanged]
-        update = Update(stored.sources, known, existing.growing, options.overlap, draft.findings)
-        draft.superseded = update.superseded
-    if not files:
+    draft = DatasetDraft(every, options, update, Findings(options.accept))
+    if update is not None:
+        update.findings.raise_conflicts()
+        update.existing = store_without_untrue_attrs(update, every)
+        draft.files = [file for file in every if file.input.id in update.drafted]
+        draft.findings = update.findings
+    if not draft.files:
         return draft
-    findings, files = draft.findings, without_empty_variables(files)
+    findings, existing, files = draft.findings, draft.existing, without_empty_variables(draft.files)
     for refusal in sorted({refusal for file in files for refusal in file.refusals}):
         findings.refuse(refusal)
     check_reductions(files, findings)
     files = without_untrue_attrs(files, findings)
     if existing is not None:
         files = without_support_that_the_store_lacks(files, existing, findings)
-    _check_not_emptied([*draft.files, *unchanged], findings)
+    _check_not_emptied(every, findings)
 
-    variants = [variant for held in gather(files).values() for variant in held.variants]
-    variants += existing.variables.values() if existing else ()
-    undecoded = {
-        name for v in variants if v.undecoded_time for name in (v.name, str(v.attr("bounds")))
-    }
-    mixed = undecoded & {v.name for v in variants if v.coding.kind == "time"}
+    mixed = undecoded_times(files, existing.variables.values() if existing else ())
     draft.files = files = undecode(files, mixed)
     draft.variables = gather(files)
     _check_names(draft)
@@ -231,18 +215,14 @@ def make_draft(
         existing.check(draft.variables, draft.sizes, files, growing, findings)
     findings.raise_conflicts()
 
-    before = existing.sizes if existing else {}
-    draft.axes = place_files(
-        files, draft.concat, draft.followers, options, findings, existing, update
-    )
-    draft.sizes = before | draft.sizes | {a.dim: before.get(a.dim, 0) + a.added for a in draft.axes}
+    draft.axes = place_files(files, draft.concat, draft.followers, options, findings, update)
+    grown = {axis.dim: axis.size for axis in draft.axes}
+    draft.sizes = (existing.sizes if existing else {}) | draft.sizes | grown
     check_one_simulation(files, draft.axes, existing, findings)
     if axis := next((axis for axis in draft.axes if axis.clashes), None):
         # The refusal waits for the values, which decide its remedy.
         draft.probe = OverlapProbe(axis.dim, axis.clashes, frozenset(mixed))
         return draft
-    if stored is not None:
-        _check_not_doubled(draft, stored)
     findings.raise_conflicts()
     for name, held in draft.variables.items():
         if (question := _question(draft, held, name in mixed)) is not None:
@@ -262,30 +242,6 @@ def _check_not_emptied(files: Sequence[DatasetDescription], findings: Findings) 
                 "falls, and slice(0, 60) where it rises.",
             )
             findings.raise_conflicts()
-
-
-def _check_not_doubled(draft: DatasetDraft, stored: ExistingStore) -> None:
-    """Where no coordinate places the steps, only its name tells that a file was here before."""
-    unlabelled = [
-        axis
-        for axis in draft.inner_axes
-        if axis.steps is None and (axis.coordinate is None or draft.followers)
-    ]
-    unplaced = [
-        file.input.name
-        for i, file in enumerate(draft.files)
-        if not file.input.anonymous and any(axis.runs[i] for axis in unlabelled)
-    ]
-    known = {source.origin.name for source in stored.sources} if unplaced else set()
-    if again := [name for name in unplaced if name in known]:
-        draft.findings.conflict(
-            f"The store already has steps from {listed(again)}, of another version, selection or "
-            f"dask graph. No coordinate along {draft.concat[-1]!r} tells whether these are the "
-            "same, so they would be added after those.",
-            "If they are the same, take those files off the list. If they replace the store's, "
-            'rebuild it from all its files, with if_exists="replace".',
-            "repeated-steps",
-        )
 
 
 def _check_names(draft: DatasetDraft) -> None:
@@ -332,8 +288,8 @@ def _question(draft: DatasetDraft, held: Variants, as_numbers: bool) -> Question
         existing
         and in_store
         and not axes
-        and ((in_store.lossy and not in_store.timed) or held.name in existing.keepbits)
+        and ((in_store.lossy and not in_store.timed) or held.name in existing.state.keepbits)
     ):
-        rounded = in_store, Adjustment(keepbits=existing.keepbits.get(held.name))
+        rounded = in_store, Adjustment(keepbits=existing.state.keepbits.get(held.name))
     along = axes[-1].dim if stepwise else None
     return Question(along, draft.is_grid(held), fits, as_numbers, rounded)

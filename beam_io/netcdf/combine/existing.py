@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from beam_io.engine.inputs import THE_STORE
 from beam_io.engine.layout import ArraySpec
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
+from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.clocks import as_steps
 from beam_io.netcdf.coding import Coding, comparable
 from beam_io.netcdf.combine.fingerprints import Fingerprint, Question, fingerprint
@@ -30,7 +30,7 @@ from beam_io.values import JSON
 class ExistingDataset:
     name: str
     zarr_format: int
-    state: Mapping[str, Any]
+    state: DatasetState
     groups: Mapping[str, Mapping[str, JSON]]
     arrays: Mapping[str, ArraySpec]
     """By variable."""
@@ -49,45 +49,43 @@ class ExistingDataset:
         stored: ExistingStore,
         options: Options,
         files: Sequence[DatasetDescription],
-        updates: bool,
     ) -> "ExistingDataset":
         state = stored.state
-        arrays = {name: stored.arrays[v["path"]] for name, v in state["variables"].items()}
+        assert isinstance(state, DatasetState)
+        arrays = {name: stored.arrays[v.path] for name, v in state.variables.items()}
         sizes: dict[str, int] = {}
         steps: dict[str, np.ndarray] = {}
         clocks = {clock.name for file in files for clock in file.clocks}
-        read = [array for name, array in arrays.items() if name in {*state["axes"], *clocks}]
+        read = [array for name, array in arrays.items() if name in {*state.axes, *clocks}]
         check_append_fits(stored.name, sum(math.prod(array.shape) for array in read), files)
         variables, raw_steps, constants = {}, {}, {}
-        for name, saved in state["variables"].items():
-            array, dims = arrays[name], tuple(saved["dims"])
-            coding = Coding.from_json(saved["coding"])
+        for name, saved in state.variables.items():
+            array, dims = arrays[name], saved.dims
+            coding = Coding.from_json(saved.coding)
             if coding.kind == "time" and coding.dtype == "<f8":
                 # Floats from another epoch seldom decode to the very same nanosecond.
                 coding = replace(coding, lossy=True)
             own = {key: value for key, value in array.attrs.items() if key not in coding.attrs}
             attrs = tuple((key, json.dumps(value)) for key, value in own.items())
-            variables[name] = variable = Variable(name, dims, coding, attrs, saved["role"])
+            variables[name] = variable = Variable(name, dims, coding, attrs, saved.role)
             sizes |= dict(zip(dims, array.shape, strict=True))
-            grows = any(dim in state["axes"] for dim in dims)
+            grows = any(dim in state.axes for dim in dims)
             if grows and variable.is_index:
                 raw_steps[name] = stored.read(array.path)
                 steps.setdefault(dims[0], comparable(coding.decode(raw_steps[name]), coding))
             elif grows and name in clocks and len(dims) == 1:
-                if (
-                    found := as_steps(variable, coding.decode(stored.read(array.path)))
-                ) is not None:
-                    # An update finds a step's position by these, so it needs them as they lie.
-                    steps.setdefault(dims[0], found if updates else np.unique(found))
-            elif not grows and state["axes"]:
+                times = as_steps(variable, coding.decode(stored.read(array.path)))
+                if times is not None:
+                    steps.setdefault(dims[0], times)
+            elif not grows and state.axes:
                 values, asked = coding.decode(stored.read(array.path)), Question(grid=True)
                 constants[name] = fingerprint(
                     name, dims, grid.whole(array.shape), values, coding, asked
                 )
-        if "epochs" not in state:
+        if state.epochs == "xarray":
             _refuse_misread_times(stored.name, variables, files)
-        named, followers = set(options.concat_dims), set(state.get("followers", ()))
-        if named and named != set(state["concat"]) and not named & followers:
+        named, followers = set(options.concat_dims), set(state.followers)
+        if named and named != set(state.concat) and not named & followers:
             raise SchemaConflict(
                 f"{stored.name} was joined along {listed(state['concat']) or 'no dimension'}, "
                 f"not {listed(options.concat_dims)}.\n{REBUILD}"
@@ -97,25 +95,17 @@ class ExistingDataset:
             steps, raw_steps, constants,
         )  # fmt: skip
 
-    @property
-    def keepbits(self) -> dict[str, int]:
-        return self.state.get("keepbits", {})
-
-    @property
-    def growing(self) -> frozenset[str]:
-        """The data variables along a concat dimension."""
-        axes, data = (
-            set(self.state["axes"]),
-            (v for v in self.variables.values() if v.role == "data"),
-        )
-        return frozenset(v.name for v in data if axes.intersection(v.dims))
+    def growing_in(self, variables: Iterable[Variable]) -> frozenset[str]:
+        """The names of those that are data variables along a concat dimension in the store."""
+        axes, stored = set(self.state.axes), (self.variables.get(v.name) for v in variables)
+        return frozenset(v.name for v in stored if v and v.role == "data" and axes & set(v.dims))
 
     def as_file(self) -> DatasetDescription:
         root = tuple((key, json.dumps(value)) for key, value in self.groups[""].items())
         return DatasetDescription(THE_STORE, (), (), (), root)
 
     def concat_for(self, files: Sequence[DatasetDescription]) -> tuple[list[str], list[str]]:
-        concat = list(self.state["concat"])
+        concat = list(self.state.concat)
         keyed = {dim for file in files for dim, _ in file.input.positions}
         if len(concat) != 1 or not keyed <= set(concat):
             raise SchemaConflict(
@@ -124,7 +114,7 @@ class ExistingDataset:
                 'Rebuild the store from all its files, with if_exists="replace". It will take '
                 "appends only if it has a single concat_dim."
             )
-        return concat, list(self.state.get("followers", ()))
+        return concat, list(self.state.followers)
 
     def check(
         self,
@@ -166,9 +156,9 @@ class ExistingDataset:
 def _refuse_misread_times(
     store: str, variables: Mapping[str, Variable], files: Sequence[DatasetDescription]
 ) -> None:
-    """The first release took xarray's word for an epoch.
+    """For a store whose times follow xarray's reading of the files' epochs.
 
-    Where it kept the files' units, they tell. Where it chose its own, only files like them can.
+    Where it has the files' units, they tell. Where it has its own, only files like them can.
     """
     suspects = {v.name: f.input.name for f in files for v in f.variables if v.misread}
     for name, variable in variables.items():

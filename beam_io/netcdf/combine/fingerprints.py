@@ -13,7 +13,7 @@ from beam_io.netcdf.coding import Coding, comparable, resolution
 from beam_io.netcdf.description import VariableBlock
 from beam_io.netcdf.recoding import Adjustment
 from beam_io.netcdf.times import TimeFacts
-from beam_io.values import Values
+from beam_io.values import Values, digest
 
 _MEASURED_ELEMENTS = 2**20
 
@@ -49,6 +49,8 @@ class Answers:
 
     input_id: str
     fingerprints: tuple[Fingerprint, ...]
+    samples: tuple[str, ...] = ()
+    """Digests of a few of its computed values, for `Layout.evidence`."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,11 @@ class DatasetQuestions:
     by_variable: Mapping[str, Question]
     squeezed: frozenset[str] = frozenset()
     """Dimensions of one step that the store will not have."""
+    sampled: frozenset[str] = frozenset()
+    """The inputs of which some values are computed ahead."""
 
     def ask(self, block: VariableBlock) -> Iterator[tuple[str, VariableBlock]]:
-        if block.name in self.by_variable:
+        if block.name in self.by_variable or self._is_sampled(block):
             yield block.input_id, block
 
     def answer(self, blocks: Sequence[VariableBlock]) -> Iterator[Answers | VariableBlock]:
@@ -66,7 +70,12 @@ class DatasetQuestions:
         yield from blocks
 
     def measure(self, blocks: Sequence[VariableBlock]) -> Answers:
-        return Answers(blocks[0].input_id, tuple(f for b in blocks for f in self._measure(b)))
+        found = (f for b in blocks if b.name in self.by_variable for f in self._measure(b))
+        samples = (_sample(block) for block in blocks if self._is_sampled(block))
+        return Answers(blocks[0].input_id, tuple(found), tuple(samples))
+
+    def _is_sampled(self, block: VariableBlock) -> bool:
+        return block.input_id in self.sampled and block.values.workspace > 0
 
     def _measure(self, block: VariableBlock) -> Iterator[Fingerprint]:
         coding, question = block.coding, self.by_variable[block.name]
@@ -85,6 +94,11 @@ class DatasetQuestions:
             dims, box = tuple(block.dims[a] for a in kept), tuple(region[a] for a in kept)
             values = values.reshape(grid.shape_of(box))
             yield fingerprint(block.name, dims, box, values, coding, question)
+
+
+def _sample(block: VariableBlock) -> str:
+    parts = list(grid.bounded(grid.whole(block.values.shape), _MEASURED_ELEMENTS))
+    return digest(block.name, *block.values.cut(parts[len(parts) // 2]).read())
 
 
 def fingerprint(

@@ -36,7 +36,7 @@ class Clash:
 
     @classmethod
     def of(cls, a: FileSteps, b: FileSteps, label: Label) -> "Clash":
-        if a.input.content == b.input.content:
+        if a.input.is_twin(b.input):
             return cls(f"{a.input.name} is listed twice", frozenset(), {})
         shared = step_range(b.steps[0], min(a.steps[-1], b.steps[-1]), label)
         _, *places = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
@@ -50,7 +50,6 @@ def resolve_overlaps(
     policy: Overlap,
     findings: Findings,
     label: Label,
-    stored_until: float | None,
 ) -> tuple[list[np.ndarray | None], list[Clash]]:
     """Per span, a mask of the steps that it keeps, or None for all. And the forbidden overlaps.
 
@@ -85,19 +84,6 @@ def resolve_overlaps(
         if i not in masks or masks[i].any():
             outer_slot[span.fields].append(i)
 
-    if stored_until is not None:
-        early = [i for i, span in enumerate(spans) if span.steps[0] <= stored_until]
-        for i in early:
-            give_up(i, spans[i].steps[0], stored_until)
-        if early and policy != "first":
-            findings.conflict(
-                f"The store reaches {label(stored_until)} along {dim!r}, and "
-                f"{listed(spans[i].input.name for i in early)} would not come after that.",
-                'An append only adds later steps. Use overlap="first" (--overlap first) to add '
-                'just those, or rebuild the store from all its files, with if_exists="replace". '
-                "Stored steps never change, so rebuild if the last one is the mean of an "
-                "incomplete period.",
-            )
     if masks and not clashes:
         dropped = sum(int((~mask).sum()) for mask in masks.values())
         findings.note(

@@ -25,8 +25,6 @@ class StoreVariable:
     """The concat dimensions that `parts` run along."""
     parts: Mapping[str, Sequence[Part]]
     """By input."""
-    starts: tuple[int, ...]
-    """In an append, the steps along each axis that the store already holds."""
     adjustments: Mapping[str, Adjustment] = field(default_factory=dict)
     """By input, for those whose values change."""
 
@@ -35,10 +33,8 @@ class StoreVariable:
         return item_bytes(self.coding.dtype)
 
     def region(self, part: Part) -> Region:
-        spans = {
-            dim: (start + run.target, start + run.target + run.length)
-            for dim, start, run in zip(self.axes, self.starts, part, strict=True)
-        }
+        runs = zip(self.axes, part, strict=True)
+        spans = {dim: (run.target, run.target + run.length) for dim, run in runs}
         return tuple(spans.get(dim, (0, n)) for dim, n in zip(self.dims, self.shape, strict=True))
 
     def pieces(self, block: VariableBlock) -> Iterator[Piece]:

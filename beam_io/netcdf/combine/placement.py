@@ -16,8 +16,8 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.netcdf import times
 from beam_io.netcdf.combine.axis import Axis, Run, runs_of
-from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, report_gaps, resolve_overlaps
+from beam_io.netcdf.combine.positions import as_stored
 from beam_io.netcdf.combine.slots import take_slots
 from beam_io.netcdf.combine.survey import (
     Survey,
@@ -27,7 +27,7 @@ from beam_io.netcdf.combine.survey import (
     survey,
     with_clock,
 )
-from beam_io.netcdf.combine.updates import Update, as_stored
+from beam_io.netcdf.combine.updates import Update
 from beam_io.netcdf.description import DatasetDescription, Options, base_name
 from beam_io.text import listed
 from beam_io.values import Packed
@@ -39,12 +39,11 @@ def place_files(
     followers: Sequence[str],
     options: Options,
     findings: Findings,
-    existing: ExistingDataset | None = None,
     update: Update | None = None,
 ) -> list[Axis]:
     """An axis for each concat dimension, each namesake in a group, and each follower."""
     dims = sorted({dim for sizes in {f.sizes for f in files} for dim, _ in sizes})
-    stored_steps, stored_sizes = (existing.steps, existing.sizes) if existing else ({}, {})
+    stored_steps = update.existing.steps if update else {}
     axes: list[Axis] = []
     for name in names:
         outer_slots = [tuple(axis.runs[i] for axis in axes) for i in range(len(files))]
@@ -66,21 +65,20 @@ def place_files(
                 update
                 and not seen.values
                 and seen.stacked
-                and not any(map(update.variables, files))
+                and not any(update.existing.growing_in(file.variables) for file in files)
             ):
                 # Files of static variables alone, which are no step.
                 seen, before = replace(seen, lengths=[None] * len(files), stacked=False), None
             axis = _place_inner(seen, outer_slots, order, options, findings, before, update)
-            start = stored_sizes.get(dim, 0)
             extents = Packed(
-                seen.extent(i, start + axis.start(i)) if length else None
+                seen.extent(i, axis.start(i), axis.steps is not None) if length else None
                 for i, length in enumerate(seen.lengths)
             )
             axes.append(replace(axis, extents=extents))
             # A group without a coordinate of its own follows the order found so far.
             order.sort(key=axis.start)
-    if update:
-        update.check(files, axes)
+    if update and not any(axis.clashes for axis in axes):
+        update.check_nothing_withdrawn(files, axes)
     return axes
 
 
@@ -121,14 +119,20 @@ def _place_inner(
 ) -> Axis:
     present = [i for i in order if seen.lengths[i]]
     sign = direction(seen, before)
-    stored = oriented(before, sign) if sign and before is not None and before.size else None
-    if sign:
+    size = update.existing.sizes.get(seen.dim, 0) if update else 0
+    stored = oriented(before, sign) if sign and before is not None else np.arange(size)
+    if sign and len(stored) == size:
         steps = [oriented(seen.values[i], sign) for i in present]
-        if update and stored is not None:
-            steps = list(as_stored(steps, stored, seen.calendar))
+        steps = list(as_stored(steps, stored, seen.calendar)) if size else steps
     else:
-        starts, _ = take_slots(seen, outer_slots, present, findings, before=before)
-        steps = [starts[i] + np.arange(seen.lengths[i] or 0) for i in present]
+        found = update.starts if update else {}
+        starts = {
+            i: found[key] for i in present if (key := (seen.files[i].input.id, seen.dim)) in found
+        }
+        new = [i for i in present if i not in starts]
+        slots, _ = take_slots(seen, outer_slots, new, findings, before=before)
+        starts |= {i: size + start for i, start in slots.items()}
+        sign, steps = 0, [starts[i] + np.arange(seen.lengths[i] or 0) for i in present]
 
     def label(step: float) -> str:
         if not sign:
@@ -142,20 +146,17 @@ def _place_inner(
     ]
     if sign:
         _check_keys(seen, spans, present, findings, label)
-    kept: Sequence[np.ndarray | None]
-    if update and stored is not None:
-        by_file = dict(zip(present, spans, strict=True))
-        (kept, clashes), leading = update.resolve(seen, by_file, stored, sign, label), [stored]
-    else:
-        last, leading = None if stored is None else stored.max(), []
-        kept, clashes = resolve_overlaps(spans, seen.dim, options.overlap, findings, label, last)
-
+    kept, clashes = resolve_overlaps(spans, seen.dim, options.overlap, findings, label)
+    if update and size:
+        update.without_stored_steps(spans, kept, stored[-1], seen.dim)
     written = [own if keep is None else own[keep] for own, keep in zip(steps, kept, strict=True)]
-    union = _union(np.concatenate([*leading, *written] or [np.empty(0)]))
+    if update and size:
+        names = (span.input.name for span in spans)
+        update.check_no_insertion(list(zip(names, written, strict=True)), stored, seen.dim, label)
+    union = _union(np.concatenate([*([stored] if size else []), *written] or [np.empty(0)]))
     if sign and options.gaps != "ignore" and (seen.is_time or "time" in seen.dim.lower()):
-        known = union if stored is None else np.concatenate([stored, union[union > stored[-1]]])
-        had = 0 if stored is None else stored.size
-        report_gaps(known, had, spans, seen.dim, options.gaps, findings, label)
+        known = np.concatenate([stored, union[union > stored[-1]]]) if size else union
+        report_gaps(known, size, spans, seen.dim, options.gaps, findings, label)
     del spans  # The runs take their place, at the peak of the planner's memory.
     runs: list[tuple[Run, ...] | None] = [None if n is None else () for n in seen.lengths]
     for i, own, keep in zip(present, written, kept, strict=True):
@@ -171,7 +172,7 @@ def _place_inner(
         values,
         seen.calendar,
         clashes,
-        stored=sum(map(len, leading)),
+        stored=size,
     )
 
 

@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from beam_io.engine import grid
 from beam_io.engine.combiner import Schema
-from beam_io.engine.layout import Extent, Layout, Piece
+from beam_io.engine.layout import Layout, Piece
 from beam_io.engine.lazy import InMemory
+from beam_io.manifest.states import DatasetState, SavedVariable
 from beam_io.netcdf import times
 from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.combine.adjustments import adjustments, instance_axis, keepbits_of
 from beam_io.netcdf.combine.annotations import (
     continued_attrs,
     group_attrs,
@@ -18,11 +21,9 @@ from beam_io.netcdf.combine.annotations import (
     variable_attrs,
 )
 from beam_io.netcdf.combine.arrays import ChunkRule, continued, new_arrays, rewrites
-from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.encodings import (
-    check_keepbits,
     choose_coding,
     holding_indexes,
     one_calendar,
@@ -31,39 +32,36 @@ from beam_io.netcdf.combine.encodings import (
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.fingerprints import Answers
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
-from beam_io.netcdf.combine.ranges import Changes, follow_values
+from beam_io.netcdf.combine.recording import recorded
 from beam_io.netcdf.combine.simulations import recorded_simulations
 from beam_io.netcdf.combine.variables import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants, report_calendars
-from beam_io.netcdf.description import VariableBlock, base_name
-from beam_io.netcdf.limits import RANGES, VALID, Limits
-from beam_io.netcdf.recoding import Adjustment
 from beam_io.text import listed
-from beam_io.values import JSON, Packed
+from beam_io.values import digest
 
 
 def make_schema(
     draft: DatasetDraft, answers: Sequence[Answers], chunk_rule: ChunkRule | None = None
 ) -> Schema[DatasetPlacement]:
+    findings, existing, update = draft.findings, draft.existing, draft.update
     if not draft.files:
-        return Schema(Layout({}, (), (), tuple(draft.findings.notes)), DatasetPlacement({}))
-    findings, existing = draft.findings, draft.existing
+        kept = update.kept if update and update.refreshes else None
+        return Schema(Layout({}, (), (), tuple(findings.notes), kept=kept), DatasetPlacement({}))
     if draft.probe is not None:
         findings.conflict(*draft.probe.conflict(answers))
         findings.raise_conflicts()
     evidence, changes = Evidence(draft, answers), {}
     stored: dict[str, StoreVariable] = {}
-    covers: dict[str, Cover] = {}
+    covers = {name: resolve(draft, held, evidence) for name, held in draft.variables.items()}
+    if update is not None:
+        findings.raise_conflicts()
+        covers = update.to_write(covers, draft.files)
     for name, held in draft.variables.items():
-        found = resolve(draft, held, evidence)
-        # A step that is overwritten keeps the very number by which the store labels it.
-        covers[name] = found = (
-            found.only_added() if existing and name in existing.raw_steps else found
-        )
+        found = covers[name]
         dims, coding = _dims(draft, held, found), _coding(draft, held, found, evidence)
-        changes[name], adjustments = _adjustments(draft, held, coding)
+        changes[name], adjusted = adjustments(draft, held, coding)
         placed = _placed(draft, draft.path(name), dims, coding, found)
-        stored[name] = replace(placed, adjustments=adjustments)
+        stored[name] = replace(placed, adjustments=adjusted)
     if existing is not None:
         for name, found in _absent_from_append(draft, existing):
             old, path = existing.variables[name], existing.arrays[name].path
@@ -76,7 +74,7 @@ def make_schema(
         attrs = variable_attrs(draft, stored, changes)
         groups = group_attrs(draft, stored, attrs)
         arrays, chunks = new_arrays(draft, stored, attrs, groups[""], chunk_rule)
-        state = _state(draft, stored) | {"inherited": inherited(draft, attrs, groups)}
+        state = _state(draft, stored, inherited(draft, attrs, groups))
     else:
         changes, groups = continued_attrs(draft, existing, stored, changes)
         arrays = [
@@ -84,60 +82,31 @@ def make_schema(
             for name, v in stored.items()
             if v.axes
         ]
-        chunks, state = {}, dict(existing.state)
-        _note_kept(draft, existing, covers)
+        chunks, state = {}, existing.state
         if draft.options.encoding:
             findings.note("The store keeps its encodings, whatever the encoding option says.")
-    state |= recorded_simulations(draft.files, draft.axes, existing)
+    state = structs.replace(
+        state,
+        simulations=recorded_simulations(draft.files, draft.axes, existing) or state.simulations,
+        overlap=state.overlap if draft.options.overlap == "error" else draft.options.overlap,
+    )
     if undecoded := [name for name, held in draft.variables.items() if held.first.undecoded_time]:
         findings.note(
             f"{listed(map(repr, undecoded))}: not decoded as time, so the numbers and "
             "attributes are copied as they are. Open the store with decode_times=False."
         )
-    inputs = tuple(file.input for file in draft.files)
-    notes, extents = tuple(findings.notes), Packed(_extents(draft, stored))
-    layout = Layout(groups, tuple(arrays), inputs, notes, state, extents, draft.superseded)
+    samples = digest(sorted(sample for answer in answers for sample in answer.samples))
+    layout = Layout(groups, tuple(arrays), (), tuple(findings.notes), state, evidence=samples)
+    layout = recorded(layout, draft, stored)
     placement = DatasetPlacement(stored, draft.coordinates, draft.sizes, chunks)
     return Schema(layout, placement, _constants(draft, stored, covers))
-
-
-def _extents(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> Iterator[Extent | None]:
-    if draft.existing is not None:
-        growing = draft.existing.growing
-    else:
-        data = (name for name, held in draft.variables.items() if held.first.role == "data")
-        growing = frozenset(name for name in data if stored[name].axes)
-    kinds = {id(file.variables): file.variables for file in draft.files}
-    held = {key: growing.intersection(v.name for v in own) for key, own in kinds.items()}
-    partial = {key: sorted(names) for key, names in held.items() if names != growing}
-    by_file = zip(*(axis.extents for axis in draft.axes if axis.extents), strict=True)
-    for file, along in zip(draft.files, by_file, strict=False):
-        own, variables = next(filter(None, along), None), partial.get(id(file.variables))
-        yield own._replace(variables=variables) if own and variables is not None else own
-
-
-def _note_kept(draft: DatasetDraft, existing: ExistingDataset, covers: Mapping[str, Cover]) -> None:
-    """Of the variables that an update leaves as they are, in steps where it overwrites others."""
-    for axis in draft.axes:
-        along = {n for n, v in existing.variables.items() if axis.dim in v.dims}
-        stretches = {
-            n: covers[n].overwritten if n in covers else ()
-            for n in sorted(along - existing.raw_steps.keys())
-        }
-        most = max((sum(b - a for a, b in own) for own in stretches.values()), default=0)
-        if kept := [n for n, own in stretches.items() if sum(b - a for a, b in own) < most]:
-            draft.findings.note(
-                f"The store keeps its values of {listed(map(repr, kept))} in overwritten steps "
-                "whose files have none."
-            )
 
 
 def _placed(
     draft: DatasetDraft, path: str, dims: tuple[str, ...], coding: Coding, found: Cover
 ) -> StoreVariable:
     axes, shape = tuple(axis.dim for axis in found.axes), tuple(draft.sizes[dim] for dim in dims)
-    starts = tuple(draft.sizes[axis.dim] - axis.size for axis in found.axes)
-    return StoreVariable(path, dims, shape, coding, axes, found.parts, starts)
+    return StoreVariable(path, dims, shape, coding, axes, found.parts)
 
 
 def _check_paths(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> None:
@@ -182,48 +151,13 @@ def _coding(draft: DatasetDraft, held: Variants, found: Cover, evidence: Evidenc
             if any(draft.files[i].input.id in found.parts for i in own)
         ]
         coding = choose_coding(name, used or held.codings, facts, holes, draft.findings)
-        if axis := _instance_axis(draft, held):
+        if axis := instance_axis(draft, held):
             coding = holding_indexes(coding, axis.size)
         request = draft.options.encoding.get(name, {})
         coding = requested_coding(name, coding, request, holes, draft.findings)
     if holes and draft.options.missing == "fill":
         _check_fillable(draft, name, coding)
     return coding
-
-
-def _instance_axis(draft: DatasetDraft, held: Variants) -> Axis | None:
-    """The growing axis that the variable's values index, in a ragged array."""
-    dim = held.first.attr("instance_dimension") if draft.followers else None
-    return next((axis for axis in draft.inner_axes if base_name(axis.dim) == dim), None)
-
-
-def _keepbits(draft: DatasetDraft, name: str) -> int | None:
-    if draft.existing is not None:
-        return draft.existing.keepbits.get(name)
-    asked = draft.options.encoding.get(name, {}).get("keepbits")
-    return None if asked is None else int(asked)
-
-
-def _adjustments(
-    draft: DatasetDraft, held: Variants, coding: Coding
-) -> tuple[Changes, dict[str, Adjustment]]:
-    """The changes to a variable's attributes, and by input those to its values."""
-    changes, by_variant = follow_values(draft, held, coding)
-    if (keepbits := _keepbits(draft, held.name)) is not None:
-        check_keepbits(held.first, coding, keepbits, draft.findings)
-        changes["keepbits"] = keepbits
-        for v in held.variants:
-            valid = Limits.of({key: v.attr(key) for key in VALID}, v.coding)
-            by_variant[v] = replace(by_variant.get(v, Adjustment(valid, valid)), keepbits=keepbits)
-    found = {
-        draft.files[i].input.id: own for v, own in by_variant.items() for i in held.variants[v]
-    }
-    if axis := _instance_axis(draft, held):
-        stored = draft.sizes[axis.dim] - axis.size
-        placed = (i for i in held.holders if axis.runs[i])
-        found = {draft.files[i].input.id: Adjustment(shift=stored + axis.start(i)) for i in placed}
-        changes |= dict.fromkeys(RANGES)
-    return changes, found
 
 
 def _check_fillable(draft: DatasetDraft, name: str, coding: Coding) -> None:
@@ -258,25 +192,22 @@ def _absent_from_append(
             yield name, Cover.of(draft.files, (), axes)
 
 
-def _state(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> dict[str, JSON]:
-    variables: dict[str, JSON] = {
-        name: {
-            "path": placed.path,
-            "dims": placed.dims,
-            "role": draft.variables[name].first.role,
-            "coding": placed.coding.to_json(),
-        }
-        for name, placed in stored.items()
+def _state(
+    draft: DatasetDraft, stored: Mapping[str, StoreVariable], inherited: list[str]
+) -> DatasetState:
+    variables = {
+        name: SavedVariable(v.path, v.dims, draft.variables[name].first.role, v.coding.to_json())
+        for name, v in stored.items()
     }
-    state: dict[str, JSON] = {
-        "concat": draft.concat,
-        "axes": [axis.dim for axis in draft.axes],
-        "variables": variables,
-        "epochs": "udunits",
-        "keepbits": {name: n for name in stored if (n := _keepbits(draft, name)) is not None},
-        "chunked": [name for name, own in draft.options.encoding.items() if "chunks" in own],
-    }
-    return state | ({"followers": draft.followers} if draft.followers else {})
+    return DatasetState(
+        draft.concat,
+        [axis.dim for axis in draft.axes],
+        variables,
+        draft.followers,
+        keepbits={name: n for name in stored if (n := keepbits_of(draft, name)) is not None},
+        chunked=[name for name, own in draft.options.encoding.items() if "chunks" in own],
+        inherited=inherited,
+    )
 
 
 def _constants(
@@ -299,14 +230,8 @@ def _constants(
             region = placed.region(hole)
             yield Piece.filled(placed.path, region, placed.coding.missing)
         for file in (file for file in draft.files if file.input.id in cover.parts):
-            if (index := file.index(name)) and (variable := file.variable(name)):
-                raw = InMemory.of(index.raw.array())
-                whole, source = grid.whole(raw.shape), file.input
-                yield from placed.pieces(
-                    VariableBlock(
-                        source.id, source.name, raw, name, variable.dims, whole, variable.coding
-                    )
-                )
+            for block in file.index_blocks(name):
+                yield from placed.pieces(block)
 
 
 def _joined_index(

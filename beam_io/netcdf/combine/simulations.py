@@ -10,7 +10,6 @@ import json
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
@@ -24,7 +23,6 @@ _MEMBER = ("variant_label", *_RIP, "driving_variant_label", "driving_model_ensem
 _PARENT_MEMBER = ("parent_variant_label", "parent_experiment_rip")
 _KEYS = {*_MODEL, *_MEMBER, "experiment_id", "parent_experiment_id", *_PARENT_MEMBER}
 _SCENARIO = re.compile(r"(ssp|rcp)\d")
-_STATE = "simulations"
 
 
 @dataclass
@@ -87,18 +85,18 @@ def _in_store(existing: ExistingDataset | None) -> list[dict[str, str]]:
     """A store that has no record of its simulations has the attributes on which they agree."""
     if existing is None:
         return []
-    return existing.state.get(_STATE) or [_named(existing.as_file().attrs)]
+    return existing.state.simulations or [_named(existing.as_file().attrs)]
 
 
 def recorded_simulations(
     files: Sequence[DatasetDescription], axes: Sequence[Axis], existing: ExistingDataset | None
-) -> dict[str, Any]:
+) -> list[dict[str, str]]:
     """For the store's state, since its attributes lose what its simulations do not share."""
     if len({axis.name for axis in axes}) > 1:
-        return {}  # Such a store takes no append.
+        return []  # Such a store takes no append.
     new = [own.attrs for there in _series(files, axes) for own in there if own.is_labelled]
     distinct = {tuple(sorted(attrs.items())) for attrs in (*_in_store(existing), *new) if attrs}
-    return {_STATE: list(map(dict, sorted(distinct)))} if new else {}
+    return list(map(dict, sorted(distinct))) if new else []
 
 
 def check_one_simulation(

@@ -86,7 +86,7 @@ def _ranks(seen: Survey, outer_slots: Sequence[Hashable], present: list[int]) ->
         file = seen.files[i]
         uses = [(outer_slots[i], name) for name in fields[i] or [""]]
         # A file that is listed twice takes one slot, and so shows up as an overlap.
-        twin = (outer_slots[i], file.input.content)
+        twin = (outer_slots[i], file.input.origin, file.input.view)
         rank = twins.setdefault(twin, max(taken.get(use, 0) for use in uses))
         taken |= {use: max(taken.get(use, 0), rank + 1) for use in uses}
         ranks.append(rank)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from beam_io.engine.combiner import Findings
-from beam_io.engine.layout import Extent
+from beam_io.manifest.sources import Extent
 from beam_io.netcdf import clocks, times
 from beam_io.netcdf.description import DatasetDescription, Variable
 from beam_io.text import listed
@@ -39,14 +39,16 @@ class Survey:
     def position(self, i: int) -> int | None:
         return dict(self.files[i].input.positions).get(self.name)
 
-    def extent(self, i: int, position: int) -> Extent:
+    def extent(self, i: int, position: int, ordered: bool) -> Extent:
         """By the coordinate if it gives numbers, and else by the file's position in the store."""
         values, length = self.values.get(i), self.lengths[i] or 0
+        starts = {} if ordered else {self.dim: position}
         if values is not None and values.dtype.kind in "iuf":
             first, last = values.item(0), values.item(-1)
             if math.isfinite(first) and math.isfinite(last) and times.NAT not in (first, last):
-                return Extent(self.dim, first, last, length, self.calendar)
-        return Extent(self.dim, position, position + length - 1, length, by_position=True)
+                return Extent(self.dim, first, last, length, self.calendar, starts=starts)
+        last = position + length - 1
+        return Extent(self.dim, position, last, length, by_position=True, starts=starts)
 
 
 def survey(files: Sequence[DatasetDescription], dim: str, name: str) -> Survey:

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from beam_io.cached import cached_property
@@ -105,6 +105,14 @@ def without_empty_variables(files: Sequence[DatasetDescription]) -> list[Dataset
         return replace(file, variables=variables, indexes=indexes)
 
     return list(map(strip, files))
+
+
+def undecoded_times(files: Sequence[DatasetDescription], stored: Iterable[Variable]) -> set[str]:
+    """The variables that are decoded times in some files or in the store, and numbers in others."""
+    kinds = {id(file.variables): file.variables for file in files}
+    variants = [*(v for own in kinds.values() for v in own), *stored]
+    numbers = {n for v in variants if v.undecoded_time for n in (v.name, str(v.attr("bounds")))}
+    return numbers & {v.name for v in variants if v.coding.kind == "time"}
 
 
 def undecode(files: Sequence[DatasetDescription], names: set[str]) -> list[DatasetDescription]:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from beam_io.engine import grid
-from beam_io.engine.inputs import identify
+from beam_io.engine.inputs import Input, identify
 from beam_io.engine.layout import Note
 from beam_io.engine.lazy import InMemory, LazyArray
 from beam_io.engine.refusals import Refusal
@@ -31,8 +31,8 @@ from beam_io.netcdf.epochs import misread, respelled
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.review import Reviewed, review
 from beam_io.netcdf.limits import VALID
+from beam_io.netcdf.method import method_of
 from beam_io.netcdf.read import provenance
-from beam_io.netcdf.read.applied import Applied
 from beam_io.netcdf.read.lazy import Derived, LazyValues, Reference, Selection, find_selection
 from beam_io.netcdf.read.links import find_clocks, find_emptied, find_ragged
 from beam_io.netcdf.read.loaded import encode_variable, plain_number
@@ -52,7 +52,7 @@ _SMALL_BYTES = 256 * KiB
 
 
 def describe(
-    key: object, dataset: object, concat_dims: tuple[str, ...], loads_dask: bool = False
+    key: object, dataset: object, concat_dims: tuple[str, ...]
 ) -> Iterator[VariableBlock | DatasetDescription]:
     if isinstance(dataset, xr.DataArray) and dataset.name is not None:
         dataset = dataset.to_dataset()
@@ -61,20 +61,12 @@ def describe(
             f"Expected (key, xarray.Dataset), but the value is a {type(dataset).__name__}. "
             "Put OpenNetCDF before this transform."
         )
-    applied = Applied.to(dataset)
-    return _Describer(key, review(key, dataset), applied, concat_dims, loads_dask).run()
+    return _Describer(key, review(key, dataset), concat_dims).run()
 
 
 class _Describer:
-    def __init__(
-        self,
-        key: object,
-        reviewed: Reviewed,
-        applied: Applied | None,
-        concat_dims: tuple[str, ...],
-        loads_dask: bool,
-    ) -> None:
-        self.reviewed, self.applied = reviewed, applied
+    def __init__(self, key: object, reviewed: Reviewed, concat_dims: tuple[str, ...]) -> None:
+        self.reviewed, self.concat_dims = reviewed, concat_dims
         self.dataset = dataset = reviewed.dataset
         self.given = {str(name): _in_numpy(v) for name, v in dataset.variables.items()}
         self.coordinates = {str(name) for name in dataset.coords}
@@ -97,9 +89,7 @@ class _Describer:
         }
         origin = self._origin()
         self.name = (origin or identify(key, None, "")).name
-        self.lazy = {
-            name: found for name in self.selected if (found := self._as_lazy(name, loads_dask))
-        }
+        self.lazy = {name: found for name in self.selected if (found := self._as_lazy(name))}
         self.notes: list[Note] = list(reviewed.notes)
         self.misread: list[str] = []
         self.variables: dict[str, Variable] = {}
@@ -111,9 +101,8 @@ class _Describer:
             self._add_index(name)
         sizes = sorted((str(dim), size) for dim, size in dataset.sizes.items())
         steps = [(index.name, index.steps.data) for index in self.indexes]
-        self.input = identify(
-            key, origin, digest(sorted(self.given), sizes, *(p for s in steps for p in s))
-        )
+        self.outline = digest(sorted(self.given), sizes, *(p for s in steps for p in s))
+        self.input = identify(key, origin, self.outline)
 
     def run(self) -> Iterator[VariableBlock | DatasetDescription]:
         source = self.input
@@ -132,13 +121,7 @@ class _Describer:
         clocks = () if ragged else find_clocks(self.variables, sizes, unlimited, self._decoded)
         in_file = self.dataset.encoding.get(SIZES, {})
         yield DatasetDescription(
-            replace(
-                source,
-                content=digest(source.origin.identity[0], self.applied.given),
-                token=self.applied.token,
-            )
-            if self.applied
-            else replace(source, content=digest(source.content, sorted(self.contents))),
+            self._identified(unlabelled=bool(ragged) or not (clocks or self._has_times(unlimited))),
             tuple(sizes.items()),
             tuple(self.variables[name] for name in self.given),
             tuple(self.indexes),
@@ -153,6 +136,29 @@ class _Describer:
             (*self.reviewed.refusals, *_refuse_misread(self.misread)),
             tuple(self.reviewed.reductions),
         )
+
+    def _has_times(self, unlimited: list[str]) -> bool:
+        """Whether a coordinate labels the steps, if files follow each other at all."""
+        along = {*self.concat_dims, *dict(self.input.positions)} or {*map(base_name, unlimited)}
+        along = along or {"time"}.intersection(self.dataset.dims)
+        return along <= {base_name(index.name) for index in self.indexes}
+
+    def _identified(self, unlabelled: bool) -> Input:
+        """The input with all by which a store knows it again."""
+        source, parts = self.input, self.contents
+        sources = {own for found, _ in self.lazy.values() for own in found.sources}
+        for own in sources:
+            if own.origin != source.origin:
+                parts.append(digest(own.name, own.pin.version, own.origin.stamp, own.pin.nonce))
+        if unlabelled and (
+            own_file := next((s for s in sources if s.origin == source.origin), None)
+        ):
+            # A few of its bytes tell it from other files of its size, under whatever name.
+            parts.append(digest(peek_file(own_file, lambda f: f.read(f.size // 2, 4 * KiB))[0]))
+        view, (options, token) = digest(self.outline, sorted(parts)), method_of(self.dataset)
+        is_whole = not self.lazy and source.origin.size is None
+        whole = digest(view, [v.attrs for v in self.variables.values()]) if is_whole else ""
+        return replace(source, view=view, digest=whole, options=options, token=token)
 
     def _decoded(self, name: str) -> np.ndarray:
         """A small variable's values, without staging its file."""
@@ -173,13 +179,13 @@ class _Describer:
         recorded = self.dataset.encoding.get(ORIGIN)
         return Origin(*recorded) if recorded else None
 
-    def _as_lazy(self, name: str, loads_dask: bool) -> tuple[Selection, LazyValues] | None:
+    def _as_lazy(self, name: str) -> tuple[Selection, LazyValues] | None:
         variable, found = self.given[name], self.selected[name]
         if variable.dtype.kind in "SUT":
             return None
         if found is None and variable.chunks is not None:
             array, what = variable.data, f"{name!r} of {self.name}"
-            if loads_dask or not hasattr(array, "dask"):
+            if not hasattr(array, "dask"):
                 return None
             if (computed := Computed.of(array, what)) is None:
                 return None
@@ -225,7 +231,7 @@ class _Describer:
         if name not in self.lazy:
             coding, blocks = self._encode(name)
             found = provenance.file_numbers(variable)
-            token = provenance.as_spelled(variable, coding).to_json()
+            token = coding.to_json()
             for region, raw in blocks:
                 self.contents.append(digest(name, token, region, raw))
                 if not found:
@@ -241,7 +247,7 @@ class _Describer:
             coding = read_as = Coding.of(coding.dtype, packing)
         elif not staged.is_stored_as(variable.encoding):
             coding, _ = self._encode(name)
-        token = provenance.as_spelled(variable, read_as).to_json()
+        token = read_as.to_json()
         self.contents.append(digest(name, token, reference.token()))
         values: LazyArray = InMemory.of(self.small[name]) if name in self.small else reference
         what, axes = f"{name!r} in {self.name}", tuple(range(variable.ndim))

@@ -63,7 +63,7 @@ class Selection(LazyArray):
         return replace(self, selection=tuple(selection))
 
     def token(self) -> tuple[object, ...]:
-        """What it reads. Manifests hold digests of this."""
+        """What it reads of its file, wherever that lies."""
         chosen = [s.tolist() if isinstance(s, np.ndarray) else s for s in self.selection]
         return *self._address(), chosen, self.axes
 
@@ -120,7 +120,7 @@ class Reference(Selection):
         return True
 
     def _address(self) -> tuple[object, ...]:
-        return *self.source.origin.identity, self.array.address
+        return (self.array.address,)
 
     def read_into(self, outs: Buffers) -> None:
         with open_file(self.source) as file:
@@ -142,7 +142,7 @@ class Derived(Selection):
 
     values: LazyArray
     name: str
-    """Changes if they do."""
+    """Changes with what they are computed from, but for the files and the function."""
 
     @classmethod
     def of(cls, values: LazyArray, chunks: Shape | None, name: str) -> Self:

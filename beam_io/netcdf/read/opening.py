@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass, field, replace
@@ -13,12 +14,14 @@ import xarray as xr
 from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
 from xarray.core import indexing
 
+from beam_io.cached import cached_property
 from beam_io.engine.plan import check_loadable
 from beam_io.errors import BeamIOError, InvalidArgument, SchemaConflict, UnreadableFile
 from beam_io.netcdf.coding import PACKING, TIME, Coding
 from beam_io.netcdf.epochs import respelled
 from beam_io.netcdf.inheritance.lineage import NOTES, record
 from beam_io.netcdf.memory import check_opening_fits
+from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read import classic, netcdf4, provenance
 from beam_io.netcdf.read.chunk_index import note_indexes
 from beam_io.netcdf.read.engines import open_with_engine
@@ -79,6 +82,18 @@ class OpenOptions:
                     f"{did_you_mean(name, known)} It takes: {', '.join(known)}."
                 )
         return cls(load, frozenset(names), kwargs)
+
+    @cached_property
+    def recorded(self) -> dict[str, object]:
+        """For the manifest: what decides the values. Other engines' options may be secrets."""
+        plain = (bool, int, str, dict, list)
+        kwargs = {
+            name: json.loads(json.dumps(value, default=lambda own: type(own).__name__))
+            for name, value in self.kwargs.items()
+            if name in (*_DECODERS, "decode_cf", "group", "filter_by_keys")
+            and isinstance(value, plain)
+        }
+        return {"open_kwargs": kwargs, "drop_variables": sorted(self.drop_variables)}
 
 
 def open_netcdf(sources: Iterable[Source], options: OpenOptions) -> Iterator[xr.Dataset]:
@@ -146,7 +161,7 @@ def _lazy(
         dataset = _as_opened(open_with_engine(source, options.kwargs, options.drop_variables))
     dataset.encoding |= {"source": source.name, ORIGIN: astuple(source.origin)}
     dataset.encoding[SIZES] = dict(dataset.sizes)
-    return dataset
+    return with_method(dataset, **options.recorded)
 
 
 def _finished(dataset: xr.Dataset, options: OpenOptions) -> xr.Dataset:

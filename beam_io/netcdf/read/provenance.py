@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import xarray as xr
@@ -14,7 +13,6 @@ from beam_io.netcdf.limits import VALID, Limits
 from beam_io.netcdf.read.header import RawVariable
 from beam_io.netcdf.read.lazy import encoding_terms
 from beam_io.netcdf.read.loaded import own_coding
-from beam_io.values import Values
 
 _UNITS = "beam_io_units"
 """The file's own spelling of units that were respelled."""
@@ -46,16 +44,6 @@ def replace_times(variable: xr.Variable, numbers: np.ndarray, values: np.ndarray
 
 def is_misread(variable: xr.Variable, coding: Coding) -> bool:
     return misread(variable.encoding.get(_UNITS, ""), coding.calendar)
-
-
-def as_spelled(variable: xr.Variable, coding: Coding) -> Coding:
-    """The coding as manifests digest it, so that respelling makes no file a new one."""
-    if _UNITS not in variable.encoding or not coding.timed or is_misread(variable, coding):
-        return coding
-    if coding.attrs["units"] != variable.encoding.get("units"):
-        return coding
-    attrs = dict(coding.frozen_attrs) | {"units": Values.of(variable.encoding[_UNITS])}
-    return replace(coding, frozen_attrs=tuple(attrs.items()))
 
 
 def file_numbers(variable: xr.Variable) -> tuple[Coding, np.ndarray] | None:
