@@ -25,7 +25,7 @@ def other_method(known: KnownSources, inputs: Iterable[Input]) -> Refusal | None
         if found and all(found):
             return Refusal(
                 f"The store's sources were not read like {listed((s.name for s in alike), 3)}: "
-                f"this job has {'; '.join(min(found, key=len))}.",
+                f"this job has {'; '.join(found[0])}.",
                 f"{SAME_STEPS} If the values are the same, list one of the store's files too, "
                 "unchanged, which shows that.",
                 OTHER_FUNCTION,

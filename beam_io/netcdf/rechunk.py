@@ -164,7 +164,7 @@ def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -
         own = [schema.layout.inputs[number] for number in sorted(map(rank.__getitem__, ids))]
         names = listed((source.name for source in own), 1)
         contents = [source.content for source in own]
-        origins.append(Origin(names, digest(contents) if all(contents) else ""))
+        origins.append(Origin(names, digest(*contents) if all(contents) else ""))
     return origins
 
 

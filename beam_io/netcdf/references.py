@@ -1,9 +1,10 @@
 """The `Combiner` for references to the bytes of netCDF files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from beam_io.engine.combiner import Block, Schema
+from beam_io.engine.inputs import Input
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Note, Piece
 from beam_io.engine.references import MOST_REFERENCES, ByteRanges, check_count
 from beam_io.errors import SchemaConflict
@@ -45,9 +46,11 @@ class ReferenceCombiner(DatasetCombiner):
     name = "referenced netcdf"
     stay_lazy = "Open the files lazily, and only select from them."
 
-    def describe(self, key: object, value: object) -> Iterator[Block | DatasetDescription]:
+    def describe(
+        self, key: object, value: object, is_known: Callable[[Input], bool]
+    ) -> Iterator[Block | DatasetDescription]:
         selected = selections(value)
-        return locate(super().describe(key, value), selected)
+        return locate(super().describe(key, value, is_known), selected)
 
     def schema(self, draft: DatasetDraft, answers: Sequence[Answers]) -> Schema[DatasetPlacement]:
         copy = super().schema(draft, answers)

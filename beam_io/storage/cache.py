@@ -31,7 +31,9 @@ def cached(source: Source, cache: Location) -> Source:
         return source
     # The name hides parts of the query, any of which might be what selects the file.
     name, query = fixed_name(source.location.address), source.location.url.partition("?")[2]
-    place = cache / FORMAT / digest(name, query, source.pin.version, source.pin.size)
+    # Without a version, only the job that fetched a copy can trust it.
+    version = source.pin.version or source.pin.nonce
+    place = cache / FORMAT / digest(name, query, version, source.pin.size)
     return _find(source, place) or _fill(source, place)
 
 

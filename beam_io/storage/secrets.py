@@ -49,7 +49,7 @@ def redact(url: str) -> str:
 
 
 def fixed_name(url: str) -> str:
-    """The part of `redact` that must never change, since stores know their sources by it."""
+    """The part of `redact` that must never change, since caches know their entries by it."""
     url = re.sub(r"://[^/?#]*@", "://", url)
     if not re.search(rf"\b{_WEB}", url, re.IGNORECASE):
         return url

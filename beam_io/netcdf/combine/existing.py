@@ -87,7 +87,7 @@ class ExistingDataset:
         named, followers = set(options.concat_dims), set(state.followers)
         if named and named != set(state.concat) and not named & followers:
             raise SchemaConflict(
-                f"{stored.name} was joined along {listed(state['concat']) or 'no dimension'}, "
+                f"{stored.name} was joined along {listed(state.concat) or 'no dimension'}, "
                 f"not {listed(options.concat_dims)}.\n{REBUILD}"
             )
         return cls(

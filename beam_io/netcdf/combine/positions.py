@@ -44,10 +44,10 @@ class StoredAxis:
         stored, ends = self._oriented([np.array([own.first, own.last]) for own in extents])
         return [np.arange(stored.searchsorted(a), stored.searchsorted(b, "right")) for a, b in ends]
 
-    def label(self, position: int) -> str:
+    def label(self, position: float) -> str:
         if self.labels is None or not self.sign:
             return f"position {position}"
-        return times.describe_step(self.labels[position], self.calendar)
+        return times.describe_step(self.labels[int(position)], self.calendar)
 
     def _oriented(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, Sequence[np.ndarray]]:
         assert self.labels is not None

@@ -40,7 +40,7 @@ def recognise(
         with contextlib.nullcontext() if continues else contextlib.suppress(SchemaConflict):
             existing = ExistingDataset.load(stored, options, files)
     findings = Findings(options.accept if continues else ())
-    update = existing and Update(existing, overwrites, findings, options.overlap)
+    update = Update(existing, overwrites, findings, options.overlap) if existing else None
     if update is None or len(update.existing.state.concat) > 1:
         return Recognised(known, [Listed.by_version(file, known) for file in files], update)
     return _FirstLook(files, stored, known, update, continues).run()
