@@ -218,17 +218,19 @@ def test_a_file_without_a_digest_is_known_by_its_values(tmp_path, target, opened
     assert not opened
 
 
-def test_an_unchanged_file_without_a_view_shows_how_the_store_was_read(files, target, opened):
+@pytest.mark.parametrize("lengths", [False, slow(True)])
+def test_an_unchanged_file_without_a_view_shows_how_it_was_read(files, target, opened, lengths):
     def doubled(handle):
         data = handle.to_memory()
         data.X *= 2
         return data
 
     serial.h5ad(files[:2], target)
-    forget(target)
+    forget(target, lengths)
     before = contents(target)
-    with pytest.raises(SchemaConflict, match=r"(?s)reads other cells or values.*other-function"):
-        append(files, target, step=doubled)
+    for step in doubled, lambda handle: handle[1:]:
+        with pytest.raises(SchemaConflict, match=r"(?s)reads other cells or val.*other-function"):
+            append(files, target, step=step)
     assert append(files[:2], target).files == 0
     assert contents(target) == before
     assert append(files[:3], target).files == 1

@@ -268,7 +268,8 @@ def test_the_cells_kept_are_told_by_file(tmp_path, target):
         "keep_cells keeps 3 of 12 cells. By file: s0 0 of 4; s1 1 of 4; s2 2 of 4.",
         "Warning: keep_cells keeps no cell of s0.",
     )
-    assert [state_of(target)[key] for key in ("cells_read", "cells_kept")] == [[4] * 3, [0, 1, 2]]
+    counts = [(own.cells_read, own.cells_kept) for own in state_of(target).samples]
+    assert counts == [(4, 0), (4, 1), (4, 2)]
     (note, _) = serial.atlas(elements, tmp_path / "all.zarr", keep_cells="n < 21").notes
     assert "The 20 that lose the largest share: s21 0 of 4; s20 1 of 4;" in note
 
@@ -371,7 +372,7 @@ def test_an_append_adds_genes_but_not_those_that_were_dropped(target, zarr_forma
         [0, 0, 1],
         [0, 1, 0],
     ]
-    assert state_of(target)["cells_kept"] == [4, 2, 3, 1, 1]
+    assert [own.cells_kept for own in state_of(target).samples] == [4, 2, 3, 1, 1]
     assert verify(Location.of(target)).ok
 
 

@@ -119,10 +119,12 @@ class Comparison:
     def _rows(self, at: int, first: str, cells: int) -> Iterator[np.ndarray]:
         """Where a sample is. Samples of unknown length come first, unfiltered and in order."""
         if (kept := self.samples[at].cells_kept) is None:
-            for _, (span,) in grid.split(((0, self.jobs[0]),), (_CELLS_AT_ONCE,)):
+            last, end = sum(own.cells_kept is None for own in self.samples) - 1, self.jobs[0]
+            for _, (span,) in grid.split(((0, end),), (_CELLS_AT_ONCE,)):
                 (names,) = self.names.cut((span,)).read()
-                starts = span[0] + np.flatnonzero(names == first + self._suffixes(at)[0])
-                yield from (np.arange(cells) + n for n in starts if n + cells <= self.jobs[0])
+                for n in span[0] + np.flatnonzero(names == first + self._suffixes(at)[0]):
+                    if (at > 0 or n == 0) and (n + cells <= end if at < last else n + cells == end):
+                        yield np.arange(n, n + cells)
             return
         start = self.jobs[0] + sum(own.cells_kept or 0 for own in self.samples[:at])
         rows = np.arange(start, start + kept)

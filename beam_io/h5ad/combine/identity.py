@@ -100,11 +100,12 @@ class KnownSamples:
     def _fits(self, file: SampleDescription, at: int, named: Collection[int] | None = None) -> bool:
         """Whether that sample had as many cells, and left all that the file would leave.
 
-        One of which no cell was kept has no values to compare, so it must be among the `named`.
+        Where its length is not known, the file's size stands in. One of which no cell was kept has
+        no values to compare, so it must be among the `named`.
         """
         atlas, state, sample = self.atlas, self.atlas.state, self.atlas.state.samples[at]
         if sample.cells_read is None:
-            return True
+            return self.records[at].size == file.input.origin.size
         if sample.cells_kept == 0 and named is not None and at not in named:
             return False
         options = atlas.options(Options())
