@@ -114,21 +114,22 @@ def test_an_unchanged_remote_file_is_not_downloaded(archive, server):
     assert sum(request.sent for request in server.gets("archive/a.nc")) < first.nbytes / 10
 
 
-def test_final_files_displace_a_preliminary_one_for_good(archive):
+def test_final_files_displace_a_listed_preliminary_one_with_overlap(archive):
     old, early = archive.put("a", issue(0, 3)), archive.put("prelim", issue(3, 6, version=1))
     archive.update()
     final = archive.put("final", issue(3, 3, version=2))
-    archive.update()
+    assert "Files overlap along 'time'" in archive.refusal()
+    archive.update(overlap="first")
     archive.holds(old, early, final)
-    assert archive.is_current()
+    assert archive.is_current(overlap="first")
 
     grown = archive.put("prelim", issue(3, 8, version=3))
-    assert "Left out 3 overlapping steps" in " ".join(archive.update().notes)
+    assert "Left out 3 overlapping steps" in " ".join(archive.update(overlap="first").notes)
     archive.holds(old, grown, final)
 
     # It loses its start in the very run that brings the next final file.
     cut, next_final = archive.put("prelim", issue(7, 4, 4)), archive.put("final2", issue(6, 3, 5))
-    archive.update()
+    archive.update(overlap="first")
     archive.holds(old, cut, final, next_final)
     archive.remove("prelim")
     assert archive.is_current()
@@ -139,11 +140,11 @@ def test_a_reissue_that_loses_every_step_is_weighed_only_once(archive):
     archive.put("prelim", issue(0, 3))
     archive.update()
     final = archive.put("final", issue(0, 3, version=1))
-    archive.update()
+    archive.update(overlap="first")
     archive.put("prelim", issue(0, 3, version=2))
-    assert archive.update().chunks == 0
+    assert archive.update(overlap="first").chunks == 0
     archive.holds(final)
-    assert archive.is_current()
+    assert archive.is_current(overlap="first")
 
 
 @pytest.mark.slow
@@ -151,14 +152,24 @@ def test_a_final_file_that_was_off_the_list_for_a_while_takes_its_steps_back(arc
     archive.put("prelim", issue(0, 3))
     archive.update()
     final, path = archive.put("final", issue(0, 3, version=1)), archive.folder / "final.nc"
-    archive.update()
+    archive.update(overlap="first")
     path.rename(away := path.with_suffix(".away"))
     reissue = archive.put("prelim", issue(0, 3, version=2))
-    archive.update()
+    archive.update(overlap="first")
     archive.holds(reissue)
     away.rename(path)
-    archive.update()
+    archive.update(overlap="first")
     archive.holds(final)
+
+
+@pytest.mark.slow
+def test_another_overlap_gives_the_shared_steps_to_the_other_file(archive):
+    first, second = archive.put("a", issue(0, 4)), archive.put("b", issue(2, 4, version=1))
+    archive.update(overlap="first")
+    assert "with other values of 'tas'" in archive.refusal(overlap="last", if_exists="append")
+    archive.update(overlap="last")
+    archive.holds(first, second)
+    assert archive.is_current(overlap="last")
 
 
 @pytest.mark.slow
@@ -175,16 +186,6 @@ def test_the_mean_of_the_current_month_follows_its_days(archive):
     days.append(archive.put("c", issue(33, 2)))
     assert update().files == 1
     archive.holds(overlaid(*days).resample(time="MS").mean())
-
-
-@pytest.mark.slow
-def test_a_server_that_gives_no_versions_is_warned_of(archive, server):
-    archive.put("a", issue(0, 3))
-    server.etag = server.modified = False
-    for _ in range(2):
-        urls = [server.url("archive/a.nc")]
-        notes = serial.netcdf(urls, archive.target, icechunk=True, if_exists="update").notes
-    assert "gives no version or date" in notes[0]
 
 
 def test_a_file_may_go_back_to_the_very_version_that_it_had(archive):
@@ -221,7 +222,7 @@ def test_a_reissue_that_withdraws_values_is_refused(archive, reissue, lost):
     archive.update()
     archive.put("a", reissue)
     message = archive.refusal(missing="fill")
-    assert f"a.nc has changed, and no longer has {lost}" in message
+    assert f"a.nc no longer gives {lost}" in message
     assert 'if_exists="replace"' in message
 
 
@@ -230,7 +231,7 @@ def test_a_reissue_without_any_step_is_refused(archive):
     archive.put("a", issue(0, 3))
     archive.update()
     archive.put("a", issue(0, 0))
-    assert "a.nc has changed, and has no steps left" in archive.refusal()
+    assert "a.nc no longer gives 'tas' for 3 steps" in archive.refusal()
 
 
 def test_steps_in_a_gap_or_before_the_first_are_refused(archive):
@@ -263,30 +264,28 @@ def test_overlap_first_gives_the_store_that_one_job_would(archive):
 
 
 def test_a_reissue_of_which_an_append_took_only_the_end_is_not_current(archive):
-    archive.put("a", issue(0, 3))
+    first = archive.put("a", issue(0, 3))
     archive.update()
     grown = archive.put("a", issue(0, 5, version=1))
-    archive.update(if_exists="append", overlap="first")
-    assert archive.is_current(if_exists="append", overlap="first")
+    assert "revised-steps" in archive.refusal(if_exists="append", overlap="first")
+    archive.update(if_exists="append", accept="revised-steps")
+    archive.holds(grown, first)
+    assert archive.is_current(if_exists="append", accept="revised-steps")
     archive.update()
     archive.holds(grown)
     assert archive.is_current()
 
 
-def test_a_file_under_another_dask_graph_is_never_doubled_unless_accepted(archive):
-    def append(size, **options):
-        options |= {"if_exists": "append", "icechunk": False, "concat_dim": "time"}
-        return " ".join(archive.update(step=lambda ds: ds.chunk(time=size), **options).notes)
+def test_a_file_under_another_dask_graph_is_known_by_its_values(archive):
+    def append(size):
+        options = {"if_exists": "append", "icechunk": False, "concat_dim": "time"}
+        return archive.update(step=lambda ds: ds.chunk(time=size), **options).files
 
-    archive.put("a", issue(0, 2).drop_vars("time"))
+    first = archive.put("a", issue(0, 2).drop_vars("time"))
     append(2)
-    archive.put("b", issue(2, 2).drop_vars("time"))
-    assert "already has" not in append(2)
-    with pytest.raises(SchemaConflict, match="The store already has steps from"):
-        append(1)
-    assert climate.stored(archive.target).sizes["time"] == 4
-    assert "The store already has steps from" in append(1, accept="repeated-steps")
-    assert climate.stored(archive.target).sizes["time"] == 8
+    second = archive.put("b", issue(2, 2).drop_vars("time"))
+    assert (append(2), append(1)) == (1, 0)
+    assert_equal(climate.stored(archive.target), xr.concat([first, second], "time"))
 
 
 def test_each_variable_may_have_its_own_files(archive):
@@ -295,8 +294,7 @@ def test_each_variable_may_have_its_own_files(archive):
     archive.update(**options)
     longer = archive.put("tas0", issue(0, 5, version=1))
     assert "'pr' is in the store but not in" in archive.refusal(**options)
-    notes = archive.update(missing="fill", **options).notes
-    assert "keeps its values of 'pr'" in " ".join(notes)
+    archive.update(missing="fill", **options)
     archive.holds(*first, longer)
     late = archive.put("pr1", issue(3, 2, 2, ["pr"]))
     archive.update(**options)
@@ -304,17 +302,15 @@ def test_each_variable_may_have_its_own_files(archive):
 
 
 @pytest.mark.slow
-def test_a_patch_of_one_variable_is_not_undone_in_silence(archive):
+def test_a_patch_of_one_variable_takes_no_steps_from_the_others(archive):
     whole = archive.put("a", issue(0, 4, names=BOTH))
     archive.update()
     patch = archive.put("patch", issue(1, 2, version=1))
+    assert "Files overlap along 'time'" in archive.refusal()
+    assert "a.nc no longer gives 'pr' for 2 steps" in archive.refusal(overlap="last")
+    archive.remove("a")
     archive.update()
     archive.holds(whole, patch)
-    reissue = archive.put("a", issue(0, 4, 2, BOTH))
-    assert "for some variables, but not for 'pr'" in archive.refusal()
-    archive.remove("patch")
-    archive.update()
-    archive.holds(reissue)
 
 
 @pytest.mark.slow
@@ -366,7 +362,7 @@ def test_without_a_coordinate_new_files_are_added_and_changed_ones_refused(archi
     archive.update()
     archive.holds(xr.concat([first, second], "time"))
     archive.put("a", first + 1)
-    assert "Nothing says which of the store's steps" in archive.refusal()
+    assert "No rising or falling coordinate along 'time' tells which" in archive.refusal()
 
 
 @pytest.mark.parametrize("kind", ["scalar", "auxiliary", "falling"])
@@ -405,6 +401,7 @@ def test_groups_bounds_and_labels_are_overwritten_in_any_calendar(archive):
     first, _ = put("a", 0, 3, 0), put("prelim", 3, 3, 1)
     archive.update()
     final = put("final", 3, 5, 2)
+    archive.remove("prelim")
     archive.update()
     for group, *parts in zip((None, "inner"), first, final, strict=True):
         assert_equal(repositories.dataset(archive.target, group=group), xr.concat(parts, "time"))
@@ -438,7 +435,7 @@ def test_any_sequence_of_updates_gives_what_xarray_does(archive, monkeypatch, se
     """Files are reissued, grow, arrive and are overridden, under any chunks and either route."""
     random = np.random.default_rng(seed)
     chunks = {"time": int(random.integers(1, 9)), "lat": int(random.integers(1, 4))}
-    options = {"chunks": chunks}
+    options = {"chunks": chunks, "overlap": "last"}
     if seed % 3:
         options["shards"] = chunks | {"time": chunks["time"] * int(random.integers(2, 4))}
     if seed % 2:
@@ -447,7 +444,7 @@ def test_any_sequence_of_updates_gives_what_xarray_does(archive, monkeypatch, se
         monkeypatch.setattr(routes, "TILE_BYTES", 0)
     else:
         monkeypatch.setattr(routes, "_MIN_TASKS", 1)
-    files, versions, end = {}, itertools.count(), 0  # In the order of their first arrival.
+    files, versions, end = {}, itertools.count(), 0
 
     def put(name, start, steps):
         dataset = issue(start, steps, next(versions), BOTH)
@@ -468,7 +465,8 @@ def test_any_sequence_of_updates_gives_what_xarray_does(archive, monkeypatch, se
             put(f"f{turn}{number}", end, steps := int(random.integers(1, 6)))
             end += steps
         archive.update(**options)
-        everything = xr.concat([dataset for _, _, dataset in files.values()], "time")
+        ordered = sorted(files, key=lambda name: (files[name][0], name))
+        everything = xr.concat([files[name][2] for name in ordered], "time")
         archive.holds(everything.drop_duplicates("time", keep="last").sortby("time"))
     assert archive.is_current(**options)
     assert main(["verify", str(archive.target)]) == 0

@@ -48,6 +48,10 @@ class Console:
     def close(self) -> None:
         self._progress.close()
 
+    def carried(self, flags: Iterable[str]) -> None:
+        names = listed((f"--{name.replace('_', '-')}" for name in flags), 10)
+        print(f"Reads the files like the store's, with its {names}.", file=STDERR, flush=True)
+
     def submitted(self, job_id: str, console: str, waits: bool) -> None:
         self._job = {"job_id": job_id, "console": console}
         if self._args.json and not waits:

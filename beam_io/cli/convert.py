@@ -20,6 +20,7 @@ from apache_beam.options.pipeline_options import (
 from beam_io import errors, events, functions
 from beam_io.cli import dataflow
 from beam_io.cli.arguments import OPENER, WRITER, keywords
+from beam_io.cli.carrying import carried_over
 from beam_io.cli.console import Console
 from beam_io.cli.containing import contained
 from beam_io.local import host
@@ -67,6 +68,13 @@ class Conversion:
         if args.dry_run:
             writer.target = writer.target.for_dry_run()
         return cls(args, sources, opener, _steps(args) if netcdf else [], writer)
+
+    def like_the_store(self, console: Console) -> "Conversion":
+        """With the flags that an append or update takes from the store. This reads the target."""
+        if not (flags := carried_over(self.args, self.writer.target)):
+            return self
+        console.carried(flags)
+        return self.of(argparse.Namespace(**vars(self.args) | flags))
 
     def with_lists_read(self) -> "Conversion":
         """Workers elsewhere cannot read a list on this machine, so its lines go with the job."""
@@ -138,7 +146,8 @@ def convert(args: argparse.Namespace) -> None:
         elif "dataflow" in runner:
             _run_on_dataflow(Conversion.of(args).with_lists_read(), options, console)
         else:
-            _run_elsewhere(Conversion.of(args).with_lists_read(), options, console)
+            conversion = Conversion.of(args).like_the_store(console)
+            _run_elsewhere(conversion.with_lists_read(), options, console)
     if console.result is not None:
         console.finish(console.result)
 
@@ -150,13 +159,14 @@ def _run_here(args: argparse.Namespace, console: Console) -> None:
     # The workers are forked after the transforms' imports, and before their checks start a thread.
     conversion = Conversion.of(args)
     with host.started(workers) as started, beam.Pipeline(HostedRunner(started)) as pipeline:
-        conversion.apply(pipeline)
+        conversion.like_the_store(console).apply(pipeline)
     if console.result is None:
         raise errors.JobFailed("The runner finished without a result.")
 
 
 def _run_on_dataflow(conversion: Conversion, options: PipelineOptions, console: Console) -> None:
     dataflow.refuse_local_places(conversion)
+    conversion = conversion.like_the_store(console).with_lists_read()
     template = options.view_as(GoogleCloudOptions).template_location
     waits = conversion.args.wait and not template
     with _witnessed(conversion, console) if waits else contextlib.nullcontext():

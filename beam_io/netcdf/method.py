@@ -15,7 +15,7 @@ def method_of(dataset: xr.Dataset) -> tuple[str, str]:
     """`Input.options` and `Input.token`."""
     options = dict(dataset.encoding.get(_KEY, {}))
     token = options.pop(_TOKEN, "")
-    return sys.intern(json.dumps(options, sort_keys=True)), token
+    return sys.intern(json.dumps(options)), token
 
 
 def with_method(dataset: xr.Dataset, **options: Any) -> xr.Dataset:

@@ -109,8 +109,9 @@ def locate_files(
             seen = replace(seen, values={})
         elif seen.coordinate is None:
             seen = with_clock(seen, Findings())
-        size, labels = existing.sizes[dim], existing.steps.get(dim) if seen.values else None
-        sign = direction(seen, labels) if labels is not None and size and seen.present else 0
+        is_labelled = seen.values or not (seen.present or state.followers)
+        size, labels = existing.sizes[dim], existing.steps.get(dim) if is_labelled else None
+        sign = direction(seen, labels) if labels is not None and size else 0
         axes[dim] = axis = StoredAxis(size, labels, sign, seen.calendar)
         found = axis.find([seen.values[i] for i in seen.present]) if sign else []
         for i, positions in zip(seen.present, found, strict=False):

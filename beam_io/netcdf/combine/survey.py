@@ -126,8 +126,8 @@ def direction(seen: Survey, before: np.ndarray | None) -> int:
             return 0
         if values.size > 1:
             signs.add(int((values[1:] > values[:-1]).all()) - int((values[1:] < values[:-1]).all()))
-    if signs:
-        return signs.pop() if len(signs) == 1 else 0
+    if signs or not seen.present:
+        return 0 if len(signs) > 1 else next(iter(signs), 1)
     # Single steps have no direction of their own. Time rises; keys may let levels fall.
     first, last = (seen.files[seen.present[end]].input for end in (0, -1))
     keyed = bool(first.order) and first.order != last.order and not seen.is_time

@@ -149,7 +149,13 @@ class _Describer:
         sources = {own for found, _ in self.lazy.values() for own in found.sources}
         for own in sources:
             if own.origin != source.origin:
-                parts.append(digest(own.name, own.pin.version, own.origin.stamp, own.pin.nonce))
+                parts.append(
+                    digest(
+                        own.name,
+                        own.origin.version or own.pin.nonce or own.pin.version,
+                        own.origin.stamp,
+                    )
+                )
         if unlabelled and (
             own_file := next((s for s in sources if s.origin == source.origin), None)
         ):
