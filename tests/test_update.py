@@ -270,7 +270,7 @@ def test_a_reissue_of_which_an_append_took_only_the_end_is_not_current(archive):
     assert "revised-steps" in archive.refusal(if_exists="append", overlap="first")
     archive.update(if_exists="append", accept="revised-steps")
     archive.holds(grown, first)
-    assert archive.is_current(if_exists="append", accept="revised-steps")
+    assert archive.update(if_exists="append", accept="revised-steps").chunks == 0
     archive.update()
     archive.holds(grown)
     assert archive.is_current()
@@ -293,7 +293,7 @@ def test_each_variable_may_have_its_own_files(archive):
     options = {"encoding": {"pr": {"dtype": "f4"}}}
     archive.update(**options)
     longer = archive.put("tas0", issue(0, 5, version=1))
-    assert "'pr' is in the store but not in" in archive.refusal(**options)
+    assert "'pr' is absent from" in archive.refusal(**options)
     archive.update(missing="fill", **options)
     archive.holds(*first, longer)
     late = archive.put("pr1", issue(3, 2, 2, ["pr"]))

@@ -16,6 +16,7 @@ from beam_io.engine import grid
 from beam_io.errors import InvalidArgument
 from beam_io.from_name import NamePattern
 from beam_io.h5ad.samples import Sheet, constants
+from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
 from beam_io.netcdf.selection import with_name_fields
 from beam_io.storage import listing
@@ -194,7 +195,8 @@ def open_datasets(
     def named(dataset: xr.Dataset) -> xr.Dataset:
         if pattern is None:
             return dataset
-        return with_name_fields(dataset, pattern.fields(dataset.encoding["source"]))
+        dataset = with_name_fields(dataset, pattern.fields(dataset.encoding["source"]))
+        return with_method(dataset, from_name=scrub(pattern.pattern))
 
     return map(named, open_netcdf(access.ready(sources, whole=False), options))
 

@@ -1,13 +1,14 @@
 """What the planner asks about values that it cannot see, and the answers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region
+from beam_io.engine.lazy import InMemory
 from beam_io.netcdf import recoding
 from beam_io.netcdf.coding import Coding, comparable, resolution
 from beam_io.netcdf.description import VariableBlock
@@ -66,13 +67,14 @@ class DatasetQuestions:
             yield block.input_id, block
 
     def answer(self, blocks: Sequence[VariableBlock]) -> Iterator[Answers | VariableBlock]:
-        yield self.measure(blocks)
+        sampled = [_loaded_if_small(block) for block in blocks if self._is_sampled(block)]
+        blocks = [*sampled, *(block for block in blocks if not self._is_sampled(block))]
+        yield replace(self.measure(blocks), samples=tuple(map(_sample, sampled)))
         yield from blocks
 
     def measure(self, blocks: Sequence[VariableBlock]) -> Answers:
         found = (f for b in blocks if b.name in self.by_variable for f in self._measure(b))
-        samples = (_sample(block) for block in blocks if self._is_sampled(block))
-        return Answers(blocks[0].input_id, tuple(found), tuple(samples))
+        return Answers(blocks[0].input_id, tuple(found))
 
     def _is_sampled(self, block: VariableBlock) -> bool:
         return block.input_id in self.sampled and block.values.workspace > 0
@@ -94,6 +96,12 @@ class DatasetQuestions:
             dims, box = tuple(block.dims[a] for a in kept), tuple(region[a] for a in kept)
             values = values.reshape(grid.shape_of(box))
             yield fingerprint(block.name, dims, box, values, coding, question)
+
+
+def _loaded_if_small(block: VariableBlock) -> VariableBlock:
+    """A block that is all sample is not computed again."""
+    small = grid.volume(block.region) <= _MEASURED_ELEMENTS
+    return replace(block, values=InMemory.of(*block.values.read())) if small else block
 
 
 def _sample(block: VariableBlock) -> str:
