@@ -39,7 +39,7 @@ WORKER = 35 * 10**8
 def _input(number: int) -> Input:
     name = f"gs://bucket/archive/part_{number}"
     origin = Origin(name, str(number), 10**8, "crc32c", remote=True)
-    return Input(digest(name), digest(name, 1), origin, referenced=True)
+    return Input(digest(name), origin, referenced=True, digest=digest(name, 1))
 
 
 def era5_files(
@@ -78,11 +78,9 @@ def cell_files(count: int, rows: int, entries: int) -> Iterator[cells.SampleDesc
         np.array([f"ENSG{gene:011}" for gene in range(60_000)], object), compress=True
     )
     for number in range(count):
-        name = f"cell {number}"
         donor = cells.Column("donor", "|O", Values.of(np.array([f"donor {number}"], object)))
         yield cells.SampleDescription(
             _input(number),
-            cells.Signature(name, name, name, b"", Values.of(np.array([name], object)), None),
             rows,
             (cells.Genes("var", None, names, ()),),
             (cells.Frame("obs", None, (donor, cells.Column("age", "<f8"))),),
@@ -115,7 +113,7 @@ def plan_as_a_job(batches: list[Batch]) -> Plan:
 
 
 def schema_of(combiner: Combiner, batches: list[Batch]) -> Schema:
-    return combiner.schema(combiner.draft(in_order(shared(batches)), None), [])
+    return combiner.schema(combiner.draft(in_order(shared(batches)), None, []), [])
 
 
 def plan_netcdf(batches: list[Batch], chunks: dict[str, int], max_memory: int) -> Plan:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from beam_io.manifest.schema import Recipe
+from beam_io.manifest.schema import Recipe, SavedArray
 from beam_io.manifest.sources import SourceRecord
 from beam_io.text import listed
 
@@ -28,10 +28,16 @@ def other_metadata(old: Recipe, now: Recipe) -> bool:
     if old.outline:
         return old.outline != now.outline
     before, after = (
-        {path: structs.replace(array, separator="") for path, array in recipe.arrays.items()}
+        {path: _as_asked(path, array) for path, array in recipe.arrays.items()}
         for recipe in (old, now)
     )
     return before != after
+
+
+def _as_asked(path: str, array: SavedArray) -> SavedArray:
+    """Without what no job asks for: the chunk keys, and the type of a sparse matrix's positions."""
+    dtype = "" if path.endswith(("/indices", "/indptr")) else array.dtype
+    return structs.replace(array, separator="", dtype=dtype)
 
 
 def other_job(old: Recipe, now: Recipe) -> str:
