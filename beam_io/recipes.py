@@ -16,7 +16,7 @@ from beam_io.engine.target import IfExists, WriteResult
 from beam_io.errors import InvalidArgument
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.description import Encoding
-from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
+from beam_io.netcdf.read.opening import OpenOptions
 from beam_io.quiet import quiet
 from beam_io.storage.access import Access
 from beam_io.storage.location import Location
@@ -158,9 +158,8 @@ class OpenWithXarray(Open):
             # Recipes expect what xarray gives: the root group alone.
             kwargs.setdefault("group", "/")
         options = OpenOptions.of(load, None, kwargs)
-        super().__init__(
-            Access(), partial(open_netcdf, options=options), False, "memory" if load else "staged"
-        )
+        opener = partial(open_datasets, options=options, pattern=None)
+        super().__init__(Access(), opener, "memory" if load else "staged")
 
 
 class StoreToZarr(beam.PTransform):

@@ -40,7 +40,7 @@ class Axis:
     extents: Iterable[Extent | None] = ()
     """Per file, along the last concat dimension."""
     stored: int = 0
-    """In an append or update, the axis begins with the store's own steps, of which there are so many."""
+    """In an append or update, the axis begins with the store's steps. This is their number."""
 
     @property
     def added(self) -> int:

@@ -152,7 +152,7 @@ class _FirstLook:
         )
 
     def _compare(self, one: Listed) -> None:
-        """Asks for all its values that the store may have. A draft checks those that do not grow."""
+        """Asks for all its values that the store may have. The draft checks static ones."""
         existing, axes = self.existing, self.update.axes
         one.places = one.places or [Place(one.located, None, likely=True)]
         places = [place.file.positions for place in one.places]

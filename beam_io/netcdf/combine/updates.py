@@ -130,8 +130,8 @@ class Update:
         self.findings.conflict(
             f"The store has {steps} along {dim!r} already, with other values of "
             f"{listed(map(repr, revised))} than in {names}.",
-            f'An append overwrites nothing. On Icechunk, if_exists="update" does. Or {REBUILD.lower()}. '
-            "To keep the store's values, take those files off the list.",
+            'An append overwrites nothing. On Icechunk, if_exists="update" does. To keep the '
+            f"store's values, take those files off the list. Or {REBUILD.lower()}.",
             REVISED,
         )
         self.unrevised = ids
