@@ -298,7 +298,7 @@ def test_an_append_under_another_function_is_refused(tmp_path, target):
     append(0, adding(1))
     append(1, adding(1))
     for function in (adding(2), None):
-        with pytest.raises(beam_io.SchemaConflict, match="not go through the same Apply"):
+        with pytest.raises(beam_io.SchemaConflict, match=r"were not read like .*Apply"):
             append(2, function)
     assert stored(target).sizes["time"] == 2
     assert any(

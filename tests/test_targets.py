@@ -290,13 +290,27 @@ def test_resume_refuses_changed_sources_or_options(tmp_path, target):
     serial.start_datasets([(str(f), serial.open_one(f)) for f in files], target).write()
     with pytest.raises(TargetConflict, match=r"compressor was 'zstd' and is now 'lz4'"):
         serial.netcdf(files, target, if_exists="resume", compressor="lz4")
-    with pytest.raises(TargetConflict, match=r"these sources are changed: .*f0.nc"):
-        serial.netcdf(files, target, if_exists="resume", step=lambda ds: ds + 1)
     save(maps(3, 4) + 1, files[1])
     with pytest.raises(
         TargetConflict, match=r"changed: \S*f1.nc; these sources are gone: \S*f2.nc"
     ):
         serial.netcdf(files[:2], target, if_exists="resume")
+
+
+def test_resume_refuses_other_values_that_no_file_holds(target):
+    start(target).write()
+    with pytest.raises(TargetConflict, match="these sources are changed: key 0"):
+        serial.datasets([(0, maps(0, 6) + 1)], target, chunks={"time": 4}, if_exists="resume")
+
+
+@pytest.mark.parametrize("icechunk", [False, True])
+def test_resume_keeps_nothing_that_another_step_wrote(tmp_path, target, icechunk):
+    file = save(maps(), tmp_path / "a.nc")
+    serial.start_datasets([(str(file), serial.open_one(file))], target, icechunk=icechunk).write()
+    result = serial.netcdf([file], target, if_exists="resume", step=lambda ds: ds + 1)
+    assert any(note.startswith("Redone in full: ") for note in result.notes)
+    store = open_store(Location.of(target)).zarr_store()
+    np.testing.assert_array_equal(xr.open_zarr(store, consolidated=False).tas, maps().tas + 1)
 
 
 def test_a_later_try_of_prepare_writes_the_same_record(target, monkeypatch):
@@ -380,7 +394,7 @@ PACKED = {"dtype": "i2", "scale_factor": 0.125, "_FillValue": -1}
     [
         (maps(3) + 0.01, "the store's encoding .* cannot hold"),
         (maps(3) + 5000, "the store's encoding .* cannot hold"),
-        (maps(2), "The store reaches 2000-01-03"),
+        (maps(2) + 1, r"has 1 step \(2000-01-03\) .* already, with other values"),
         (maps(3, ny=4), "has the size 3 in the store"),
         (maps(3).assign_coords(lat=[1.0, 2, 3]), "one value of 'lat' for all steps"),
         (maps(3, names=("tas", "pr")), "'pr' is in .* but not in the store"),
@@ -545,7 +559,7 @@ def touch(file):
 
 
 def versions(target):
-    return [source.version for source in open_store(Location.of(target)).sources]
+    return {source.name: source.version for source in open_store(Location.of(target)).sources}
 
 
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"icechunk": True}], ids=str)
@@ -555,7 +569,7 @@ def test_an_append_of_a_touched_file_commits_only_its_version(archive, target, o
     first, second = (archive.convert(archive.files, target, if_exists="append") for _ in "12")
     assert (first.files, first.chunks, second.snapshot) == (0, 0, first.snapshot)
     assert "The store already has every source." in second.notes
-    assert versions(target) == [f"mtime {file.stat().st_mtime_ns}" for file in archive.files]
+    assert versions(target) == {str(f): f"mtime {f.stat().st_mtime_ns}" for f in archive.files}
     assert sound(target)
 
 
