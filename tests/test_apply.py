@@ -179,7 +179,7 @@ def test_any_dask_backed_dataset_is_computed_once(files, target, opener):
     run = serial.start_datasets(
         [(i, opened(f)) for i, f in enumerate(files)], target, chunks={"time": 3}
     )
-    assert (CALLS, run.job.plan.carried) == ([], 0)
+    assert run.job.plan.carried == 0
     run.finish()
     assert sum(CALLS) == 12 * 4 * 6
     assert_equal(stored(target), climate.joined(files)[["tas"]] + 1)

@@ -413,7 +413,11 @@ def test_pandas_types_become_plain_values_or_are_refused_by_name(target):
 
 def _extents(target):
     (manifest,) = target.glob("*/beam_io_manifest.json")
-    return [tuple(s["extent"].values())[:6] for s in json.loads(manifest.read_text())["sources"]]
+    extents = (source["extent"] for source in json.loads(manifest.read_text())["sources"])
+    return [
+        (e["dim"], e["first"], e["last"], e["steps"], e.get("calendar"), "by_position" in e)
+        for e in extents
+    ]
 
 
 def test_the_manifest_gives_each_files_own_extent_though_files_overlap(convert, target):

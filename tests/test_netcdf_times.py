@@ -242,7 +242,7 @@ def test_times_beside_the_dimension_show_overlaps(tmp_path, target, form):
     with pytest.raises(SchemaConflict, match=r"overlap along 'Time'.*2020-01-01 02:00:00"):
         serial.netcdf(files[:2], target)
     serial.netcdf(files[:2], target, overlap="first")
-    with pytest.raises(SchemaConflict, match="The store reaches 2020-01-01 03:00:00"):
+    with pytest.raises(SchemaConflict, match=r"overlap along 'Time'.*2020-01-01 03:00:00"):
         serial.netcdf(files, target, if_exists="append")
     serial.netcdf(files, target, if_exists="append", overlap="first")
     assert stored(target).T2.values.tolist() == [0, 1, 2, 3, 4]
@@ -262,7 +262,7 @@ def test_one_file_with_unordered_times_hides_no_overlap(tmp_path, target, form, 
     with pytest.raises(SchemaConflict, match="repeat"):
         serial.netcdf(files, target, concat_dim=dim)
     serial.netcdf(files[:2], target, concat_dim=dim, accept="repeated-steps")
-    with pytest.raises(SchemaConflict, match=r"The store reaches .*f2\.nc"):
+    with pytest.raises(SchemaConflict, match=r"repeat in the store and \S*f2\.nc"):
         serial.netcdf(files, target, if_exists="append")
 
 

@@ -161,7 +161,11 @@ class KnownSamples:
     def _check_new(
         self, files: Sequence[SampleDescription], known: Sequence[Input], findings: Findings
     ) -> None:
-        sources, reused = KnownSources(self.records), []
+        sources, reused, shown = KnownSources(self.records), [], {own.options for own in known}
+        if refusal := other_method(
+            sources, (f.input for f in files if f.input.options not in shown)
+        ):
+            findings.refuse(refusal)
         by_cells = {cells_of(record.digest): record for record in self.records}
         for source, rows in ((file.input, file.rows) for file in files):
             if (named := sources.named(source.name)) and not source.anonymous:
@@ -185,11 +189,6 @@ class KnownSamples:
                 f"The store has other cells under {listed(reused)}. If that is an earlier version "
                 "of the same sample, it now has both."
             )
-        shown = {source.options for source in known}
-        if refusal := other_method(
-            sources, (f.input for f in files if f.input.options not in shown)
-        ):
-            findings.refuse(refusal)
 
 
 def _what_differs(stored: SourceRecord, now: SourceRecord) -> str:

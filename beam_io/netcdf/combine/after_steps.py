@@ -57,8 +57,8 @@ def store_without_untrue_attrs(
 
     That it has shows in its function's token, or in a listed file whose values it has already.
     """
-    existing, tokens = update.existing, {source.function for source in update.kept} - {""}
-    new = update.drafted - update.equal - update.recorded
+    existing, tokens = update.existing, {source.function for source in update.kept.values()} - {""}
+    new = update.drafted - update.equal.keys() - update.recorded
     alike = [file for file in files if file.input.token in tokens or file.input.id not in new]
     variables, arrays = dict(existing.variables), dict(existing.arrays)
     kinds = {id(file.variables): file.variables for file in alike}

@@ -18,15 +18,15 @@ def recorded(layout: Layout, draft: DatasetDraft, stored: Mapping[str, StoreVari
     inputs, extents = (file.input for file in draft.files), _extents(draft, stored)
     if (update := draft.update) is None:
         return replace(layout, inputs=tuple(inputs), extents=Packed(extents))
-    arrival = max((source.arrival for source in update.kept), default=0)
-    written, kept = [], list(update.kept)
+    arrival = max((source.arrival for source in update.kept.values()), default=0)
+    written, kept = [], dict(update.kept)
     for source, extent in zip(inputs, extents, strict=True):
         if extent is not None and source.id in update.unrevised:
             extent = structs.replace(extent, outdated=True)
         if source.id in update.recorded:
             continue
         if source.id in update.equal:
-            kept.append(structs.replace(source.record(extent), arrival=arrival))
+            kept[update.equal[source.id]] = structs.replace(source.record(extent), arrival=arrival)
         else:
             written.append((source, extent))
     existing, old = (
@@ -41,8 +41,12 @@ def recorded(layout: Layout, draft: DatasetDraft, stored: Mapping[str, StoreVari
     )
     if same:
         return Layout({}, (), (), layout.notes)
-    own = tuple(source for source, _ in written)
-    return replace(layout, inputs=own, extents=[extent for _, extent in written], kept=kept)
+    return replace(
+        layout,
+        inputs=tuple(source for source, _ in written),
+        extents=[extent for _, extent in written],
+        kept=[kept[at] for at in sorted(kept)],
+    )
 
 
 def _extents(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> Iterator[Extent | None]:

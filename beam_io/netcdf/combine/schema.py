@@ -45,7 +45,7 @@ def make_schema(
 ) -> Schema[DatasetPlacement]:
     findings, existing, update = draft.findings, draft.existing, draft.update
     if not draft.files:
-        kept = update.kept if update and update.refreshes else None
+        kept = list(update.kept.values()) if update and update.refreshes else None
         return Schema(Layout({}, (), (), tuple(findings.notes), kept=kept), DatasetPlacement({}))
     if draft.probe is not None:
         findings.conflict(*draft.probe.conflict(answers))

@@ -33,15 +33,15 @@ class Update:
     findings: Findings = field(default_factory=Findings)
     overlap: Overlap = "error"
     axes: dict[str, StoredAxis] = field(default_factory=dict)
-    kept: list[SourceRecord] = field(default_factory=list)
-    """The sources that stay in the manifest, beside the inputs that are `drafted`."""
+    kept: dict[int, SourceRecord] = field(default_factory=dict)
+    """The sources that stay in the manifest, by their place in it."""
     refreshes: bool = False
     """The manifest changes even if no value does."""
     drafted: set[str] = field(default_factory=set)
     recorded: set[str] = field(default_factory=set)
     """Those of them that are among `kept` as they are."""
-    equal: set[str] = field(default_factory=set)
-    """Those of them that have nothing to write."""
+    equal: dict[str, int] = field(default_factory=dict)
+    """Those of them that have nothing to write, with a free place for their record."""
     starts: dict[tuple[str, str], int] = field(default_factory=dict)
     """By input and dimension, where the store has its values though no coordinate orders them."""
     differing: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)

@@ -77,8 +77,10 @@ class Recognised:
                 )
             )
         update = self.settle(answers)
-        held = {one.id for one in self.listed if one.record is not None} | update.equal
-        unlisted = {own.name for own in update.kept} - {one.located.name for one in self.listed}
+        held = {one.id for one in self.listed if one.record is not None} | update.equal.keys()
+        unlisted = {own.name for own in update.kept.values()} - {
+            one.located.name for one in self.listed
+        }
         all_held = all(one.id in held and not one.differing for one in self.listed)
         return all_held and not unlisted and not update.findings.conflicts
 
@@ -108,9 +110,9 @@ class _Verdicts:
         if update.overwrites and update.differing:
             update.promised += [one.located.within(self.axes) for one in drafted]
         self._retire(drafted)
-        update.kept = list(filter(None, self.records))
+        update.kept = {at: record for at, record in enumerate(self.records) if record}
         if again := [
-            one.located.name for one in drafted if one.id in update.equal - update.recorded
+            one.located.name for one in drafted if one.id in update.equal.keys() - update.recorded
         ]:
             self.findings.note(
                 f"The store has the values of {count(len(again), 'file')} with a new name or "
@@ -245,7 +247,7 @@ class _Verdicts:
         stored = [is_stored(at, self.axes[dim]).all() for dim, at in own.positions.items()]
         placed = own.positions.keys() >= own.lengths.keys() and bool(stored or one.earlier)
         if placed and all(stored) and not one.differing:
-            update.equal.add(one.id)
+            update.equal[one.id] = len(self.records) + len(update.equal)
         for at in one.earlier:
             record, old = self.found.known.records[at], self.unclaimed[at]
             if one.id in update.equal and record.seen_as(now) == record and not record.outdated:
@@ -253,6 +255,8 @@ class _Verdicts:
                 continue
             # A window that has moved on leaves its past behind, like a file off the list.
             if (rest := old.from_start_of(own)) is None:
+                if one.id in update.equal and self.records[at]:
+                    update.equal[one.id] = at
                 self.records[at] = None
             # The same version with fewer steps or variables is the user's selection.
             if not record.is_same_file(now):
