@@ -207,17 +207,12 @@ def test_references_are_replaced_by_those_to_more_files(restore, name):
     assert_whole(job, target, files)
 
 
-KEEPS_SESSION = pytest.mark.xfail(
-    reason="An atlas's manifest keeps the session in its labels, files and signatures.", strict=True
-)
-
-
 @pytest.mark.parametrize(
     "name",
     [
         "maps-session",
         slow("maps-applied-session"),
-        pytest.param("atlas-session", marks=[pytest.mark.slow, KEEPS_SESSION]),
+        slow("atlas-session"),
     ],
 )
 def test_an_append_takes_a_session_out_of_the_manifest(restore, name):

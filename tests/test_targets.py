@@ -290,6 +290,8 @@ def test_resume_refuses_changed_sources_or_options(tmp_path, target):
     serial.start_datasets([(str(f), serial.open_one(f)) for f in files], target).write()
     with pytest.raises(TargetConflict, match=r"compressor was 'zstd' and is now 'lz4'"):
         serial.netcdf(files, target, if_exists="resume", compressor="lz4")
+    with pytest.raises(TargetConflict, match=r"these sources are changed: .*f0.nc"):
+        serial.netcdf(files, target, if_exists="resume", step=lambda ds: ds + 1)
     save(maps(3, 4) + 1, files[1])
     with pytest.raises(
         TargetConflict, match=r"changed: \S*f1.nc; these sources are gone: \S*f2.nc"
@@ -303,10 +305,9 @@ def test_resume_refuses_other_values_that_no_file_holds(target):
         serial.datasets([(0, maps(0, 6) + 1)], target, chunks={"time": 4}, if_exists="resume")
 
 
-@pytest.mark.parametrize("icechunk", [False, True])
-def test_resume_keeps_nothing_that_another_step_wrote(tmp_path, target, icechunk):
+def test_resume_in_icechunk_keeps_nothing_that_another_step_wrote(tmp_path, target):
     file = save(maps(), tmp_path / "a.nc")
-    serial.start_datasets([(str(file), serial.open_one(file))], target, icechunk=icechunk).write()
+    serial.start_datasets([(str(file), serial.open_one(file))], target, icechunk=True).write()
     result = serial.netcdf([file], target, if_exists="resume", step=lambda ds: ds + 1)
     assert any(note.startswith("Redone in full: ") for note in result.notes)
     store = open_store(Location.of(target)).zarr_store()

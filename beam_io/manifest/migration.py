@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from beam_io.storage.secrets import without_parameters
+from beam_io.storage.secrets import without_parameters, without_session
 
 Saved = dict[str, Any]
 
@@ -41,8 +41,11 @@ def _dataset_state(saved: Saved) -> Saved:
 
 def _atlas_state(saved: Saved) -> Saved:
     """The facts about files were parallel lists, and version 1 let no two files share a label."""
-    files, labels = saved["files"], saved["labels"]
-    columns = {"file": files, "label": saved.get("shared_labels", labels), "numbered": labels}
+    files, labels, shared = (
+        [without_parameters(without_session(name)) for name in names]
+        for names in (saved["files"], saved["labels"], saved.get("shared_labels", saved["labels"]))
+    )
+    columns: Saved = {"file": files, "label": shared, "numbered": labels}
     for fact in ("cells_read", "cells_kept", "genes_read"):
         columns[fact] = saved.get(fact, [None] * len(files))
     samples = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

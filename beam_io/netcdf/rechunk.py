@@ -163,8 +163,8 @@ def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -
     for ids in used:
         own = [schema.layout.inputs[number] for number in sorted(map(rank.__getitem__, ids))]
         names = listed((source.name for source in own), 1)
-        contents = [source.content for source in own]
-        origins.append(Origin(names, digest(*contents) if all(contents) else ""))
+        version = digest([(s.origin.version, s.origin.size, s.view, s.digest) for s in own])
+        origins.append(Origin(names, version).depending_on([s.origin for s in own if not s.digest]))
     return origins
 
 

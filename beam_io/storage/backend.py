@@ -6,7 +6,7 @@ HTTP and the buckets have their own files. `Location.backend` chooses among them
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, TypedDict
 
@@ -92,6 +92,12 @@ def changed(location: "Location", detail: str) -> SourceChanged:
         f"{location.name} changed while the job was reading it ({detail}).\n"
         "Run the job again once the file has settled, or set cache to keep a fixed copy."
     )
+
+
+def stamp_of(numbers: Iterable[int | None]) -> int | None:
+    """One number that changes with any of these, and that a float in JSON holds exactly."""
+    known = [number for number in numbers if number is not None]
+    return xxhash.xxh3_64_intdigest(repr(known).encode()) >> 11 if known else None
 
 
 def timeout() -> float:
@@ -260,7 +266,7 @@ class Disk(Backend):
             raise Fault.at(self.location, "unusable", "it is not a regular file")
         if not os.access(self.location.url, os.R_OK):
             raise Fault.at(self.location, "forbidden", "no permission to read")
-        stamp = xxhash.xxh3_64_intdigest(f"{info.st_ino} {info.st_ctime_ns}".encode()) >> 11
+        stamp = stamp_of([info.st_ino, info.st_ctime_ns])
         return Pin(info.st_size, f"mtime {info.st_mtime_ns}", stamp=stamp)
 
     def is_one_file(self) -> bool:

@@ -1,8 +1,9 @@
 """A pinned source: a small value from which any worker can get the same bytes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from beam_io.storage.backend import Pin
+from beam_io.storage.backend import Pin, stamp_of
 from beam_io.storage.location import Location
 from beam_io.values import Compact
 
@@ -19,6 +20,12 @@ class Origin(Compact):
     max_concurrency: int | None = None
     stamp: int | None = None
     """A hash of the inode and the change time of a file on a disk."""
+
+    def depending_on(self, others: Sequence["Origin"]) -> "Origin":
+        """For values that come from other files too. Storage vouches only if it does for all."""
+        stamp = stamp_of(origin.stamp for origin in (self, *others))
+        version = self.version if all(other.version for other in others) else ""
+        return replace(self, version=version, stamp=stamp)
 
 
 @dataclass(frozen=True)

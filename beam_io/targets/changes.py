@@ -92,7 +92,8 @@ def _has_changed(was: SourceRecord, own: SourceRecord) -> bool:
     if None not in (was.size, own.size) and was.size != own.size:
         return True
     # Another function may give an unchanged source other values.
-    return bool(was.digest and own.digest) and was.function == own.function
+    other_view = was.view not in ("", own.view) and bool(own.version)
+    return (bool(was.digest and own.digest) or other_view) and was.function == own.function
 
 
 def _by_name(recipe: Recipe) -> _ByName:

@@ -145,26 +145,21 @@ class _Describer:
 
     def _identified(self, unlabelled: bool) -> Input:
         """The input with all by which a store knows it again."""
-        source, parts = self.input, self.contents
-        sources = {own for found, _ in self.lazy.values() for own in found.sources}
-        for own in sources:
-            if own.origin != source.origin:
-                parts.append(
-                    digest(
-                        own.name,
-                        own.origin.version or own.pin.nonce or own.pin.version,
-                        own.origin.stamp,
-                    )
-                )
-        if unlabelled and (
-            own_file := next((s for s in sources if s.origin == source.origin), None)
-        ):
+        origin, parts = self.input.origin, self.contents
+        sources = {own.origin: own for found, _ in self.lazy.values() for own in found.sources}
+        if unlabelled and origin in sources:
             # A few of its bytes tell it from other files of its size, under whatever name.
-            parts.append(digest(peek_file(own_file, lambda f: f.read(f.size // 2, 4 * KiB))[0]))
+            middle, _ = peek_file(sources[origin], lambda file: file.read(file.size // 2, 4 * KiB))
+            parts.append(digest(middle))
+        if others := sorted(sources.keys() - {origin}, key=repr):
+            parts += [digest(other.name, other.version, other.size) for other in others]
+            origin = origin.depending_on(others)
         view, (options, token) = digest(self.outline, sorted(parts)), method_of(self.dataset)
-        is_whole = not self.lazy and source.origin.size is None
+        is_whole = not self.lazy and origin.size is None
         whole = digest(view, [v.attrs for v in self.variables.values()]) if is_whole else ""
-        return replace(source, view=view, digest=whole, options=options, token=token)
+        return replace(
+            self.input, origin=origin, view=view, digest=whole, options=options, token=token
+        )
 
     def _decoded(self, name: str) -> np.ndarray:
         """A small variable's values, without staging its file."""
