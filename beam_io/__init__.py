@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from beam_io.h5ad.read.opening import StagedAnnData
     from beam_io.local.runner import LocalRunner
     from beam_io.transforms.apply import Apply
-    from beam_io.transforms.checks import CheckStorage
+    from beam_io.transforms.check_storage import CheckStorage
     from beam_io.transforms.rechunk import Rechunk
-    from beam_io.transforms.references import WriteReferences
     from beam_io.transforms.sources import ListFiles, OpenH5AD, OpenNetCDF
+    from beam_io.transforms.write_references import WriteReferences
     from beam_io.transforms.writers import WriteToAnnDataZarr, WriteToZarr
 
 __all__ = [
@@ -55,7 +55,7 @@ __all__ = [
 # Importing Beam takes seconds, so these names load on first use.
 _MODULES = {
     "Apply": "transforms.apply",
-    "CheckStorage": "transforms.checks",
+    "CheckStorage": "transforms.check_storage",
     "ListFiles": "transforms.sources",
     "LocalRunner": "local.runner",
     "OpenH5AD": "transforms.sources",
@@ -63,7 +63,7 @@ _MODULES = {
     "Offsets": "engine.inputs",
     "Rechunk": "transforms.rechunk",
     "StagedAnnData": "h5ad.read.opening",
-    "WriteReferences": "transforms.references",
+    "WriteReferences": "transforms.write_references",
     "WriteResult": "engine.target",
     "WriteToAnnDataZarr": "transforms.writers",
     "WriteToZarr": "transforms.writers",

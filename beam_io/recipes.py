@@ -22,13 +22,13 @@ from beam_io.storage.access import Access
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source
 from beam_io.targets.codec import ZarrFormat
-from beam_io.targets.kerchunk_files import StoredReferences
+from beam_io.targets.kerchunk.formats import StoredReferences
 from beam_io.targets.stores import choose_target, open_store
-from beam_io.transforms.checks import Pinned, PinSources, split_element
-from beam_io.transforms.job_graph import Credentials
-from beam_io.transforms.references import WriteReferences
+from beam_io.transforms.check_storage import Pinned, PinSources, split_element
+from beam_io.transforms.graph_secrets import Credentials
 from beam_io.transforms.sources import Open, open_datasets
 from beam_io.transforms.steps import Step
+from beam_io.transforms.write_references import WriteReferences
 from beam_io.transforms.writers import Write
 
 __all__ = [

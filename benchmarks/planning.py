@@ -24,7 +24,7 @@ from beam_io.engine.inputs import Description, Input, in_order
 from beam_io.engine.plan import Plan, make_plan
 from beam_io.h5ad import description as cells
 from beam_io.h5ad.options import Options
-from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.description import DatasetDescription, Index, Variable
 from beam_io.storage.source import Origin

@@ -4,7 +4,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from beam_io.targets.claim import ClaimedFolder
+from beam_io.targets.zarr.claim import ClaimedFolder
 from tests.support import ROOT, climate, serial
 
 

@@ -20,21 +20,21 @@ from apache_beam.options.pipeline_options import (
 from beam_io import errors, events, functions
 from beam_io.cli import dataflow
 from beam_io.cli.arguments import OPENER, WRITER, keywords
-from beam_io.cli.carrying import carried_over
 from beam_io.cli.console import Console
-from beam_io.cli.containing import contained
+from beam_io.cli.quiet_runner import contained
+from beam_io.cli.stored_flags import carried_over
 from beam_io.local import host
 from beam_io.local.runner import HostedRunner, worker_count
-from beam_io.netcdf.labels import Labels
-from beam_io.netcdf.selection import Selection
+from beam_io.netcdf.compute.label_ranges import Labels
+from beam_io.netcdf.compute.selecting import Selection
 from beam_io.storage import listing, machine, staging
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
 from beam_io.targets.stores import find_store
 from beam_io.transforms.apply import Apply
-from beam_io.transforms.references import WriteReferences
 from beam_io.transforms.sources import ListFiles, Open, OpenH5AD, OpenNetCDF
 from beam_io.transforms.steps import Step, refuse_dask
+from beam_io.transforms.write_references import WriteReferences
 from beam_io.transforms.writers import Write, WriteToAnnDataZarr, WriteToZarr
 
 

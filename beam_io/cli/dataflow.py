@@ -13,16 +13,16 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 
-from beam_io.cli.following import DataflowJob
-from beam_io.cli.sizing import size_workers
+from beam_io.cli.wait import DataflowJob
 from beam_io.cli.wheel import build_wheel
+from beam_io.cli.worker_sizes import size_workers
 from beam_io.errors import InvalidArgument, StorageCheckFailed
 from beam_io.storage import checks, listing
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source, Staging
 from beam_io.text import listed
-from beam_io.transforms import job_graph
+from beam_io.transforms import graph_secrets
 
 if TYPE_CHECKING:
     from beam_io.cli.convert import Conversion
@@ -37,7 +37,7 @@ def refuse_local_places(conversion: "Conversion") -> None:
     places = [("source", source.removeprefix("@")) for source in conversion.listed]
     places += [(role, getattr(args, role)) for role in ("target", "cache", "scratch")]
     _refuse([f"the {role} {url}" for role, url in places if url and not Location.of(url).remote])
-    job_graph.refuse_secrets(conversion.sources, conversion.opener, conversion.writer)
+    graph_secrets.refuse_secrets(conversion.sources, conversion.opener, conversion.writer)
 
 
 def _refuse(local: list[str]) -> None:

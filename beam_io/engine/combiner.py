@@ -16,7 +16,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from beam_io.engine.inputs import Description, Input
 from beam_io.engine.layout import Layout, Note, Piece
-from beam_io.engine.lazy import LazyArray
+from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.refusals import Refusal
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import SchemaConflict

@@ -22,7 +22,7 @@ import xxhash
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
-from beam_io.engine.lazy import Buffers, InMemory, LazyArray
+from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
 from beam_io.engine.permutation import copy_runs
 from beam_io.errors import BeamIOError, DamagedStore, InvalidArgument, StorageCheckFailed
 from beam_io.storage import checks
@@ -33,8 +33,6 @@ from beam_io.text import KiB, MiB
 from beam_io.values import digest, flattened, item_bytes
 
 VERSION = 2
-FEW_BYTES = 64 * MiB
-"""Each worker sends this much of loaded values through the shuffle before it turns to scratch."""
 LOADED_TILE_BYTES = 256 * KiB
 _SMALL_BYTES = 32 * KiB
 _CHECKSUM = 8

@@ -18,12 +18,12 @@ from beam_io.engine.combiner import Combiner, Placement, Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import Region
 from beam_io.engine.layout import Note, Piece
-from beam_io.engine.lazy import Buffers, InMemory
+from beam_io.engine.lazy_arrays import Buffers, InMemory
 from beam_io.engine.plan import Plan, Task
 from beam_io.engine.target import Receipt, Target, WriteResult
 from beam_io.errors import DamagedStore, TooLarge
-from beam_io.storage import machine, slots
-from beam_io.storage.files import keeping_open
+from beam_io.hdf5.files import keeping_open
+from beam_io.storage import machine, memory_turns
 from beam_io.storage.prefetch import staging_ahead
 from beam_io.text import format_size
 from beam_io.values import digest
@@ -82,7 +82,11 @@ class Job(ABC):
             with using(piece.values.sources), keeping_open():
                 piece.values.read_into(outs)
 
-        turn = slots.reserved(self.plan.memory) if self.takes_turns else contextlib.nullcontext()
+        turn = (
+            memory_turns.reserved(self.plan.memory)
+            if self.takes_turns
+            else contextlib.nullcontext()
+        )
         with turn, staging_ahead(sources) as using:
             yield work, read
 

@@ -12,15 +12,15 @@ from typing import Protocol
 import numpy as np
 
 from beam_io.engine import grid
+from beam_io.engine.byte_ranges import REFERENCE_BYTES, Filters, chunk_count
 from beam_io.engine.compression import Compression
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.engine.inputs import Input
-from beam_io.engine.lazy import Buffers, InMemory, LazyArray
+from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
 from beam_io.engine.permutation import Permutation
-from beam_io.engine.references import REFERENCE_BYTES, Filters, chunk_count
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.manifest.states import State
-from beam_io.storage.referents import Referent
+from beam_io.storage.referenced_files import ReferencedFile
 from beam_io.values import JSON, digest, item_bytes
 
 
@@ -264,7 +264,7 @@ class Layout:
     store needs no change at all."""
     evidence: str = ""
     """A digest of a few computed values. A resume trusts no work that gave others."""
-    referents: Sequence[Referent] = ()
+    referenced_files: Sequence[ReferencedFile] = ()
     """The files in which the chunks of virtual arrays stay."""
 
     @property

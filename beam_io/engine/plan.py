@@ -10,8 +10,9 @@ from typing import NamedTuple
 from beam_io.engine import grid
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, Layout
-from beam_io.engine.routes import MAX_REREADS, Route, Stage, choose_route
+from beam_io.engine.routes import Route, Stage, choose_route
 from beam_io.errors import TooLarge
+from beam_io.limits import LIMITS
 from beam_io.storage import machine
 from beam_io.text import GiB, MiB, format_size
 from beam_io.values import JSON
@@ -20,8 +21,6 @@ PROCESS_BYTES = 340 * MiB
 """What a worker process holds before any array: Python, Beam, xarray, anndata and h5py."""
 TRANSFER_BYTES = 96 * MiB
 """Downloads and uploads in flight, when sources or the target are remote."""
-ELEMENT_LIMIT = 2**31 - 2**27
-"""Beam cannot move an element of 2 GiB, and a pickle is a little larger than its arrays."""
 BATCH_BYTES = 64 * MiB
 _FILES_PER_BATCH = 8
 """Neighbouring batches share a file, so this bounds repeated downloads to about an eighth."""
@@ -149,7 +148,7 @@ def memory_budget(max_memory: int | None) -> int:
 def check_loadable(name: str, size: int) -> None:
     """The limit on what memory mode loads."""
     # Beam pickles elements to measure them, which takes as much memory again.
-    limit = min(ELEMENT_LIMIT, (machine.memory_share() - PROCESS_BYTES) // 2)
+    limit = min(LIMITS.element_bytes, (machine.memory_share() - PROCESS_BYTES) // 2)
     if size > limit:
         raise TooLarge(
             f"{name} takes {format_size(size)} once loaded, and memory mode holds at most "
@@ -180,7 +179,7 @@ def make_plan(
     routes = {}
     for group in array_groups:
         route = choose_route(group, max_memory - fixed, whole_files=False, gather=gather)
-        if len(remote) > 1 and _readers_per_file(route, batches) > MAX_REREADS:
+        if len(remote) > 1 and _readers_per_file(route, batches) > LIMITS.max_rereads:
             route = choose_route(group, max_memory - fixed, whole_files=True, gather=gather)
         routes[group.path] = route
     return Plan(routes, batches, fixed, carried, bool(remote))

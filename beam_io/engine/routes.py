@@ -7,25 +7,16 @@ from typing import Literal
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
+from beam_io.engine.byte_ranges import task_box
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.engine.layout import ArrayGroup
-from beam_io.engine.references import task_box
 from beam_io.errors import TooLarge
-from beam_io.text import KiB, MiB, format_size
+from beam_io.limits import LIMITS
+from beam_io.text import format_size
 from beam_io.values import item_bytes
 
 CODEC_LIMIT = 2**31 - 32
 """Blosc compresses no larger buffer."""
-TASK_BYTES = 16 * MiB
-"""Small chunks are gathered into tasks of up to this size, to spread the cost of a receipt."""
-DIRECT_BYTES = 128 * MiB
-"""A task grows up to this size to cover whole source chunks."""
-SLAB_BYTES = 64 * MiB
-TILE_BYTES = 512 * KiB
-"""Slabs and tasks grow until they meet in tiles of this size, if memory allows."""
-MAX_REREADS = 3
-"""Decompressing each source chunk more often than this is slower than a pass through scratch."""
-_MIN_TASKS = 64
 _MIN_DEALT_SLABS = 8
 
 Stage = Literal[1, 2]
@@ -114,17 +105,17 @@ def choose_route(group: ArrayGroup, budget: int, whole_files: bool, gather: bool
         for g, n in zip(source_chunks or group.write_chunks, group.shape, strict=True)
     )
 
-    most = DIRECT_BYTES if gather else 0
+    most = LIMITS.direct_bytes if gather else 0
     while True:
         box = grid.grow(group.write_chunks, source_chunks, reversed(order), most // size)
-        gathered = min(most, TASK_BYTES, math.prod(group.shape) * size // _MIN_TASKS)
+        gathered = min(most, LIMITS.task_bytes, math.prod(group.shape) * size // LIMITS.min_tasks)
         direct = Route(group, grid.grow(box, group.shape, reversed(order), gathered // size))
         if direct.memory <= budget or direct.box == group.write_chunks:
             break
         most //= 2
 
     plain = group.file_shape is not None and group.arrays[0].dtype != object
-    if not plain or rereads(source_chunks, direct.box, group.shape) <= MAX_REREADS:
+    if not plain or rereads(source_chunks, direct.box, group.shape) <= LIMITS.max_rereads:
         return direct
     return _in_two_passes(group, order, budget, gather) or direct
 
@@ -139,15 +130,19 @@ def _in_two_passes(group: ArrayGroup, order: list[int], budget: int, gather: boo
         box = grid.grow(group.write_chunks, slab, reversed(order), gather * most // size)
         return Route(group, box, slab)
 
-    most = SLAB_BYTES
+    most = LIMITS.slab_bytes
     if group.permutation is not None:
         # Each tile is copied whole, so an array of about one slab would be held four times over.
-        most = min(most, max(math.prod(shape) * size // _MIN_DEALT_SLABS, TILE_BYTES))
+        most = min(most, max(math.prod(shape) * size // _MIN_DEALT_SLABS, LIMITS.tile_bytes))
     while route(most).memory > budget:
         if (most := most // 2) < size:
             return None
     # No tile is larger than its task, so small ones that cannot grow must do with less.
-    wanted = TILE_BYTES if gather else min(TILE_BYTES, math.prod(group.write_chunks) * size // 16)
+    wanted = (
+        LIMITS.tile_bytes
+        if gather
+        else min(LIMITS.tile_bytes, math.prod(group.write_chunks) * size // 16)
+    )
     while route(most).tile_bytes < wanted and most < math.prod(shape) * size:
         if route(larger := most * 5 // 4 + 1).memory > budget:
             break

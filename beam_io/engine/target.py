@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
-from beam_io.engine.lazy import LazyArray
-from beam_io.engine.references import ByteRanges
+from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.manifest.schema import Checksum as Checksum
 from beam_io.manifest.schema import WriteResult as WriteResult
 from beam_io.manifest.sources import SourceRecord

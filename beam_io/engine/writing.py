@@ -12,14 +12,14 @@ import numpy as np
 from beam_io import events
 from beam_io.engine import grid
 from beam_io.engine.budget import check_room
+from beam_io.engine.byte_ranges import ByteRanges, is_fill
 from beam_io.engine.combiner import Combiner, Schema
-from beam_io.engine.exchange import FEW_BYTES, Exchange
+from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.job import Assignment, Begun, Finish, Job, Reader, check_covered
 from beam_io.engine.layout import Layout, Note, Piece
-from beam_io.engine.lazy import Buffers
+from beam_io.engine.lazy_arrays import Buffers
 from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
-from beam_io.engine.references import ByteRanges, is_fill
 from beam_io.engine.target import (
     ChunkWriter,
     Proposal,
@@ -29,6 +29,7 @@ from beam_io.engine.target import (
     WriteResult,
 )
 from beam_io.errors import BeamIOError
+from beam_io.limits import LIMITS
 from beam_io.storage import machine, staging
 from beam_io.storage.folder import each, open_folder
 from beam_io.storage.prefetch import ahead
@@ -94,7 +95,7 @@ class Writing:
 
 def _much_loaded(layout: Layout, remedy: str) -> Iterator[Note]:
     carried = sum(source.carried for source in layout.inputs)
-    if carried > max(FEW_BYTES, sum(array.nbytes for array in layout.arrays) // 10):
+    if carried > max(LIMITS.shuffled_bytes, sum(array.nbytes for array in layout.arrays) // 10):
         yield Note(
             f"{format_size(carried)} of loaded values cross the shuffle or scratch. {remedy}"
         )

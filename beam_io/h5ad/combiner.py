@@ -8,19 +8,19 @@ from typing import Self
 from beam_io.engine.combiner import BLOCK_BYTES, Block, Schema
 from beam_io.engine.inputs import Input
 from beam_io.engine.layout import safe_name
-from beam_io.engine.lazy import InMemory
+from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
-from beam_io.h5ad import metrics
-from beam_io.h5ad.combine.comparing import Same
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.expression import Expression
+from beam_io.h5ad.combine.comparison import Same
 from beam_io.h5ad.combine.draft import AtlasDraft, make_draft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
-from beam_io.h5ad.combine.identity import KnownSamples
-from beam_io.h5ad.combine.placing import AtlasPlacement
+from beam_io.h5ad.combine.pieces import AtlasPlacement
 from beam_io.h5ad.combine.questions import Answer
+from beam_io.h5ad.combine.recognition import KnownSamples
 from beam_io.h5ad.combine.schema import make_schema
 from beam_io.h5ad.description import MatrixBlock, RowsBlock, SampleDescription
-from beam_io.h5ad.expression import Expression
 from beam_io.h5ad.options import Options
 from beam_io.h5ad.read.describing import describe
 from beam_io.text import count

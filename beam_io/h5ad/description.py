@@ -8,8 +8,8 @@ import numpy as np
 from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.inputs import Description
+from beam_io.h5ad.cells.scale import Scale
 from beam_io.h5ad.rows import Rows
-from beam_io.h5ad.scale import Scale
 from beam_io.values import Values
 
 MEASURED = "measured"

@@ -10,11 +10,10 @@ import numpy as np
 import scipy.sparse
 
 from beam_io.engine import grid
-from beam_io.engine.lazy import InMemory, LazyArray
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
+from beam_io.limits import LIMITS
 from beam_io.values import Values
 
-BAND_ELEMENTS = 2**20
-"""A band has about this many stored values."""
 _CACHED = 2**16
 Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
 
@@ -49,7 +48,7 @@ class Rows:
 
     def bands(self, scale: int = 1) -> Iterator[Band]:
         """`scale` makes them so many times as large."""
-        most = scale * BAND_ELEMENTS
+        most = scale * LIMITS.band_elements
         if self.counts is None:
             rows, *tail = self.values.shape
             step = max(most // max(math.prod(tail), 1) // self.source_chunks, 1)
@@ -75,8 +74,9 @@ def to_indptr(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def band_edges(indptr: np.ndarray, most: int = BAND_ELEMENTS) -> list[tuple[int, int]]:
+def band_edges(indptr: np.ndarray, most: int | None = None) -> list[tuple[int, int]]:
     """Runs of rows with at most `most` stored values each, or one row if that has more."""
+    most = most or LIMITS.band_elements
     edges, rows = [0], len(indptr) - 1
     while (at := edges[-1]) < rows:
         fitting = int(np.searchsorted(indptr, int(indptr[at]) + most, "right")) - 1

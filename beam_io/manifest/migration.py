@@ -15,9 +15,9 @@ Saved = dict[str, Any]
 
 def manifest(saved: Saved) -> Saved:
     state = dict(saved["state"])
-    referents = state.pop("referents", [])
+    referenced_files = state.pop("referents", [])
     state = _atlas_state(state) if saved["format"] == "h5ad" else _dataset_state(state)
-    return recipe(saved) | {"state": state, "referents": referents}
+    return recipe(saved) | {"state": state, "referenced_files": referenced_files}
 
 
 def recipe(saved: Saved) -> Saved:

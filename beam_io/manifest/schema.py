@@ -16,7 +16,7 @@ from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest import migration
 from beam_io.manifest.sources import SourceRecord
 from beam_io.manifest.states import State
-from beam_io.storage.referents import Referent
+from beam_io.storage.referenced_files import ReferencedFile
 
 VERSION = 3
 Checksum = tuple[int, int]
@@ -83,7 +83,7 @@ class Manifest(Recipe, frozen=True, kw_only=True):
     job: str
     result: WriteResult
     state: State
-    referents: list[Referent] = []
+    referenced_files: list[ReferencedFile] = []
     """The files that references name."""
     checksum: Literal["crc32c"] = "crc32c"
     objects: dict[str, Checksum]

@@ -12,16 +12,17 @@ from beam_io.engine.inputs import Input
 from beam_io.engine.refusals import accepted_words
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
+from beam_io.netcdf.axis_memory import with_planning_bytes
 from beam_io.netcdf.combine.arrays import ChunkRule
 from beam_io.netcdf.combine.chunking import ChunkOption, parse_chunking
-from beam_io.netcdf.combine.comparison import Answer
 from beam_io.netcdf.combine.draft import DatasetDraft, make_draft
 from beam_io.netcdf.combine.encodings import parse_requests
-from beam_io.netcdf.combine.fingerprints import Answers
 from beam_io.netcdf.combine.pieces import DatasetPlacement
-from beam_io.netcdf.combine.recognition import recognise
+from beam_io.netcdf.combine.questions import Answers
 from beam_io.netcdf.combine.schema import make_schema
-from beam_io.netcdf.combine.verdicts import Recognised
+from beam_io.netcdf.combine.update.comparison import Answer
+from beam_io.netcdf.combine.update.recognition import recognise
+from beam_io.netcdf.combine.update.verdicts import Recognised
 from beam_io.netcdf.description import (
     Acceptable,
     DatasetDescription,
@@ -31,7 +32,6 @@ from beam_io.netcdf.description import (
     Options,
     Overlap,
 )
-from beam_io.netcdf.memory import with_planning_bytes
 from beam_io.netcdf.read.describing import describe, to_json
 from beam_io.text import check_choice
 from beam_io.values import JSON

@@ -13,11 +13,11 @@ from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.inputs import Description
 from beam_io.engine.layout import Note
-from beam_io.engine.lazy import InMemory
+from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.refusals import Refusal
-from beam_io.netcdf.coding import Coding
-from beam_io.netcdf.epochs import respelled
-from beam_io.netcdf.periods import Reduction
+from beam_io.netcdf.cf.coding import Coding
+from beam_io.netcdf.cf.epochs import respelled
+from beam_io.netcdf.compute.periods import Reduction
 from beam_io.values import JSON, Compact, Values, compress_numbers, decompress_numbers
 
 Overlap = Literal["error", "first", "last"]

@@ -12,7 +12,7 @@ from beam_io.manifest.states import AtlasState
 from beam_io.report.cells import Cells, Metrics
 from beam_io.report.charts import Bar, Chart, Row, Scale, Tick, number, percent
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, spread
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.text import count, listed
 
 MOST_SAMPLES = 100
@@ -34,7 +34,7 @@ class _Count:
 
 
 class Atlas:
-    def __init__(self, stored: Stored, sampler: Sampler, warnings: list[str]) -> None:
+    def __init__(self, stored: CommittedStore, sampler: Sampler, warnings: list[str]) -> None:
         assert isinstance(stored.state, AtlasState)
         self._state, self._arrays = stored.state, stored.arrays
         self._sampler, self._warnings = sampler, warnings

@@ -8,7 +8,7 @@ import cftime
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
 
 Tone = Literal["held", "dropped", "gap", "overlap"]
 Tick = tuple[float, str]

@@ -8,12 +8,12 @@ import numpy as np
 from beam_io.cached import cached_property
 from beam_io.engine.layout import ArraySpec
 from beam_io.manifest.states import DatasetState
-from beam_io.netcdf import times
-from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.description import base_name
 from beam_io.report.charts import Scale, label
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, cost
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.values import as_text
 
 MOST_STEPS = 2**23
@@ -123,7 +123,7 @@ class Dimension:
 class Dataset:
     """What the manifest says of a store from netCDF files. Coordinates are read once, on demand."""
 
-    def __init__(self, stored: Stored, sampler: Sampler, warnings: list[str]) -> None:
+    def __init__(self, stored: CommittedStore, sampler: Sampler, warnings: list[str]) -> None:
         self.sampler, self.warnings = sampler, warnings
         state = stored.state
         assert isinstance(state, DatasetState)

@@ -8,8 +8,8 @@ import numpy as np
 
 from beam_io import events
 from beam_io.engine.grid import ceil_div
+from beam_io.netcdf.cf.gaps import find_gaps
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.gaps import find_gaps
 from beam_io.report.charts import number, percent
 from beam_io.report.coordinates import Dataset, Dimension, Variable
 from beam_io.report.drawing import Picture, Side, colour_range, draw_line, draw_map

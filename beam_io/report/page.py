@@ -16,7 +16,7 @@ from beam_io.report.timeline import make_timeline
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.targets.stores import open_store
 from beam_io.text import count, format_size
 
@@ -62,7 +62,7 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
 
 
 def _dataset(
-    stored: Stored, sampler: Sampler, sources: list[SourceRecord], warnings: list[str]
+    stored: CommittedStore, sampler: Sampler, sources: list[SourceRecord], warnings: list[str]
 ) -> Mapping[str, object]:
     dataset = Dataset(stored, sampler, warnings)
     timeline = make_timeline(dataset, sources)

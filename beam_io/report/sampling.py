@@ -14,7 +14,7 @@ from beam_io.quiet import quiet
 from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.text import GiB, KiB, MiB, format_size
 from beam_io.values import item_bytes
 
@@ -60,7 +60,9 @@ def spread(size: int, most: int) -> list[int]:
 
 
 class Sampler:
-    def __init__(self, stored: Stored, location: Location, source_options: Options | None) -> None:
+    def __init__(
+        self, stored: CommittedStore, location: Location, source_options: Options | None
+    ) -> None:
         self._stored, self._location, self._source_options = stored, location, source_options
         self._root: zarr.Group | None = None
         self.left = BUDGET
@@ -105,7 +107,7 @@ class Sampler:
 class _Complete(zarr.storage.WrapperStore):
     """Zarr would read a lost chunk as missing values."""
 
-    def __init__(self, store: Store, stored: Stored) -> None:
+    def __init__(self, store: Store, stored: CommittedStore) -> None:
         super().__init__(store)
         self._written = stored.manifest.objects
 

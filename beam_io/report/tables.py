@@ -12,7 +12,7 @@ from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArraySpec
 from beam_io.manifest.schema import Manifest
 from beam_io.manifest.sources import SourceRecord
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.text import format_size
 
 MOST_ARRAYS = 500
@@ -42,7 +42,7 @@ class ArrayRow:
     ratio: str
 
 
-def array_rows(store: Stored) -> list[ArrayRow]:
+def array_rows(store: CommittedStore) -> list[ArrayRow]:
     """The largest first."""
     manifest = store.manifest
     stored = stored_bytes(manifest)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from beam_io.manifest.sources import Extent, SourceRecord
+from beam_io.netcdf.cf.gaps import find_gaps
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.gaps import find_gaps
 from beam_io.report.charts import Chart, Row, Scale, depth, label, number, stretches
 from beam_io.report.coordinates import MOST_STEPS, Dataset
 from beam_io.text import count, listed

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from beam_io.errors import InvalidArgument
-from beam_io.storage import cache, checks, copies, files, prefetch, staging
+from beam_io.hdf5 import files
+from beam_io.storage import cache, checks, copies, prefetch, staging
 from beam_io.storage.backend import Options
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
@@ -88,7 +89,7 @@ class Access:
                 copy = cache.cached(source, self._cache_for(source))
                 source = replace(copy, uncached=source.uncached or source.location)
             if source.remote and (whole or not files.by_range(source)):
-                return copies.witnessed(source)
+                return copies.bound_to_its_bytes(source)
             return source
 
         if not all(map(prefetch.may_run_ahead, sources)):

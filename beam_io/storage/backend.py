@@ -245,7 +245,7 @@ class Backend:
     def _list(self, path: str) -> list[_Info]:
         # Not fsspec's find or glob, which pass over a folder that cannot be listed.
         self.fs.invalidate_cache(path)
-        found = faults.persist(self.at(path), lambda: self.fs.ls(path, detail=True))
+        found = faults.with_retries(self.at(path), lambda: self.fs.ls(path, detail=True))
         return [info for info in found if info["name"].strip("/") != path.strip("/")]
 
     def _over(self, option: str, **defaults: object) -> Options:
@@ -290,4 +290,4 @@ class Disk(Backend):
             with os.scandir(path) as entries:
                 return list(map(child, entries))
 
-        return faults.persist(self.at(path), listing)
+        return faults.with_retries(self.at(path), listing)

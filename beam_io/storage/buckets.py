@@ -15,7 +15,7 @@ from urllib.parse import quote
 from fsspec import AbstractFileSystem
 from fsspec.asyn import sync
 
-from beam_io.storage import faults, http, reasons
+from beam_io.storage import faults, http, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
@@ -117,7 +117,7 @@ class Bucket(Backend, abc.ABC):
         token = None
         while True:
             fetch = functools.partial(self._page, bucket, own + start, delimiter, token)
-            page = faults.persist(self.at(path), fetch)
+            page = faults.with_retries(self.at(path), fetch)
             yield own, page
             if not (token := page.next_token):
                 return
@@ -208,7 +208,7 @@ class S3(Bucket):
         tier = head.get("ArchiveStatus") or head.get("StorageClass", "")
         if tier in _ARCHIVES and 'ongoing-request="false"' not in head.get("Restore", ""):
             detail = f"it is archived in {tier}"
-            raise Fault.at(self.location, "unusable", detail, remedy=reasons.ARCHIVED)
+            raise Fault.at(self.location, "unusable", detail, remedy=service_errors.ARCHIVED)
         # An ETag is no MD5 after an upload in parts, under a key, or in a directory bucket.
         keyed = "kms" in head.get("ServerSideEncryption", "") or "SSECustomerAlgorithm" in head
         opaque = keyed or request["Bucket"].endswith("--x-s3")

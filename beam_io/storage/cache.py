@@ -70,7 +70,7 @@ def _fill(source: Source, place: Location) -> Source:
         # Another worker may have filled it during the download.
         if found := _find(source, place):
             return found
-        faults.persist(data, lambda: data.backend.upload(copy.path))
+        faults.with_retries(data, lambda: data.backend.upload(copy.path))
         facts = {"source": source.name, "data": name, "size": copy.size, "xxh3": copy.digest}
     entry = json.dumps({"version": VERSION, **facts}).encode()
     folder.create("entry.json", entry)

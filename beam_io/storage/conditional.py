@@ -78,7 +78,7 @@ class InBucket(Conditional):
                     raise Fault.at(location, "unusable", "HTTP 501, not implemented") from None
                 raise
 
-        return faults.unless_missing(lambda: faults.persist(location, once))
+        return faults.unless_missing(lambda: faults.with_retries(location, once))
 
 
 class _GCS(InBucket):

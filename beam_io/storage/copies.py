@@ -12,7 +12,8 @@ import google_crc32c
 import xxhash
 
 from beam_io.errors import UnreadableFile
-from beam_io.storage import faults, meter, page_cache, staging
+from beam_io.limits import LIMITS
+from beam_io.storage import download_meter, faults, page_cache, staging
 from beam_io.storage.backend import NoRanges, Pin, Span, changed
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
@@ -22,8 +23,6 @@ from beam_io.text import MiB
 from beam_io.values import digest
 
 GZIP_MAGIC = b"\x1f\x8b"
-WINDOW = 16 * MiB
-"""Large files are fetched in ranges of this size, so a fault repeats little."""
 
 
 @contextlib.contextmanager
@@ -98,7 +97,7 @@ def page_out(source: Source) -> None:
     page_cache.write_behind(str(path), source.pin.size or 0)
 
 
-def witnessed(source: Source) -> Source:
+def bound_to_its_bytes(source: Source) -> Source:
     """Stage the source, and return one that accepts no other bytes on any machine."""
     with staged(source) as copy:
         return replace(source, seen=((0, copy.size, copy.digest),))
@@ -125,7 +124,7 @@ def read(location: Location, pin: Pin, span: Span) -> Iterator[bytes]:
     blocks = location.backend.read(pin, span)
     try:
         while (block := faults.attempt(location, lambda: next(blocks, None))) is not None:
-            meter.add(len(block) if location.remote else 0)
+            download_meter.add(len(block) if location.remote else 0)
             yield block
     except Fault as fault:
         if fault.kind != "missing":
@@ -163,13 +162,13 @@ def _download(source: Source, copy: NewCopy) -> None:
             raise Fault.at(location, "unavailable", detail)
 
     def windows(size: int) -> Iterator[bytes]:
-        for start in range(0, size, WINDOW):
+        for start in range(0, size, LIMITS.download_bytes):
             try:
-                yield read_range(location, pin, start, min(start + WINDOW, size))
+                yield read_range(location, pin, start, min(start + LIMITS.download_bytes, size))
             except Fault as fault:
                 raise _Exhausted(fault) from None
 
-    if pin.ranges and (size := pin.size or 0) > WINDOW:
+    if pin.ranges and (size := pin.size or 0) > LIMITS.download_bytes:
         try:
             return faults.retrying(lambda: fetch(windows(size)))
         except _Exhausted as error:

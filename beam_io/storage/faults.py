@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import tenacity
 
 from beam_io.errors import BeamIOError, StorageCheckFailed
-from beam_io.storage import reasons
+from beam_io.storage import service_errors
 from beam_io.storage.secrets import scrub
 from beam_io.text import listed
 
@@ -85,7 +85,7 @@ def refusal(location: "Location", status: int, reason: str, pause: float = 0) ->
     raced = status == 409 and location.backend.is_bucket
     detail = f"HTTP {status}, {_shown(reason, location)}" if reason else f"HTTP {status}"
     kind = "unavailable" if raced else kind_of_status(status)
-    return Fault.at(location, kind, detail, pause, reasons.remedy_for(reason))
+    return Fault.at(location, kind, detail, pause, service_errors.remedy_for(reason))
 
 
 def _shown(text: str, location: "Location") -> str:
@@ -114,7 +114,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _as_fault(error: Exception, location: "Location") -> Fault:
     if status := status_of(error):
-        return refusal(location, status, reasons.of_errors(_chain(error)))
+        return refusal(location, status, service_errors.of_errors(_chain(error)))
     root = list(_chain(error))[-1]
     name = type(root).__name__
     network = any(map(_is_network_trouble, _chain(error)))
@@ -123,7 +123,7 @@ def _as_fault(error: Exception, location: "Location") -> Fault:
     if name == "TooManyRedirects":
         hosts = listed(str(answer.url.host) for answer in getattr(root, "history", ()))
         detail = f"it redirects without end, by way of {hosts}"
-        return Fault.at(location, "unusable", detail, remedy=reasons.REDIRECT_LOOP)
+        return Fault.at(location, "unusable", detail, remedy=service_errors.REDIRECT_LOOP)
     refused = re.search("Credential|Authentication", name) or "Forbidden" in str(root)
     if isinstance(root, PermissionError) or refused:
         kind: Kind = "forbidden"
@@ -134,7 +134,7 @@ def _as_fault(error: Exception, location: "Location") -> Fault:
     # gcsfs names the request on the first line, and gives the service's reason after it.
     said = re.sub(r"^(Forbidden|Bad Request): .*\n(?=.)", r"\1: ", str(root))
     text = getattr(root, "strerror", None) or said.partition("\n")[0] or name
-    return Fault.at(location, kind, _shown(text, location), remedy=reasons.remedy_for(said))
+    return Fault.at(location, kind, _shown(text, location), remedy=service_errors.remedy_for(said))
 
 
 def _is_network_trouble(error: BaseException) -> bool:
@@ -182,7 +182,7 @@ def retrying(operation: Callable[[], T]) -> T:
     )(operation)
 
 
-def persist(location: "Location", operation: Callable[[], T]) -> T:
+def with_retries(location: "Location", operation: Callable[[], T]) -> T:
     """`attempt`, retried."""
     return retrying(lambda: attempt(location, operation))
 

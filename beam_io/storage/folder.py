@@ -40,7 +40,7 @@ class Objects(Protocol):
 
 
 class Folder(Objects, marks.Markable, Protocol):
-    def let_write(self, workshop: str) -> None:
+    def let_write(self, temporary_folder: str) -> None:
         """Lets folders that were opened with this workshop write, until it is deleted."""
 
     def exclusive(
@@ -87,12 +87,18 @@ class Folder(Objects, marks.Markable, Protocol):
         """Remove a folder that holds no file, however deep its empty folders go."""
 
 
-def open_folder(location: Location, workshop: str | None = None, durable: bool = False) -> Folder:
-    """On a disk, files are written in `workshop` and then moved. Removing it stops a writer.
+def open_folder(
+    location: Location, temporary_folder: str | None = None, durable: bool = False
+) -> Folder:
+    """On a disk, files are written in a temporary folder and then moved. Removing it stops them.
 
     With `durable`, each write outlasts a power cut once it returns.
     """
-    return _RemoteFolder(location) if location.remote else _DiskFolder(location, workshop, durable)
+    return (
+        _RemoteFolder(location)
+        if location.remote
+        else _DiskFolder(location, temporary_folder, durable)
+    )
 
 
 def each(folder: Objects, work: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
@@ -114,17 +120,17 @@ def _as_prefix(key: str) -> str:
 
 
 class _DiskFolder(Folder):
-    def __init__(self, location: Location, workshop: str | None, durable: bool) -> None:
-        self.location, self._workshop, self._durable = location, workshop, durable
+    def __init__(self, location: Location, temporary_folder: str | None, durable: bool) -> None:
+        self.location, self._workshop, self._durable = location, temporary_folder, durable
 
     def _path(self, key: str) -> str:
         return os.path.join(self.location.url, _checked(key))
 
-    def let_write(self, workshop: str) -> None:
+    def let_write(self, temporary_folder: str) -> None:
         try:
-            os.makedirs(self._path(workshop), exist_ok=True)
+            os.makedirs(self._path(temporary_folder), exist_ok=True)
         except OSError as error:
-            raise _unwritable(self._path(workshop), error) from None
+            raise _unwritable(self._path(temporary_folder), error) from None
 
     @contextlib.contextmanager
     def exclusive(self, create: bool = False, marked: bool = False) -> Iterator[None]:
@@ -191,8 +197,8 @@ class _DiskFolder(Folder):
     def _write(self, key: str, data: Buffer, move: Callable[[str, str], None]) -> bool:
         path = self._path(key)
         parent = os.path.dirname(path)
-        workshop = self._path(self._workshop) if self._workshop else parent
-        temporary = os.path.join(workshop, f".{uuid.uuid4().hex}.tmp")
+        temporary_folder = self._path(self._workshop) if self._workshop else parent
+        temporary = os.path.join(temporary_folder, f".{uuid.uuid4().hex}.tmp")
         try:
             if not self._workshop:
                 os.makedirs(parent, exist_ok=True)
@@ -323,12 +329,12 @@ def _move_if_absent(temporary: str, path: str) -> None:
 class _RemoteFolder(Folder):
     def __init__(self, location: Location) -> None:
         self.location, self._backend = location, location.backend
-        self._root = faults.persist(location, location.open)[1].rstrip("/")
+        self._root = faults.with_retries(location, location.open)[1].rstrip("/")
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{_checked(key)}".rstrip("/")
 
-    def let_write(self, workshop: str) -> None:
+    def let_write(self, temporary_folder: str) -> None:
         """Objects appear whole without one."""
 
     def exclusive(
@@ -349,7 +355,7 @@ class _RemoteFolder(Folder):
         """An object is durable once its write returns."""
 
     def _unless_missing(self, key: str, operation: Callable[[], T]) -> T | None:
-        return faults.unless_missing(lambda: faults.persist(self.location / key, operation))
+        return faults.unless_missing(lambda: faults.with_retries(self.location / key, operation))
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
         start, end = span or (None, None)
@@ -373,14 +379,14 @@ class _RemoteFolder(Folder):
                 raise
             return True
 
-        return faults.persist(self.location / key, write)
+        return faults.with_retries(self.location / key, write)
 
     def copy(self, source_key: str, key: str) -> None:
         def copy() -> None:
             self._backend.make_parent(self._path(key))
             self._backend.fs.cp_file(self._path(source_key), self._path(key))
 
-        faults.persist(self.location / source_key, copy)
+        faults.with_retries(self.location / source_key, copy)
 
     def names(self, prefix: str = "") -> list[str]:
         found = faults.unless_missing(lambda: self._backend.children(self._path(prefix)))

@@ -16,7 +16,7 @@ import aiohttp
 from fsspec.asyn import sync
 from yarl import URL
 
-from beam_io.storage import faults, index_pages, reasons
+from beam_io.storage import faults, index_pages, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
@@ -156,7 +156,7 @@ class HTTP(Backend):
                     raise Fault.at(place, "unavailable", "its index page was cut short")
                 return index_pages.Page(response.url, text, response.link("next"))
 
-        return faults.persist(place, fetch)
+        return faults.with_retries(place, fetch)
 
 
 def _is_pattern(url: str) -> bool:
@@ -252,7 +252,7 @@ class _Response:
     def checked(self) -> "_Response":
         if self.status not in (200, 206):
             wait = self.headers.get("Retry-After", "")
-            reason = reasons.of_page(self._first.decode(errors="replace"))
+            reason = service_errors.of_page(self._first.decode(errors="replace"))
             pause = int(wait) if wait.isdigit() else 0
             raise faults.refusal(self._location, self.status, reason, pause)
         return self

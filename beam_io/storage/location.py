@@ -147,4 +147,4 @@ class Location:
 
     def pin(self) -> Pin:
         """The file's current version."""
-        return faults.persist(self, self.backend.stat)
+        return faults.with_retries(self, self.backend.stat)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from beam_io.storage import copies, files, staging
+from beam_io.hdf5 import files
+from beam_io.storage import copies, staging
 from beam_io.storage.source import Source
 from beam_io.text import MiB
 

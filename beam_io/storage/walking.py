@@ -38,7 +38,7 @@ class Skipped:
 def walk(location: Location) -> tuple[list[str], list[Skipped]]:
     """The URLs in natural order, and what was passed over."""
     backend = location.backend
-    if backend.is_one_file() or not (search := faults.persist(location, backend.search)):
+    if backend.is_one_file() or not (search := faults.with_retries(location, backend.search)):
         return [location.url], []
     return _Walk(backend, *search).run()
 

@@ -16,10 +16,10 @@ import numpy as np
 import zarr
 
 from beam_io.engine import grid
+from beam_io.engine.byte_ranges import Filters
 from beam_io.engine.compression import Compression
 from beam_io.engine.grid import ChunkIndex
 from beam_io.engine.layout import ArraySpec
-from beam_io.engine.references import Filters
 from beam_io.engine.target import Checksum
 from beam_io.quiet import quiet
 from beam_io.values import JSON, flattened

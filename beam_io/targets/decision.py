@@ -9,7 +9,7 @@ from typing import Literal
 from beam_io.engine.target import CONTINUING, IfExists, same_launch
 from beam_io.errors import BeamIOError, TargetConflict
 from beam_io.manifest.schema import Manifest, Recipe
-from beam_io.targets import changes
+from beam_io.targets import differences
 from beam_io.text import listed
 
 START_OVER = 'Start over with if_exists="replace" (--if-exists replace).'
@@ -104,9 +104,9 @@ def decide(request: Request, store: Store | None, work: Work | None) -> Decision
         return Decision(action, resumes=work is not None)
     if work.exclusive and action != "continue":
         unknown = "the job that began it had other sources or options"
-        if why := changes.other_job(work.recipe, request.recipe) if work.recipe else unknown:
+        if why := differences.other_job(work.recipe, request.recipe) if work.recipe else unknown:
             raise TargetConflict(f"{request.target} cannot be resumed: {why}.\n{START_OVER}")
-    elif work.recipe and changes.other_job(work.recipe, request.recipe):
+    elif work.recipe and differences.other_job(work.recipe, request.recipe):
         return _redo(action, None, request)
     return _redo(action, work.recipe, request)
 
@@ -115,10 +115,10 @@ def _after_finished(request: Request, store: Store) -> Decision:
     """A resume that finds a finished store, which must be the one that it would write."""
     done, now = continuable(request.target, store, request.format), request.recipe
     same_values = done.fingerprint == now.fingerprint or request.found_in == store.version
-    same_options = not any(changes.other_options(done.options, now.options))
-    if same_values and same_options and not changes.other_metadata(done, now):
+    same_options = not any(differences.other_options(done.options, now.options))
+    if same_values and same_options and not differences.other_metadata(done, now):
         return _COMPLETE
-    if why := changes.other_job(done, now):
+    if why := differences.other_job(done, now):
         append = 'To add to it, or to finish an append, use if_exists="append". '
         raise TargetConflict(
             f"{request.target} is a finished store, but {why}.\n"
@@ -129,7 +129,7 @@ def _after_finished(request: Request, store: Store) -> Decision:
 
 
 def _redo(action: Action, earlier: Recipe | None, request: Request) -> Decision:
-    return Decision(action, note=f"Redone in full: {changes.doubt(earlier, request.recipe)}.")
+    return Decision(action, note=f"Redone in full: {differences.doubt(earlier, request.recipe)}.")
 
 
 def check_free(target: str, has_store: bool, has_work: bool, appendable: bool) -> None:

@@ -15,7 +15,7 @@ from beam_io.errors import DamagedStore
 from beam_io.quiet import quiet
 from beam_io.storage.folder import Objects
 from beam_io.targets.codec import Codec
-from beam_io.targets.fence import is_placeholder
+from beam_io.targets.zarr.fence import is_placeholder
 from beam_io.values import JSON
 
 

@@ -13,7 +13,7 @@ from beam_io.manifest.schema import VERSION, Checksum, Manifest, Recipe, WriteRe
 from beam_io.manifest.sources import Extent
 from beam_io.targets.codec import Codec
 from beam_io.targets.saved_arrays import saved_array
-from beam_io.targets.stored import Stored
+from beam_io.targets.stored import CommittedStore
 from beam_io.values import digest
 
 
@@ -41,7 +41,7 @@ def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None]
     )
 
 
-def all_arrays(layout: Layout, base: Stored | None) -> dict[str, ArraySpec]:
+def all_arrays(layout: Layout, base: CommittedStore | None) -> dict[str, ArraySpec]:
     """The store's arrays once the job has committed."""
     return (base.arrays if base else {}) | {array.path: array for array in layout.arrays}
 
@@ -51,7 +51,7 @@ def manifest_of(
     codec: Codec,
     objects: dict[str, Checksum],
     result: WriteResult,
-    base: Stored | None = None,
+    base: CommittedStore | None = None,
 ) -> Manifest:
     recipe, layout = recipe_of(proposal, codec, proposal.layout.extents), proposal.layout
     state = layout.state
@@ -69,7 +69,7 @@ def manifest_of(
         job=proposal.job,
         result=result,
         state=state,
-        referents=list(layout.referents),
+        referenced_files=list(layout.referenced_files),
         objects=dict(sorted(objects.items())),
     )
 

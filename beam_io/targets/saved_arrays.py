@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 import numpy as np
 from msgspec import UNSET
 
+from beam_io.engine.byte_ranges import Filters
 from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArraySpec
-from beam_io.engine.references import Filters
 from beam_io.manifest.schema import SavedArray
 from beam_io.values import JSON
 

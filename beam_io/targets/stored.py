@@ -12,7 +12,7 @@ import zarr
 from beam_io.engine import grid
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.engine.layout import ArraySpec
-from beam_io.engine.lazy import Buffers, LazyArray
+from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import DamagedStore, InvalidArgument
 from beam_io.manifest.schema import Checksum, Manifest, damaged, read_manifest
 from beam_io.manifest.sources import SourceRecord
@@ -40,7 +40,7 @@ def _unlike(manifest: Manifest, shapes: Mapping[str, Shape]) -> list[str]:
     return [path for path, array in manifest.arrays.items() if shapes.get(path) != array.shape]
 
 
-class Stored(ABC):
+class CommittedStore(ABC):
     """A store that beam_io has committed, of either kind. It is an `ExistingStore`."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Stored(ABC):
         return _InStore(array.shape, (array.dtype,), self._reopen, codec, array, committed, whole)
 
 
-class Published(Stored):
+class Published(CommittedStore):
     """A plain store."""
 
     objects: Folder

@@ -9,14 +9,14 @@ from beam_io.engine.target import IfExists, Target
 from beam_io.errors import InvalidArgument, TargetConflict
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.targets import claim, closing
+from beam_io.targets.base import StoreTarget
 from beam_io.targets.codec import Compressor, ZarrFormat
 from beam_io.targets.decision import unfinished
-from beam_io.targets.kerchunk_files import JsonFile, StoredReferences
-from beam_io.targets.plain import ZarrTarget
-from beam_io.targets.repositories import check_repository, is_repository
-from beam_io.targets.rules import StoreTarget
-from beam_io.targets.stored import Published, Stored
+from beam_io.targets.kerchunk.formats import JsonFile, StoredReferences
+from beam_io.targets.repository_files import check_repository, is_repository
+from beam_io.targets.stored import CommittedStore, Published
+from beam_io.targets.zarr import claim, zarr2_lock
+from beam_io.targets.zarr.target import ZarrTarget
 
 
 def choose_target(
@@ -67,7 +67,7 @@ class EitherTarget(ZarrTarget):
         return replace(found, dry_run=self.dry_run, appendable=self.appendable)._as_found()
 
 
-def find_store(location: Location, snapshot: str | None = None) -> Stored | None:
+def find_store(location: Location, snapshot: str | None = None) -> CommittedStore | None:
     """None where there is no store, or one that beam_io did not write."""
     folder = open_folder(location)
     if (file := JsonFile.at(location)) is not None:
@@ -85,7 +85,7 @@ def find_store(location: Location, snapshot: str | None = None) -> Stored | None
     return Snapshot.open(repository, snapshot or repository.tip())
 
 
-def open_store(location: Location, snapshot: str | None = None) -> Stored:
+def open_store(location: Location, snapshot: str | None = None) -> CommittedStore:
     """A finished store with its manifest, or an error that says what is there instead."""
     folder = open_folder(location)
     if JsonFile.at(location) is not None:
@@ -94,7 +94,7 @@ def open_store(location: Location, snapshot: str | None = None) -> Stored:
         stored, what = find_store(location, snapshot), "has no store by beam_io on its main branch"
     elif claim.holds_store(folder):
         stored, what = find_store(location), "has no beam_io manifest"
-        closing.check_open(folder)
+        zarr2_lock.check_open(folder)
     else:
         stored, what = None, "holds no Zarr store"
     if stored is None and claim.read(folder):

@@ -10,8 +10,8 @@ from beam_io.storage.backend import Options
 from beam_io.storage.location import Location
 from beam_io.storage.prefetch import ahead
 from beam_io.targets.codec import checksum
-from beam_io.targets.kerchunk_files import StoredReferences
-from beam_io.targets.stored import Stored, holds
+from beam_io.targets.kerchunk.formats import StoredReferences
+from beam_io.targets.stored import CommittedStore, holds
 from beam_io.targets.stores import open_store
 from beam_io.text import MiB
 
@@ -35,7 +35,7 @@ def verify(location: Location, source_options: Options | None = None) -> Verdict
     """Reads every object, and asks for the version of every source that references name."""
     stored = open_store(location)
     found = _files(stored) if isinstance(stored, StoredReferences) else _chunks(stored)
-    files = stored.manifest.referents
+    files = stored.manifest.referenced_files
     asked = ahead(lambda file: file.change(location, source_options), files, lambda _: 0)
     changes = events.tracked("Checking", asked, len(files))
     return Verdict(
@@ -57,7 +57,7 @@ def _files(stored: StoredReferences) -> dict[str, bool | None]:
     return dict(ahead(judge, checksums, lambda key: checksums[key][0]))
 
 
-def _chunks(stored: Stored) -> dict[str, bool | None]:
+def _chunks(stored: CommittedStore) -> dict[str, bool | None]:
     """All-fill chunks are written too, so an absent one is always a loss."""
     folder = stored.objects
     codec, checksums = stored.codec, stored.manifest.objects

@@ -64,7 +64,7 @@ _unpickled = functools.lru_cache(maxsize=8)(pickle.loads)
 
 
 def _apply(element: tuple[object, object], pickled: bytes, token: str) -> Iterator[object]:
-    from beam_io.netcdf.apply import apply  # A plain copy does without dask.
+    from beam_io.netcdf.compute.apply import apply  # A plain copy does without dask.
 
     key, dataset = element
     if isinstance(dataset, Remark):

@@ -13,20 +13,21 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 
 from beam_io import events
-from beam_io.collector import without_collections
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block
-from beam_io.engine.exchange import FEW_BYTES, Exchange
+from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Description, Input, in_order
 from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
 from beam_io.engine.layout import Note
-from beam_io.engine.lazy import InMemory
+from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.target import CONTINUING, Receipt, name_job
 from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
+from beam_io.gc_pause import without_collections
+from beam_io.limits import LIMITS
 from beam_io.manifest.sources import KnownSources
-from beam_io.storage import meter
+from beam_io.storage import download_meter
 from beam_io.text import count
-from beam_io.transforms.parts import InParts
+from beam_io.transforms.pickling import InParts
 from beam_io.transforms.steps import (
     Batch,
     Group,
@@ -63,7 +64,7 @@ def display_data(operation: Operation) -> dict[str, str]:
 
 def run(elements: beam.PCollection, operation: Operation) -> Outputs:
     begin = start(elements.pipeline)
-    meter.take("receipt")  # What this process downloaded before is no part of this job.
+    download_meter.take("receipt")  # What this process downloaded before is no part of this job.
 
     describe = _Describe(operation)
     described = elements | "Describe" >> Step(
@@ -151,14 +152,14 @@ class _Describe:
         if not isinstance(block.values, InMemory):
             return block
         self._loaded += block.values.nbytes
-        if self._loaded <= FEW_BYTES:
+        if self._loaded <= LIMITS.shuffled_bytes:
             return block
         self._exchange = self._exchange or self._operation.exchange.usable()
         return replace(block, values=self._exchange.carry(block.values))
 
 
 def _downloads() -> Iterator[Send]:
-    if size := meter.take("receipt"):
+    if size := download_meter.take("receipt"):
         yield Send("receipts", Receipt(downloaded=size))
 
 

@@ -10,14 +10,14 @@ import xarray as xr
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Offsets
 from beam_io.errors import InvalidArgument
-from beam_io.netcdf import periods
 from beam_io.netcdf.combiner import DatasetCombiner
+from beam_io.netcdf.compute import periods
+from beam_io.netcdf.compute.rechunking import Rechunking
 from beam_io.netcdf.description import Gaps, Missing, Overlap
-from beam_io.netcdf.rechunk import Rechunking
 from beam_io.storage.location import Location
 from beam_io.text import check_choice, optional_size
 from beam_io.transforms import graph
-from beam_io.transforms.checks import Place
+from beam_io.transforms.check_storage import Place
 
 
 @beam.typehints.with_input_types(graph.Keyed)

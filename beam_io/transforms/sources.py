@@ -15,17 +15,17 @@ from beam_io import events
 from beam_io.engine import grid
 from beam_io.errors import InvalidArgument
 from beam_io.from_name import NamePattern
-from beam_io.h5ad.samples import Sheet, constants
+from beam_io.h5ad.sample_sheets import Sheet, constants
+from beam_io.netcdf.compute.selecting import with_name_fields
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
-from beam_io.netcdf.selection import with_name_fields
 from beam_io.storage import listing
 from beam_io.storage.access import Access
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
 from beam_io.text import check_choice, listed
-from beam_io.transforms.checks import Pinned, PinSources, Place, split_element
+from beam_io.transforms.check_storage import Pinned, PinSources, Place, split_element
 from beam_io.transforms.steps import Group, Send, Share, Step, add, items, start
 
 Materialize = Literal["staged", "memory"]

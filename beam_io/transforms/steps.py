@@ -21,9 +21,9 @@ from apache_beam.pvalue import AsList, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_io.errors import InvalidArgument
-from beam_io.storage import meter
+from beam_io.storage import download_meter
 from beam_io.text import MiB
-from beam_io.transforms import job_graph
+from beam_io.transforms import graph_secrets
 
 Batch = tuple[Hashable, bytes]
 """A key, and the compressed pickles of items."""
@@ -71,7 +71,7 @@ class Step(beam.PTransform):
 
     def expand(self, elements: beam.PCollection) -> Any:
         self._elements = elements
-        if job_graph.is_for_dataflow(elements.pipeline):
+        if graph_secrets.is_for_dataflow(elements.pipeline):
             self._refuse_secrets()
         args = [AsList(arg) if isinstance(arg, beam.PCollection) else arg for arg in self.args]
         run = beam.ParDo(self.dofn, *args)
@@ -80,13 +80,13 @@ class Step(beam.PTransform):
         )
 
     def to_runner_api(self, *args: Any, **options: Any) -> Any:
-        if job_graph.is_being_submitted():
+        if graph_secrets.is_being_submitted():
             self._refuse_secrets()
         return super().to_runner_api(*args, **options)
 
     def _refuse_secrets(self) -> None:
-        created = job_graph.created_before(self._elements, Step)
-        job_graph.refuse_secrets(self.dofn, self.args, *created)
+        created = graph_secrets.created_before(self._elements, Step)
+        graph_secrets.refuse_secrets(self.dofn, self.args, *created)
 
 
 class Share(Step):
@@ -163,7 +163,7 @@ class _StepFn(beam.DoFn):
             if self._size >= _HELD_BYTES:
                 for sent in self._release():
                     yield TaggedOutput(*sent) if self._split else sent
-        add("bytes_downloaded", meter.take("counter"))
+        add("bytes_downloaded", download_meter.take("counter"))
 
     def finish_bundle(self) -> Iterator[Any]:
         at_end = GlobalWindows.windowed_value_at_end_of_window

@@ -18,11 +18,11 @@ from beam_io.netcdf.combine.chunking import ChunkOption
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.description import Encoding, Gaps, Missing, Overlap
 from beam_io.targets.codec import Compressor, ZarrFormat
-from beam_io.targets.stack import check_stack
 from beam_io.targets.stores import choose_target
+from beam_io.targets.version_check import check_stack
 from beam_io.text import optional_size
 from beam_io.transforms import graph
-from beam_io.transforms.checks import Place
+from beam_io.transforms.check_storage import Place
 
 
 @beam.typehints.with_input_types(graph.Keyed)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from beam_io import BeamIOError
 from beam_io.engine import grid
+from beam_io.hdf5.files import open_file
 from beam_io.netcdf.read import classic, netcdf4
-from beam_io.storage.files import open_file
 from tests.support import serial
 
 CLASSIC = ("NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA")

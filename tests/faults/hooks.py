@@ -17,9 +17,11 @@ from dataclasses import dataclass
 from typing import Literal
 from unittest import mock
 
-from beam_io.engine import routes
-from beam_io.storage import buckets, checks, durability, files, http, machine
-from beam_io.targets import fence, metadata, stack, swap
+from beam_io.hdf5 import files
+from beam_io.limits import LIMITS
+from beam_io.storage import buckets, checks, durability, http, machine
+from beam_io.targets import metadata, version_check
+from beam_io.targets.zarr import fence, swap
 from tests.faults import repository
 from tests.faults.workers import Deferred, current
 
@@ -214,9 +216,9 @@ def installed(root, target):
         mock.patch.object(machine, "memory_limit", lambda: 2**33),
         mock.patch.object(machine, "filesystem_type", lambda path: "ext4"),
         # So that a few hundred bytes take two passes.
-        mock.patch.multiple(routes, DIRECT_BYTES=64, SLAB_BYTES=64, TILE_BYTES=64),
+        LIMITS.using(direct_bytes=64, slab_bytes=64, tile_bytes=64),
         # These depend on their arguments alone.
-        mock.patch.object(stack, "version", functools.cache(stack.version)),
+        mock.patch.object(version_check, "version", functools.cache(version_check.version)),
         mock.patch.object(metadata, "documents", _remembering(metadata.documents)),
         mock.patch.dict(os.environ),
     ]

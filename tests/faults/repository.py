@@ -9,7 +9,7 @@ import icechunk
 from zarr.buffer.cpu import buffer_prototype
 from zarr.core.sync import sync
 
-from beam_io.targets.icechunk import repository, session, storage
+from beam_io.targets.icechunk import native_storage, repository, session
 from tests.faults.judge import Wrong
 from tests.faults.workers import current, outside
 from tests.support import repositories
@@ -53,7 +53,7 @@ def patches(target, for_workers, call_of):
         call("publish", "reset_branch", lambda: real(self, branch, snapshot))
 
     def put(real, self, key, data):
-        with storage.explained(self.location):  # As the real one does.
+        with native_storage.explained(self.location):  # As the real one does.
             making_files("set", ["chunks"])(real, self, key, data)
 
     own = icechunk.Repository

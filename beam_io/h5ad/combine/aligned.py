@@ -10,7 +10,7 @@ import scipy.sparse
 from beam_io.engine.layout import Piece
 from beam_io.h5ad import nodes
 from beam_io.h5ad.description import Extra, ExtraBlock, Node
-from beam_io.h5ad.selection import take_rows
+from beam_io.h5ad.row_selection import take_rows
 from beam_io.values import Values
 
 

@@ -11,21 +11,19 @@ from beam_io.engine.grid import Shape
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Piece
 from beam_io.engine.plan import PROCESS_BYTES
 from beam_io.h5ad import nodes
-from beam_io.h5ad.combine import extras
+from beam_io.h5ad.combine import stale_annotations
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.description import Column, Frame, Genes, Node
 from beam_io.h5ad.options import Options
+from beam_io.limits import LIMITS
 from beam_io.text import MiB
 from beam_io.values import JSON, item_bytes
 
-CELLS_PER_CHUNK = 2**17
-"""Of obs columns and of indptr."""
 CATEGORIES_PER_CHUNK = 2**12
 CHUNK_BYTES = 1 * MiB
 """Of a matrix within a shard."""
 SHUFFLED_CHUNK_ROWS = 64
 """Of a shuffled matrix within a shard: about what a loader reads from one place."""
-SHARD_BYTES = 32 * MiB
 UNSHARDED_CHUNK_BYTES = 8 * MiB
 
 
@@ -44,7 +42,7 @@ def plain_columns(frame: str, columns: Iterable[Column], size: int) -> list[Node
 
 def matrix_grid(options: Options, item_size: float, per_row: float) -> tuple[int, int | None]:
     """Chunk and shard length along an axis that has `per_row` items for each cell."""
-    largest = SHARD_BYTES if options.sharded else UNSHARDED_CHUNK_BYTES
+    largest = LIMITS.matrix_shard_bytes if options.sharded else UNSHARDED_CHUNK_BYTES
     if options.max_memory:
         largest = min(largest, max((options.max_memory - PROCESS_BYTES) // 20, CHUNK_BYTES))
     chunk = int((CHUNK_BYTES if options.sharded else largest) // item_size)
@@ -112,7 +110,7 @@ class StoreArrays:
     def add_index(self, frame: Frame | Genes, columns: Sequence[Column], size: int) -> Node | None:
         """Adds the frame's group, and returns its index, unless a column serves as that."""
         named, index = {column.name: column for column in columns}, frame.index_name or "_index"
-        if index in named and not extras.index_is_column(frame, named[index]):
+        if index in named and not stale_annotations.index_is_column(frame, named[index]):
             self._findings.note(
                 f"The index of {frame.path} has no name, as it differs from the column {index!r}."
             )

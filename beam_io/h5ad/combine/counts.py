@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
+from beam_io.h5ad.cells.scale import COUNTS, SCALED, Scale
 from beam_io.h5ad.description import SampleDescription
-from beam_io.h5ad.scale import COUNTS, SCALED, Scale
 from beam_io.text import listed
 
 _CHOOSE_X = "Choose the matrix with x (--x raw, --x layers/NAME)"

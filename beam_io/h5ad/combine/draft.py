@@ -9,23 +9,23 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
 from beam_io.engine.target import REBUILD
-from beam_io.h5ad import metrics
-from beam_io.h5ad.combine import aligned, extras, identity
-from beam_io.h5ad.combine.columns import extend_column, merge_columns
-from beam_io.h5ad.combine.comparing import Same
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.expression import Expression
+from beam_io.h5ad.cells.filter_checks import check_filters
+from beam_io.h5ad.cells.scale import Scale
+from beam_io.h5ad.cells.screening import Screening
+from beam_io.h5ad.combine import aligned, recognition, stale_annotations
+from beam_io.h5ad.combine.cell_names import NameCheck, StoredCells
+from beam_io.h5ad.combine.column_types import extend_column, merge_columns
+from beam_io.h5ad.combine.comparison import Same
 from beam_io.h5ad.combine.counts import common_scale
 from beam_io.h5ad.combine.existing import ExistingAtlas
-from beam_io.h5ad.combine.filters import check_filters
+from beam_io.h5ad.combine.gene_names import check_ids
 from beam_io.h5ad.combine.genes import GeneOrder, extend_genes, join_genes
-from beam_io.h5ad.combine.labels import choose_labels
-from beam_io.h5ad.combine.names import NameCheck, StoredCells
-from beam_io.h5ad.combine.naming import check_ids
 from beam_io.h5ad.combine.questions import AtlasQuestions
-from beam_io.h5ad.combine.screening import Screening
+from beam_io.h5ad.combine.sample_labels import choose_labels
 from beam_io.h5ad.description import Column, Extra, Frame, Genes, Matrix, SampleDescription
-from beam_io.h5ad.expression import Expression
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.scale import Scale
 from beam_io.manifest.sources import SourceRecord
 from beam_io.text import listed
 
@@ -142,13 +142,13 @@ class AtlasDraft:
 def make_draft(
     files: list[SampleDescription],
     options: Options,
-    known: identity.KnownSamples | None,
+    known: recognition.KnownSamples | None,
     answers: Sequence[Same],
 ) -> AtlasDraft:
     existing, findings = known.atlas if known else None, Findings(options.accept)
     options = existing.options(options) if existing else options
     files, records = known.sift(answers, findings) if known else (files, None)
-    identity.check_distinct(files, findings)
+    recognition.check_distinct(files, findings)
     findings.raise_conflicts()
     draft = AtlasDraft(files, options, existing, findings, records)
     if not files:
@@ -328,7 +328,7 @@ def _choose_frames(draft: AtlasDraft) -> None:
             elif draft.keeps(what, lacking + before):
                 columns.append(merge_columns(what, own, bool(lacking + before), draft.findings))
         names = {stored[path].index_name} if path in stored else {f.index_name for f, _ in found}
-        index_name = extras.index_name(path, names, draft.findings)
+        index_name = stale_annotations.index_name(path, names, draft.findings)
         shared = draft.options.index_unique is None and all(f.index_is_column for f, _ in found)
         shared &= path != "obs" or index_name not in made
         named = path in stored and any(column.name == index_name for column in columns)
@@ -350,7 +350,7 @@ def _choose_extras(draft: AtlasDraft) -> None:
         if path in draft.genes
     }
     stored = draft.existing.state.extras if draft.existing else None
-    stale = extras.stale_palettes(
+    stale = stale_annotations.stale_palettes(
         draft.files, draft.frames["obs"], draft.genes, draft.options.label
     )
     left_out = []

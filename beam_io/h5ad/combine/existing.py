@@ -8,14 +8,14 @@ import numpy as np
 from msgspec.structs import asdict
 
 from beam_io.engine.layout import ArraySpec
-from beam_io.engine.lazy import LazyArray
+from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
-from beam_io.h5ad.combine.naming import holds_ids
+from beam_io.h5ad.cells.scale import UNDECIDED, Scale, judge
+from beam_io.h5ad.combine.gene_names import holds_ids
 from beam_io.h5ad.combine.stored_rows import StoredRows
 from beam_io.h5ad.description import MEASURED, Column, Frame, GeneColumn, Genes, Matrix
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.scale import UNDECIDED, Scale, judge
 from beam_io.manifest.states import AtlasState
 from beam_io.values import JSON, Values
 

@@ -9,11 +9,12 @@ import pandas as pd
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input
-from beam_io.h5ad import conversion, metrics
-from beam_io.h5ad.combine import extras, naming
-from beam_io.h5ad.combine.columns import extend_column, merge_columns, with_categories
+from beam_io.h5ad import column_conversion
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.column_conversion import Conversion, as_index, blank_cell
+from beam_io.h5ad.combine import gene_names, stale_annotations
+from beam_io.h5ad.combine.column_types import extend_column, merge_columns, with_categories
 from beam_io.h5ad.combine.existing import ExistingAtlas
-from beam_io.h5ad.conversion import Conversion, as_index, blank_cell
 from beam_io.h5ad.description import Column, GeneColumn, Genes
 from beam_io.h5ad.options import Options
 from beam_io.text import count, listed
@@ -111,7 +112,9 @@ def join_genes(holders: Holders, options: Options, findings: Findings) -> tuple[
             f"The files' genes in {path} differ. The {options.join} join {verb} "
             f"{count(len(union), 'gene')}."
         )
-    index_name = extras.index_name(path, {genes.index_name for genes, _ in holders}, findings)
+    index_name = stale_annotations.index_name(
+        path, {genes.index_name for genes, _ in holders}, findings
+    )
     columns = () if findings.conflicts else tuple(_merge_frames(holders, names, None, findings))
     return Genes(path, index_name, names, columns), unshared
 
@@ -171,7 +174,7 @@ def _compare(
         lists.setdefault(genes.names, []).append(source.name)
     # Two panels with few genes in common are named alike if a list of all genes has them both.
     bridge = set(longest := max(lists, key=lambda own: own.shape[0]).array())
-    if naming.named_apart(firsts, longest, len(known & bridge)):
+    if gene_names.named_apart(firsts, longest, len(known & bridge)):
         bridge.clear()
     union, common, ambiguous, foreign = set[str](), set(known), [], []
     for own, files in ({first: [owner]} | lists).items():
@@ -180,8 +183,8 @@ def _compare(
             repeats = pd.Index(items)[pd.Index(items).duplicated()]
             if twice := [name for name in repeats if keeps_all or name in known]:
                 ambiguous.append(f"{listed(files, 2)} ({listed(twice, 3)})")
-        apart = own != first and naming.named_apart(items, firsts, len(names & known))
-        if apart and naming.named_apart(items, longest, len(names & bridge)):
+        apart = own != first and gene_names.named_apart(items, firsts, len(names & known))
+        if apart and gene_names.named_apart(items, longest, len(names & bridge)):
             foreign += [f"{file} (like {items[0]})" for file in files]
         union |= names if own in lists else set()
         common &= names
@@ -202,7 +205,7 @@ def _compare(
     else:
         every = known | union
         owners = [(first, owner), *((own, files[0]) for own, files in lists.items())]
-        naming.check_spellings(
+        gene_names.check_spellings(
             path, owners, every - common, every if keeps_all else known, findings
         )
     return union, common
@@ -228,7 +231,7 @@ def _merge_frames(
     for column in stored or ():
         what, found = f"{path}[{column.name!r}]", variants.get(column.name, {})
         plain = [
-            conversion.distinct(own.values.array(), own.missing.array())
+            column_conversion.distinct(own.values.array(), own.missing.array())
             for _, own, _ in offers
             if own.column.name == column.name and not (own.column.categories or own.column.empty)
         ]

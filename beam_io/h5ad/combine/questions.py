@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 
 from beam_io.engine import grid
 from beam_io.engine.combiner import Block
+from beam_io.h5ad.cells.screening import Screened, Screening
 from beam_io.h5ad.combine.aligned import Loaded
-from beam_io.h5ad.combine.matrices import rows_of
-from beam_io.h5ad.combine.names import NameCheck, Repeating
-from beam_io.h5ad.combine.screening import Screened, Screening
+from beam_io.h5ad.combine.cell_names import NameCheck, Repeating
+from beam_io.h5ad.combine.matrix_windows import rows_of
 from beam_io.h5ad.description import ExtraBlock, HashesBlock, MatrixBlock, RowsBlock
+from beam_io.limits import LIMITS
 from beam_io.values import Values
-
-CELLS_AT_ONCE = 2**17
-"""Several workers screen an input that has more."""
 
 Answer = Repeating | Screened | Loaded
 
@@ -36,7 +34,7 @@ class AtlasQuestions:
             if block.input_id in self.undivided:
                 yield block.input_id, block
                 return
-            for (n,), (span,) in grid.split(((block.start, block.stop),), (CELLS_AT_ONCE,)):
+            for (n,), (span,) in grid.split(((block.start, block.stop),), (LIMITS.screened_cells,)):
                 yield f"{block.input_id} {n}", _cut(block, *span)
 
     def answer(self, blocks: Sequence[Block]) -> Iterator[Answer | Block]:

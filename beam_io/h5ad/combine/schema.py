@@ -13,27 +13,27 @@ from beam_io.engine.layout import ArrayGroup, Layout, Piece
 from beam_io.engine.permutation import Permutation
 from beam_io.engine.target import REBUILD
 from beam_io.errors import SchemaConflict
-from beam_io.h5ad import metrics, nodes
-from beam_io.h5ad.combine import extras, labels, var
+from beam_io.h5ad import nodes
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.kept import Kept
+from beam_io.h5ad.cells.screening import Screened
+from beam_io.h5ad.combine import sample_labels, stale_annotations, var
 from beam_io.h5ad.combine.aligned import Loaded
 from beam_io.h5ad.combine.arrays import (
-    CELLS_PER_CHUNK,
     StoreArrays,
     matrix_grid,
     plain_columns,
     specs,
 )
-from beam_io.h5ad.combine.columns import with_categories
+from beam_io.h5ad.combine.cell_names import Repeating
+from beam_io.h5ad.combine.column_types import with_categories
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
-from beam_io.h5ad.combine.identity import check_twins
-from beam_io.h5ad.combine.kept import Kept
-from beam_io.h5ad.combine.names import Repeating
-from beam_io.h5ad.combine.placing import AtlasPlacement, Slot, absent_cells, absent_rows
+from beam_io.h5ad.combine.pieces import AtlasPlacement, Slot, absent_cells, absent_rows
 from beam_io.h5ad.combine.questions import Answer
-from beam_io.h5ad.combine.screening import Screened
+from beam_io.h5ad.combine.recognition import check_twins
 from beam_io.h5ad.description import Column, Frame, Matrix, Node, SampleDescription
-from beam_io.h5ad.rows import BAND_ELEMENTS
+from beam_io.limits import LIMITS
 from beam_io.manifest.states import AtlasState, SavedColumn, SavedMatrix, SavedSample, SavedScale
 from beam_io.text import MiB, count, listed
 from beam_io.values import Values, item_bytes
@@ -83,7 +83,7 @@ class _Builder:
         self.stored_rows = self.existing.rows if self.existing else 0
         self.shared_labels = (self.existing.labels if self.existing else []) + draft.labels
         earlier = self.existing.numbered if self.existing else []
-        numbered = labels.numbered(draft.labels, earlier)
+        numbered = sample_labels.numbered(draft.labels, earlier)
         self.labels = earlier + numbered
         self.codes = {label: i for i, label in enumerate(dict.fromkeys(self.shared_labels))}
         self.slots, self.rows = {}, self.stored_rows
@@ -108,7 +108,7 @@ class _Builder:
             self._add_matrix(matrix)
         indexes = tuple(filter(None, map(self._add_frame, draft.frames.values())))
         obs = draft.frames["obs"]
-        for path, colours in extras.longer_palettes(obs, store.stored, draft.findings):
+        for path, colours in stale_annotations.longer_palettes(obs, store.stored, draft.findings):
             store.add_list(nodes.array(path, object, colours.shape), colours)
         for genes in draft.genes.values():
             var.add_genes(store, draft, genes, self.rows)
@@ -142,7 +142,7 @@ class _Builder:
 
     def _add_per_cell(self, arrays: Sequence[Node], workspace: int = 0) -> bool:
         """Returns whether they are new to the store."""
-        group = ArrayGroup(specs(arrays, (CELLS_PER_CHUNK,)), (0,), workspace=workspace)
+        group = ArrayGroup(specs(arrays, (LIMITS.column_chunk_cells,)), (0,), workspace=workspace)
         return self.store.add(replace(group, permutation=self.order)).existing_shape is None
 
     def _add_matrix(self, matrix: Matrix) -> None:
@@ -156,7 +156,7 @@ class _Builder:
         full, item = tuple(max(n, 1) for n in tail), item_bytes(matrix.dtype)
         row, source_chunks = math.prod(full), (matrix.source_chunks, *full)
         chunk, shard = matrix_grid(self.options, row * item, 1)
-        band = min(max(BAND_ELEMENTS, math.prod(source_chunks)), self.rows * row)
+        band = min(max(LIMITS.band_elements, math.prod(source_chunks)), self.rows * row)
         node = nodes.array(matrix.path, matrix.dtype, (self.rows, *tail))
         arrays = specs([node], (chunk, *full), (shard, *full) if shard else None)
         group = ArrayGroup(arrays, (0,), source_chunks, workspace=band * (16 + 2 * item))
@@ -198,7 +198,7 @@ class _Builder:
                 )
         per_row = (total - before) / max(self.rows - self.stored_rows, 1)
         chunk, shard = matrix_grid(self.options, max(item, 4), per_row)
-        workspace = min(2 * BAND_ELEMENTS, self.rows * math.prod(tail)) * (20 + item)
+        workspace = min(2 * LIMITS.band_elements, self.rows * math.prod(tail)) * (20 + item)
         arrays = specs(pair, (chunk,), (shard,) if shard else None)
         order = None
         if self.order is not None:
@@ -209,7 +209,12 @@ class _Builder:
         store.add(
             ArrayGroup(arrays, (0,), workspace=workspace, summarised=summarised, permutation=order)
         )
-        if store.add(ArrayGroup(specs([indptr], (CELLS_PER_CHUNK,)), (0,))).existing_shape is None:
+        if (
+            store.add(
+                ArrayGroup(specs([indptr], (LIMITS.column_chunk_cells,)), (0,))
+            ).existing_shape
+            is None
+        ):
             store.constants.append(Piece.filled(indptr.path, ((0, 1),), np.array(0)))
 
     def _add_frame(self, frame: Frame) -> str | None:
@@ -219,7 +224,7 @@ class _Builder:
             columns.append(Column(options.label, "|O", Values.of(np.array([*self.codes], object))))
         counted = metrics.cell_columns(options) if frame.path == "obs" and options.qc else []
         index = store.add_index(frame, [*columns, *counted], rows)
-        workspace = min(rows, CELLS_PER_CHUNK) * 3 * item_bytes(object)
+        workspace = min(rows, LIMITS.column_chunk_cells) * 3 * item_bytes(object)
         if index:
             self._add_per_cell([index], workspace)
         for column in columns:
@@ -234,7 +239,9 @@ class _Builder:
         elif counted:
             marks = self.marks if self.draft.matrices["X"].sparse else None
             derivation = metrics.CellMetrics(*store.summarised, marks)
-            group = ArrayGroup(specs(plain_columns("obs", counted, rows), (CELLS_PER_CHUNK,)))
+            group = ArrayGroup(
+                specs(plain_columns("obs", counted, rows), (LIMITS.column_chunk_cells,))
+            )
             workspace = 64 * MiB if rows > 2**20 else 0
             store.add(replace(group, derivation=derivation, workspace=workspace))
         return index.path if index else None

@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse
 
 from beam_io.engine.grid import Region
-from beam_io.engine.lazy import Buffers, LazyArray
+from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.engine.target import ExistingStore
+from beam_io.h5ad.cells.scale import Glimpse
 from beam_io.h5ad.description import Matrix
+from beam_io.h5ad.row_selection import read_rows
 from beam_io.h5ad.rows import Rows
-from beam_io.h5ad.scale import Glimpse
-from beam_io.h5ad.selection import read_rows
 from beam_io.values import Values
 
 _RUN = 1024

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from beam_io.h5ad.barcodes import barcode_keys
+from beam_io.h5ad.cells.barcodes import barcode_keys
 from beam_io.values import Values
 
 _BARCODES = 737_280

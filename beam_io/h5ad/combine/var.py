@@ -8,7 +8,8 @@ import numpy as np
 
 from beam_io.engine import grid
 from beam_io.engine.layout import ArrayGroup, Piece
-from beam_io.h5ad import metrics, nodes
+from beam_io.h5ad import nodes
+from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.combine import aligned
 from beam_io.h5ad.combine.arrays import StoreArrays, plain_columns, specs
 from beam_io.h5ad.combine.draft import AtlasDraft

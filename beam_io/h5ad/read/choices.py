@@ -11,7 +11,7 @@ import pandas as pd
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.h5ad.read.elements import FIXED, STACKED, Elements
 from beam_io.h5ad.read.frames import StoredFrame, is_frame
-from beam_io.h5ad.read.lazy import encoding
+from beam_io.h5ad.read.lazy_elements import encoding
 from beam_io.text import did_you_mean, listed
 
 _SLOTS = ("X", "obs", "var", "raw", *STACKED, *FIXED)

@@ -6,14 +6,14 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from beam_io import hdf5
 from beam_io.engine import grid
-from beam_io.engine.lazy import InMemory
-from beam_io.h5ad.conversion import is_missing
+from beam_io.engine.lazy_arrays import InMemory
+from beam_io.h5ad.column_conversion import is_missing
 from beam_io.h5ad.description import Column
-from beam_io.h5ad.read.lazy import InFile
-from beam_io.h5ad.rows import BAND_ELEMENTS
-from beam_io.storage.files import File
+from beam_io.h5ad.read.lazy_elements import InFile
+from beam_io.hdf5 import chunks
+from beam_io.hdf5.files import File
+from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
 from beam_io.values import Values, as_text, native
 
@@ -47,11 +47,11 @@ def staged_column(
         raise Unsupported(f"it has the type {values.dtype} and the shape {values.shape}")
     cells = InFile.of(source, values, *([] if mask is None else [mask]))
 
-    labels = None if categories is None else hdf5.read(values_of(categories))
+    labels = None if categories is None else chunks.read(values_of(categories))
     some, every = False, True
     if mask is not None or labels is not None or values.dtype.kind == "f":
         telling = cells if mask is None else InFile.of(source, mask)
-        for region in grid.bounded(cells.region, BAND_ELEMENTS):
+        for region in grid.bounded(cells.region, LIMITS.band_elements):
             (part,) = telling.cut(region).read_from(file)
             if labels is not None:
                 # pandas judges the codes and the categories, as it does for anndata.

@@ -13,10 +13,10 @@ import scipy.sparse
 from beam_io.engine import grid
 from beam_io.engine.combiner import BLOCK_BYTES, Block
 from beam_io.engine.inputs import Input, identify
-from beam_io.engine.lazy import InMemory, LazyArray
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.errors import InvalidArgument, UnreadableFile
-from beam_io.h5ad.barcodes import hash_names
-from beam_io.h5ad.conversion import Conversion
+from beam_io.h5ad.cells.barcodes import hash_names
+from beam_io.h5ad.column_conversion import Conversion
 from beam_io.h5ad.description import (
     Column,
     ColumnBlock,
@@ -35,12 +35,13 @@ from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
 from beam_io.h5ad.read.elements import Elements, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame
-from beam_io.h5ad.read.lazy import InFile, Streamed
+from beam_io.h5ad.read.lazy_elements import InFile, Streamed
 from beam_io.h5ad.read.opening import StagedAnnData
-from beam_io.h5ad.rows import BAND_ELEMENTS, Band, band_edges
-from beam_io.h5ad.samples import Constants
-from beam_io.h5ad.selection import take_rows
-from beam_io.storage.files import File
+from beam_io.h5ad.row_selection import take_rows
+from beam_io.h5ad.rows import Band, band_edges
+from beam_io.h5ad.sample_sheets import Constants
+from beam_io.hdf5.files import File
+from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
 from beam_io.values import Values, digest, item_bytes, native
 
@@ -235,7 +236,7 @@ class _Describer:
             indptr = np.arange(self.rows + 1) * math.prod(matrix.shape[1:])
         else:
             indptr = matrix.indptr
-        most = min(BAND_ELEMENTS, BLOCK_BYTES // item_bytes(matrix.dtype))
+        most = min(LIMITS.band_elements, BLOCK_BYTES // item_bytes(matrix.dtype))
         for start, stop in band_edges(indptr, most):
             if isinstance(band := matrix[start:stop], np.ndarray):
                 yield start, stop, InMemory.of(band), None

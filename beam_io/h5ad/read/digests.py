@@ -11,13 +11,13 @@ import scipy.sparse
 import xxhash
 from numpy.typing import DTypeLike
 
-from beam_io import hdf5
 from beam_io.engine import grid
 from beam_io.h5ad.read import extras
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
 from beam_io.h5ad.read.elements import Elements, loaded_matrix
-from beam_io.h5ad.rows import BAND_ELEMENTS
-from beam_io.h5ad.samples import Constants
+from beam_io.h5ad.sample_sheets import Constants
+from beam_io.hdf5 import chunks
+from beam_io.limits import LIMITS
 from beam_io.storage import copies, staging
 from beam_io.storage.source import Source
 from beam_io.values import digest
@@ -97,9 +97,9 @@ def _of_array(values: np.ndarray | h5py.Dataset, dtype: DTypeLike | None = None)
     if (dtype := np.dtype(values.dtype if dtype is None else dtype)).kind not in "biufc":
         return digest(np.asarray(values))
     state = xxhash.xxh3_128(f"{dtype.descr}{values.shape}".encode())
-    for region in grid.bounded(grid.whole(values.shape), BAND_ELEMENTS):
+    for region in grid.bounded(grid.whole(values.shape), LIMITS.band_elements):
         if isinstance(values, h5py.Dataset):
-            hdf5.read_into(values, region, part := np.empty(grid.shape_of(region), dtype))
+            chunks.read_into(values, region, part := np.empty(grid.shape_of(region), dtype))
         else:
             part = np.ascontiguousarray(values[grid.slices(region)], dtype)
         state.update(part.data)

@@ -14,10 +14,10 @@ from beam_io.engine.plan import check_loadable
 from beam_io.h5ad.read import extras, loading
 from beam_io.h5ad.read.columns import Unsupported
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame, open_frame
-from beam_io.h5ad.read.lazy import Streamed, check_matrix
+from beam_io.h5ad.read.lazy_elements import Streamed, check_matrix
 from beam_io.h5ad.rows import Band
-from beam_io.h5ad.samples import Constants
-from beam_io.storage.files import File
+from beam_io.h5ad.sample_sheets import Constants
+from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
 
 STACKED, FIXED = ("layers", "obsm", "obsp"), ("uns", "varm", "varp")

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from beam_io.engine.grid import Region
-from beam_io.engine.lazy import InMemory
-from beam_io.h5ad import scale
+from beam_io.engine.lazy_arrays import InMemory
+from beam_io.h5ad.cells import scale
+from beam_io.h5ad.cells.scale import Glimpse, Scale
 from beam_io.h5ad.description import Extra, HashesBlock
 from beam_io.h5ad.read.elements import Elements
-from beam_io.h5ad.read.lazy import InFile, Streamed
+from beam_io.h5ad.read.lazy_elements import InFile, Streamed
 from beam_io.h5ad.rows import Band, Rows, as_csr
-from beam_io.h5ad.scale import Glimpse, Scale
 from beam_io.values import Values
 
 _EXCERPT_ROWS, _EXCERPT_VALUES = 256, 2**15

@@ -11,12 +11,12 @@ import scipy.sparse
 
 from beam_io.engine.layout import safe_name, safe_names
 from beam_io.h5ad import nodes
-from beam_io.h5ad.conversion import Conversion
+from beam_io.h5ad.column_conversion import Conversion
 from beam_io.h5ad.description import Column, Node
 from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
 from beam_io.h5ad.read.frames import StoredFrame, Table
-from beam_io.h5ad.read.lazy import encoding
+from beam_io.h5ad.read.lazy_elements import encoding
 from beam_io.values import as_text, native
 
 K = TypeVar("K")

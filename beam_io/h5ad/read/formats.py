@@ -5,14 +5,14 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from beam_io import hdf5
 from beam_io.errors import UnreadableFile
 from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.columns import values_of
 from beam_io.h5ad.read.elements import FIXED, STACKED, Elements, from_anndata
 from beam_io.h5ad.read.frames import StoredFrame, open_frame
-from beam_io.h5ad.read.lazy import Streamed, encoding, shape_of
-from beam_io.storage.files import File
+from beam_io.h5ad.read.lazy_elements import Streamed, encoding, shape_of
+from beam_io.hdf5 import chunks
+from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
 from beam_io.text import listed
 
@@ -123,14 +123,14 @@ def _from_cell_ranger(source: Source, file: File, group: h5py.Group) -> Elements
     var = pd.DataFrame({name: _text(node) for name, node in columns.items()}, _text(names))
     obs: StoredFrame | pd.DataFrame = StoredFrame(group["barcodes"], None, {})
     if "filtered_barcodes" in group:
-        flags = hdf5.read(group["filtered_barcodes"]).astype(bool)
+        flags = chunks.read(group["filtered_barcodes"]).astype(bool)
         obs = pd.DataFrame({"filtered_barcodes": flags}, _text(group["barcodes"]))
-    genes, cells = hdf5.read(group["shape"]).tolist()
+    genes, cells = chunks.read(group["shape"]).tolist()
     dtype = np.dtype(np.float32) if group["data"].dtype == np.int32 else None
     matrix = Streamed.sparse(source, file, group, (cells, genes), dtype)
     return Elements({"obs": obs, "var": var}, {"X": matrix}, {})
 
 
 def _text(node: h5py.Dataset) -> np.ndarray:
-    values = hdf5.read(node)
+    values = chunks.read(node)
     return values if values.dtype.kind in "bO" else values.astype(str)

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from beam_io import hdf5
 from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.columns import values_of
-from beam_io.h5ad.read.lazy import encoding
+from beam_io.h5ad.read.lazy_elements import encoding
+from beam_io.hdf5 import chunks
 from beam_io.values import as_text
 
 _INDEX_KEYS = ("_index", "obs_names", "row_names", "var_names", "col_names")
@@ -75,7 +75,7 @@ def _column(node: object) -> object:
     if not isinstance(node, h5py.Dataset) or (encoding(node) and "categories" not in node.attrs):
         return loading.read(node)
     if "categories" not in node.attrs:
-        return hdf5.read(node)
+        return chunks.read(node)
     categories = node.parent[node.attrs["categories"]]  # anndata 0.7
     ordered = bool(categories.attrs.get("ordered", False))
-    return pd.Categorical.from_codes(hdf5.read(node), hdf5.read(categories), ordered)
+    return pd.Categorical.from_codes(chunks.read(node), chunks.read(categories), ordered)

@@ -9,7 +9,7 @@ import scipy.sparse
 
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.h5ad.read.columns import Unsupported
-from beam_io.h5ad.read.lazy import Streamed, encoding
+from beam_io.h5ad.read.lazy_elements import Streamed, encoding
 from beam_io.quiet import quiet
 from beam_io.values import item_bytes
 

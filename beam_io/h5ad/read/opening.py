@@ -15,10 +15,10 @@ from beam_io.h5ad.read.choices import Choices
 from beam_io.h5ad.read.elements import Elements
 from beam_io.h5ad.read.formats import from_file, plain_shape
 from beam_io.h5ad.read.indexing import moved, positions
-from beam_io.h5ad.samples import Constants
+from beam_io.h5ad.sample_sheets import Constants
+from beam_io.hdf5.files import File, open_file, peek_file
 from beam_io.quiet import quiet
 from beam_io.storage.access import Access
-from beam_io.storage.files import File, open_file, peek_file
 from beam_io.storage.source import Source
 
 ORIGIN = "beam_io_origin"

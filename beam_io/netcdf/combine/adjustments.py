@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.cf.coding import Coding
+from beam_io.netcdf.cf.recoding import Adjustment
+from beam_io.netcdf.cf.valid_range import RANGES, VALID, Limits
 from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.encodings import check_keepbits
-from beam_io.netcdf.combine.ranges import Changes, follow_values
+from beam_io.netcdf.combine.merging_ranges import Changes, follow_values
 from beam_io.netcdf.combine.variants import Variants
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.limits import RANGES, VALID, Limits
-from beam_io.netcdf.recoding import Adjustment
 
 
 def instance_axis(draft: DatasetDraft, held: Variants) -> Axis | None:

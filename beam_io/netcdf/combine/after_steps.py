@@ -10,13 +10,13 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import by_value
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.meanings import contradictions
-from beam_io.netcdf.combine.updates import Update
+from beam_io.netcdf.combine.update.rules import Update
+from beam_io.netcdf.compute.periods import Reduction, Rule, Steps
 from beam_io.netcdf.description import DatasetDescription, Variable
-from beam_io.netcdf.inheritance.cf import in_group_of
-from beam_io.netcdf.periods import Reduction, Rule, Steps
+from beam_io.netcdf.inheritance.cf_links import in_group_of
 from beam_io.text import count, listed
 
 _WORD = "per-file-reduction"

@@ -9,8 +9,8 @@ import xarray as xr
 
 from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArrayGroup, ArraySpec
-from beam_io.netcdf.coding import Coding, representable
-from beam_io.netcdf.combine.annotations import AttrsByName, Stored, changed
+from beam_io.netcdf.cf.coding import Coding, representable
+from beam_io.netcdf.cf.recoding import RECODE_ELEMENTS
 from beam_io.netcdf.combine.chunking import (
     choose_chunks,
     choose_shards,
@@ -20,8 +20,8 @@ from beam_io.netcdf.combine.chunking import (
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
+from beam_io.netcdf.combine.store_attrs import AttrsByName, CommittedStore, changed
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.recoding import RECODE_ELEMENTS
 from beam_io.text import MiB
 from beam_io.values import JSON, item_bytes
 
@@ -31,7 +31,7 @@ ChunkRule = Callable[[xr.Dataset], Mapping[str, int]]
 
 def new_arrays(
     draft: DatasetDraft,
-    stored: Stored,
+    stored: CommittedStore,
     attrs: AttrsByName,
     root: dict[str, JSON],
     chunk_rule: ChunkRule | None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.manifest.sources import Extent
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.overlaps import Clash
 from beam_io.netcdf.description import Variable
 

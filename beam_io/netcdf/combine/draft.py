@@ -7,26 +7,27 @@ from beam_io.cached import cached_property
 from beam_io.engine.combiner import Findings
 from beam_io.engine.layout import safe_name
 from beam_io.errors import SchemaConflict
+from beam_io.netcdf.cf.recoding import Adjustment
 from beam_io.netcdf.combine.after_steps import (
     check_reductions,
     store_without_untrue_attrs,
     without_support_that_the_store_lacks,
     without_untrue_attrs,
 )
-from beam_io.netcdf.combine.attributes import GRID_NAMES
 from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.dimensions import concat_dims, moving_dims, single_times
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.combine.fingerprints import DatasetQuestions, Question
 from beam_io.netcdf.combine.meanings import check_meanings
+from beam_io.netcdf.combine.merging_attrs import GRID_NAMES
+from beam_io.netcdf.combine.overlap_probe import OverlapProbe
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.placement import place_files
-from beam_io.netcdf.combine.probe import OverlapProbe
+from beam_io.netcdf.combine.questions import DatasetQuestions, Question
 from beam_io.netcdf.combine.ragged import check_ragged
 from beam_io.netcdf.combine.repeats import check_repeats_within
 from beam_io.netcdf.combine.simulations import check_one_simulation
-from beam_io.netcdf.combine.updates import Update
+from beam_io.netcdf.combine.update.rules import Update
 from beam_io.netcdf.combine.variants import (
     Holders,
     Variants,
@@ -41,7 +42,6 @@ from beam_io.netcdf.combine.variants import (
     without_empty_variables,
 )
 from beam_io.netcdf.description import DatasetDescription, Options, base_name
-from beam_io.netcdf.recoding import Adjustment
 from beam_io.text import listed, one_slip_apart, unknown_name
 
 _GRID_UNITS = ("degrees_n", "degrees_e", "degree_n", "degree_e", "degreen", "degreee")

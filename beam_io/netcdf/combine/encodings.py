@@ -14,12 +14,12 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.engine.compression import Compression
 from beam_io.errors import InvalidArgument
-from beam_io.netcdf import times
-from beam_io.netcdf.coding import PACKING, TIME, Coding, plain_text, plain_time
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import PACKING, TIME, Coding, plain_text, plain_time
+from beam_io.netcdf.cf.epochs import respelled
+from beam_io.netcdf.cf.times import TimeFacts
 from beam_io.netcdf.combine.chunking import parse_variable_chunks
 from beam_io.netcdf.description import Encoding, Variable
-from beam_io.netcdf.epochs import respelled
-from beam_io.netcdf.times import TimeFacts
 from beam_io.text import did_you_mean
 
 _CODING = ("dtype", *PACKING, *TIME)

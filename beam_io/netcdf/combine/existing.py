@@ -14,14 +14,14 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
 from beam_io.manifest.states import DatasetState
-from beam_io.netcdf.clocks import as_steps
-from beam_io.netcdf.coding import Coding, comparable
-from beam_io.netcdf.combine.fingerprints import Fingerprint, Question, fingerprint
+from beam_io.netcdf.axis_memory import check_append_fits
+from beam_io.netcdf.cf.clocks import as_steps
+from beam_io.netcdf.cf.coding import Coding, comparable
+from beam_io.netcdf.cf.epochs import misread
 from beam_io.netcdf.combine.meanings import check_meanings
+from beam_io.netcdf.combine.questions import Fingerprint, Question, fingerprint
 from beam_io.netcdf.combine.variants import Variants, check_variants
 from beam_io.netcdf.description import DatasetDescription, Options, Variable
-from beam_io.netcdf.epochs import misread
-from beam_io.netcdf.memory import check_append_fits
 from beam_io.text import listed
 from beam_io.values import JSON
 

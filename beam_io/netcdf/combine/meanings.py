@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from beam_io.engine.combiner import Findings
+from beam_io.netcdf.cf.units import one_unit
 from beam_io.netcdf.combine.variants import Variants
 from beam_io.netcdf.description import (
     GRIB_PARAMETER,
@@ -21,7 +22,6 @@ from beam_io.netcdf.description import (
     Variable,
     base_name,
 )
-from beam_io.netcdf.units import one_unit
 from beam_io.values import JSON
 
 _REMARK = re.compile(r"\s*\([^)]*\)")

@@ -8,8 +8,8 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import Input
+from beam_io.netcdf.cf.gaps import find_gaps
 from beam_io.netcdf.description import Gaps, Overlap
-from beam_io.netcdf.gaps import find_gaps
 from beam_io.text import count, listed
 
 Label = Callable[[float], str]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.layout import Piece
-from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.cf.coding import Coding
+from beam_io.netcdf.cf.recoding import UNCHANGED, Adjustment, Recoded
 from beam_io.netcdf.combine.coverage import Part
 from beam_io.netcdf.description import VariableBlock, match_dims
-from beam_io.netcdf.recoding import UNCHANGED, Adjustment, Recoded
 from beam_io.values import item_bytes
 
 

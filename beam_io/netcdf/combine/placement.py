@@ -14,11 +14,10 @@ from dataclasses import replace
 import numpy as np
 
 from beam_io.engine.combiner import Findings
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.axis import Axis, Run, runs_of
+from beam_io.netcdf.combine.key_order import take_slots
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, report_gaps, resolve_overlaps
-from beam_io.netcdf.combine.positions import as_stored
-from beam_io.netcdf.combine.slots import take_slots
 from beam_io.netcdf.combine.survey import (
     Survey,
     data_variables,
@@ -27,7 +26,8 @@ from beam_io.netcdf.combine.survey import (
     survey,
     with_clock,
 )
-from beam_io.netcdf.combine.updates import Update
+from beam_io.netcdf.combine.update.positions import as_stored
+from beam_io.netcdf.combine.update.rules import Update
 from beam_io.netcdf.description import DatasetDescription, Options, base_name
 from beam_io.text import listed
 from beam_io.values import Packed

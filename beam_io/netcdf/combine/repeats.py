@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE
-from beam_io.netcdf import clocks, times
+from beam_io.netcdf.cf import clocks, times
 from beam_io.netcdf.combine.survey import Survey
 from beam_io.netcdf.description import DatasetDescription, Index, base_name
 from beam_io.text import listed

@@ -9,17 +9,11 @@ from msgspec import structs
 from beam_io.engine import grid
 from beam_io.engine.combiner import Schema
 from beam_io.engine.layout import Layout, Piece
-from beam_io.engine.lazy import InMemory
+from beam_io.engine.lazy_arrays import InMemory
 from beam_io.manifest.states import DatasetState, SavedVariable
-from beam_io.netcdf import times
-from beam_io.netcdf.coding import Coding
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.combine.adjustments import adjustments, instance_axis, keepbits_of
-from beam_io.netcdf.combine.annotations import (
-    continued_attrs,
-    group_attrs,
-    inherited,
-    variable_attrs,
-)
 from beam_io.netcdf.combine.arrays import ChunkRule, continued, new_arrays, rewrites
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.draft import DatasetDraft
@@ -30,11 +24,17 @@ from beam_io.netcdf.combine.encodings import (
     requested_coding,
 )
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.combine.fingerprints import Answers
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
-from beam_io.netcdf.combine.recording import recorded
+from beam_io.netcdf.combine.questions import Answers
 from beam_io.netcdf.combine.simulations import recorded_simulations
-from beam_io.netcdf.combine.variables import Evidence, resolve
+from beam_io.netcdf.combine.store_attrs import (
+    continued_attrs,
+    group_attrs,
+    inherited,
+    variable_attrs,
+)
+from beam_io.netcdf.combine.update.records import recorded
+from beam_io.netcdf.combine.variable_dims import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants, report_calendars
 from beam_io.text import listed
 from beam_io.values import digest

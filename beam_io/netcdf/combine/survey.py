@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent
-from beam_io.netcdf import clocks, times
+from beam_io.netcdf.cf import clocks, times
 from beam_io.netcdf.description import DatasetDescription, Variable
 from beam_io.text import listed
 

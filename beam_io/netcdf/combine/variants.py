@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from beam_io.cached import cached_property
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import by_value
-from beam_io.netcdf import times
-from beam_io.netcdf.coding import TIME, Coding
-from beam_io.netcdf.combine.attributes import conflicting_mappings, conflicting_projections
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import TIME, Coding
+from beam_io.netcdf.combine.merging_attrs import conflicting_mappings, conflicting_projections
 from beam_io.netcdf.description import DatasetDescription, Index, Variable, base_name
 
 _REPROJECT = "Write each projection to its own store, or reproject in a step before the writer."

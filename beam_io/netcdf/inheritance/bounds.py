@@ -6,12 +6,12 @@ import numpy as np
 import xarray as xr
 
 from beam_io.engine.layout import Note
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.compute.label_ranges import is_longitude
 from beam_io.netcdf.inheritance.effects import Level, positions_in, since_opening
 from beam_io.netcdf.inheritance.lineage import Outline, lineage_of
 from beam_io.netcdf.inheritance.pointers import renamings
-from beam_io.netcdf.labels import is_longitude
-from beam_io.netcdf.read.lazy import find_selection
+from beam_io.netcdf.read.lazy_variables import find_selection
 
 MADE = "beam_io_made"
 """Marks, in their encoding, the bounds of reduced steps. A period's label may lie outside them."""

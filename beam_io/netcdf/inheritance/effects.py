@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.compute.label_ranges import is_longitude
 from beam_io.netcdf.inheritance.lineage import LINEAGE, Labels, Lineage, lineage_of
-from beam_io.netcdf.labels import is_longitude
-from beam_io.netcdf.read.lazy import find_selection, sketch_of
+from beam_io.netcdf.read.lazy_variables import find_selection, sketch_of
 
 if TYPE_CHECKING:
     import dask.array

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import xarray as xr
 
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.projections import TRANSFORMS
-from beam_io.netcdf.inheritance.cf import EXTENTS, SPACE, Extent
+from beam_io.netcdf.inheritance.cf_links import EXTENTS, SPACE, Extent
 from beam_io.netcdf.inheritance.effects import positions_in, same_labels
 from beam_io.netcdf.inheritance.lineage import Outline, inherited_keys
 from beam_io.netcdf.inheritance.pointers import renamings

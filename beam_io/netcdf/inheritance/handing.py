@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import xarray as xr
 
-from beam_io.netcdf.inheritance.cf import is_index, support_names
+from beam_io.netcdf.inheritance.cf_links import is_index, support_names
 from beam_io.netcdf.inheritance.effects import CHANGED, Effect, Level, effect_on, since_opening
 from beam_io.netcdf.inheritance.lineage import (
     LINEAGE,
@@ -19,9 +19,9 @@ from beam_io.netcdf.inheritance.lineage import (
     outline_of,
     record,
 )
-from beam_io.netcdf.inheritance.meanings import untrue
 from beam_io.netcdf.inheritance.reductions import is_remade
-from beam_io.netcdf.read.lazy import sketch_of
+from beam_io.netcdf.inheritance.value_attrs import untrue
+from beam_io.netcdf.read.lazy_variables import sketch_of
 
 
 def hand_over(dataset: xr.Dataset) -> tuple[xr.Dataset, Outline, set[str]]:

@@ -14,8 +14,8 @@ import pandas as pd
 import xarray as xr
 
 from beam_io.engine.layout import Note
-from beam_io.netcdf.coding import PACKING
-from beam_io.netcdf.inheritance.cf import (
+from beam_io.netcdf.cf.coding import PACKING
+from beam_io.netcdf.inheritance.cf_links import (
     EXTENTS,
     POINTERS,
     Direction,
@@ -23,8 +23,8 @@ from beam_io.netcdf.inheritance.cf import (
     is_index,
     support_names,
 )
-from beam_io.netcdf.read.lazy import sketch_of
-from beam_io.netcdf.sketch import Sketch
+from beam_io.netcdf.inheritance.sketch import Sketch
+from beam_io.netcdf.read.lazy_variables import sketch_of
 
 NOTES = "beam_io_notes"
 """The key in `Dataset.encoding` for the `Note`s of earlier steps, which a writer takes over."""

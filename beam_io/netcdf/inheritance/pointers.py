@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import xarray as xr
 
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.inheritance.cf import POINTERS, in_group_of
+from beam_io.netcdf.inheritance.cf_links import POINTERS, in_group_of
 from beam_io.netcdf.inheritance.lineage import (
     Inherited,
     Outline,

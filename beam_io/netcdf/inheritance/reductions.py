@@ -6,13 +6,13 @@ import numpy as np
 import xarray as xr
 
 from beam_io.engine.refusals import Refusal
-from beam_io.netcdf import times
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.compute.periods import Period, Reduction, Steps, as_dates
 from beam_io.netcdf.inheritance.bounds import MADE
-from beam_io.netcdf.inheritance.cf import support_names
+from beam_io.netcdf.inheritance.cf_links import support_names
 from beam_io.netcdf.inheritance.effects import Level, positions_in, since_opening
 from beam_io.netcdf.inheritance.lineage import Labels, Outline
 from beam_io.netcdf.inheritance.pointers import renamings
-from beam_io.netcdf.periods import Period, Reduction, Steps, as_dates
 from beam_io.values import Values
 
 

@@ -6,14 +6,14 @@ import xarray as xr
 
 from beam_io.engine.layout import Note
 from beam_io.engine.refusals import Refusal
+from beam_io.netcdf.compute.periods import PeriodOffsets, Reduction
 from beam_io.netcdf.inheritance.bounds import mend_support
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.extents import follow_extents
 from beam_io.netcdf.inheritance.lineage import NOTES, Outline, axes_of, outline_of
-from beam_io.netcdf.inheritance.meanings import untrue
 from beam_io.netcdf.inheritance.pointers import follow_names
 from beam_io.netcdf.inheritance.reductions import follow_reductions
-from beam_io.netcdf.periods import PeriodOffsets, Reduction
+from beam_io.netcdf.inheritance.value_attrs import untrue
 from beam_io.text import listed
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.errors import UnreadableFile
+from beam_io.hdf5.files import File
 from beam_io.netcdf.read.header import Group, RawVariable, attribute
-from beam_io.storage.files import File
 from beam_io.text import KiB, MiB
 from beam_io.values import as_text
 

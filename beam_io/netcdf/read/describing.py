@@ -12,11 +12,15 @@ import xarray as xr
 from beam_io.engine import grid
 from beam_io.engine.inputs import Input, identify
 from beam_io.engine.layout import Note
-from beam_io.engine.lazy import InMemory, LazyArray
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.refusals import Refusal
 from beam_io.errors import InvalidArgument
-from beam_io.netcdf.coding import PACKING, Coding, comparable, resolution
-from beam_io.netcdf.computed import Computed, only_reads
+from beam_io.hdf5.files import File, peek_file
+from beam_io.netcdf.cf.coding import PACKING, Coding, comparable, resolution
+from beam_io.netcdf.cf.epochs import misread, respelled
+from beam_io.netcdf.cf.recoding import Recoded
+from beam_io.netcdf.cf.valid_range import VALID
+from beam_io.netcdf.compute.dask_arrays import Computed, only_reads
 from beam_io.netcdf.description import (
     FROM_NAME,
     Attrs,
@@ -27,18 +31,20 @@ from beam_io.netcdf.description import (
     VariableBlock,
     base_name,
 )
-from beam_io.netcdf.epochs import misread, respelled
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.review import Reviewed, review
-from beam_io.netcdf.limits import VALID
 from beam_io.netcdf.method import method_of
 from beam_io.netcdf.read import provenance
-from beam_io.netcdf.read.lazy import Derived, LazyValues, Reference, Selection, find_selection
-from beam_io.netcdf.read.links import find_clocks, find_emptied, find_ragged
-from beam_io.netcdf.read.loaded import encode_variable, plain_number
+from beam_io.netcdf.read.encoding import encode_variable, plain_number
+from beam_io.netcdf.read.lazy_variables import (
+    Derived,
+    FileVariable,
+    LazyValues,
+    Selection,
+    find_selection,
+)
 from beam_io.netcdf.read.opening import ORIGIN, SIZES, UNMATCHED
-from beam_io.netcdf.recoding import Recoded
-from beam_io.storage.files import File, peek_file
+from beam_io.netcdf.read.step_variables import find_clocks, find_emptied, find_ragged
 from beam_io.storage.source import Origin, Source
 from beam_io.text import KiB, listed
 from beam_io.values import as_text, digest, item_bytes
@@ -175,7 +181,7 @@ class _Describer:
 
     def _origin(self) -> Origin | None:
         for found in self.selected.values():
-            if found and isinstance(found[0], Reference):
+            if found and isinstance(found[0], FileVariable):
                 return found[0].source.origin
         recorded = self.dataset.encoding.get(ORIGIN)
         return Origin(*recorded) if recorded else None
@@ -262,19 +268,19 @@ class _Describer:
         """Bounds and the like travel as values, or a task would stage many files for them."""
         sizes = {name: self.given[name].nbytes for name in self.lazy}
         room = min(sum(sizes.values()) // 20, _SMALL_BYTES)
-        wanted: dict[Source, dict[str, Reference]] = {}
+        wanted: dict[Source, dict[str, FileVariable]] = {}
         for name in sorted(sizes, key=sizes.__getitem__):
             if (
-                isinstance(found := self.lazy[name][0], Reference)
+                isinstance(found := self.lazy[name][0], FileVariable)
                 and (room := room - sizes[name]) >= 0
             ):
                 wanted.setdefault(found.source, {})[name] = found
         for source, references in wanted.items():
-            values, witnessed = peek_file(source, functools.partial(_read_all, references))
+            values, bound_to_its_bytes = peek_file(source, functools.partial(_read_all, references))
             self.small |= values
             for name, (found, staged) in self.lazy.items():
-                if isinstance(found, Reference) and found.source == source:
-                    self.lazy[name] = replace(found, source=witnessed), staged
+                if isinstance(found, FileVariable) and found.source == source:
+                    self.lazy[name] = replace(found, source=bound_to_its_bytes), staged
 
     def _add_variable(
         self,
@@ -331,7 +337,7 @@ class _Describer:
         ):
             return attrs  # If a step has computed the values, it has also set their range.
         found = self.lazy.get(name)
-        read_as = found[1].coding if found and isinstance(found[0], Reference) else None
+        read_as = found[1].coding if found and isinstance(found[0], FileVariable) else None
         if not (valid := provenance.valid_range(variable, coding, read_as, name in self.lazy)):
             self.notes.append(
                 Note(f"Left out the valid range of {name!r}, as a step changed its values.")
@@ -359,7 +365,7 @@ def _refuse_misread(variables: list[str]) -> Iterator[Refusal]:
         )
 
 
-def _read_all(references: Mapping[str, Reference], file: File) -> dict[str, np.ndarray]:
+def _read_all(references: Mapping[str, FileVariable], file: File) -> dict[str, np.ndarray]:
     return {name: reference.read_from(file) for name, reference in references.items()}
 
 

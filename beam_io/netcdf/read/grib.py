@@ -20,7 +20,7 @@ import xarray as xr
 from beam_io.engine.layout import Note
 from beam_io.errors import SchemaConflict, UnreadableFile
 from beam_io.netcdf.description import GRIB_PARAMETER, GRIB_STATISTIC
-from beam_io.netcdf.read.engines import check_installed, local_copy, open_with_engine
+from beam_io.netcdf.read.other_backends import check_installed, local_copy, open_with_engine
 from beam_io.storage.source import Source
 from beam_io.text import KiB, bulleted, count, listed
 from beam_io.values import digest

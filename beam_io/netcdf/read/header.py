@@ -10,10 +10,10 @@ import numpy as np
 from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
-from beam_io.storage.files import File
+from beam_io.hdf5.files import File
 
 
-class StoredArray(Protocol):
+class SourceArray(Protocol):
     """Where a variable's numbers lie in its file. Small, and picklable."""
 
     @property
@@ -34,7 +34,7 @@ class StoredArray(Protocol):
     def __hash__(self) -> int: ...
 
 
-def read_whole(array: StoredArray, file: File) -> np.ndarray:
+def read_whole(array: SourceArray, file: File) -> np.ndarray:
     if (out := np.empty(array.shape, array.dtype)).size:
         array.read_into(file, grid.whole(array.shape), out)
     return out
@@ -46,7 +46,7 @@ class RawVariable:
 
     dims: tuple[str, ...]
     attrs: dict[str, object]
-    array: StoredArray
+    array: SourceArray
     unsupported: str | None = None
     """What it is, if Zarr and xarray cannot carry it."""
     enum: dict[str, int] | None = None

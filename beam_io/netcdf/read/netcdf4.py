@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
-from beam_io import hdf5
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.errors import UnreadableFile
+from beam_io.hdf5 import chunks
+from beam_io.hdf5.files import File
+from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.read.header import Group, RawVariable, attribute
-from beam_io.storage.files import File
-from beam_io.storage.traces import Traces
 from beam_io.values import as_text, native
 
 _BOOKKEEPING = {
@@ -50,7 +50,7 @@ class Hdf5Array:
             out[...] = (
                 as_text(dataset.fillvalue or "") if self.dtype == object else dataset.fillvalue
             )
-        hdf5.read_into(dataset, written, out[grid.slices(grid.relative(written, region))])
+        chunks.read_into(dataset, written, out[grid.slices(grid.relative(written, region))])
 
 
 @dataclass

@@ -17,23 +17,23 @@ from xarray.core import indexing
 from beam_io.cached import cached_property
 from beam_io.engine.plan import check_loadable
 from beam_io.errors import BeamIOError, InvalidArgument, SchemaConflict, UnreadableFile
-from beam_io.netcdf.coding import PACKING, TIME, Coding
-from beam_io.netcdf.epochs import respelled
+from beam_io.hdf5.files import File, peek_file
+from beam_io.hdf5.traces import Traces
+from beam_io.netcdf.axis_memory import check_opening_fits
+from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
+from beam_io.netcdf.cf.epochs import respelled
 from beam_io.netcdf.inheritance.lineage import NOTES, record
-from beam_io.netcdf.memory import check_opening_fits
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read import classic, netcdf4, provenance
-from beam_io.netcdf.read.chunk_index import note_indexes
-from beam_io.netcdf.read.engines import open_with_engine
 from beam_io.netcdf.read.grib import open_grib
-from beam_io.netcdf.read.header import Contents, Group, RawVariable, StoredArray, copied, read_whole
-from beam_io.netcdf.read.lazy import LazyValues, Reference
+from beam_io.netcdf.read.header import Contents, Group, RawVariable, SourceArray, copied, read_whole
+from beam_io.netcdf.read.lazy_variables import FileVariable, LazyValues
+from beam_io.netcdf.read.other_backends import open_with_engine
 from beam_io.netcdf.read.templates import Templates
+from beam_io.netcdf.virtual.chunk_index import note_indexes
 from beam_io.quiet import quiet
-from beam_io.storage.files import File, peek_file
 from beam_io.storage.prefetch import may_run_ahead
 from beam_io.storage.source import Source
-from beam_io.storage.traces import Traces
 from beam_io.text import did_you_mean, listed, unknown_name
 
 ORIGIN = "beam_io_origin"
@@ -240,7 +240,7 @@ def _read(file: File, source: Source, options: OpenOptions, traces: Traces) -> C
     return Contents(groups, preloaded, spelled, options.drop_variables - matched, complete)
 
 
-def _preload(file: File, array: StoredArray, traces: Traces) -> np.ndarray:
+def _preload(file: File, array: SourceArray, traces: Traces) -> np.ndarray:
     read = partial(read_whole, array)
     long = math.prod(array.shape) > _PRELOADED_ELEMENTS
     return read(file) if long else traces.read(file, array, read).copy()
@@ -314,7 +314,7 @@ def _decode(source: Source, path: str, contents: Contents, options: OpenOptions)
         if data is None:
             plain = Coding.of(variable.array.dtype, {})
             data = indexing.LazilyIndexedArray(
-                LazyValues(Reference.of(source, variable.array), plain, {})
+                LazyValues(FileVariable.of(source, variable.array), plain, {})
             )
         return xr.Variable(variable.dims, data, copied(variable.attrs), _encoding(variable))
 
@@ -351,7 +351,7 @@ def _decode(source: Source, path: str, contents: Contents, options: OpenOptions)
             attrs = {key: variable.encoding.get(key) for key in (*PACKING, *TIME)}
             attrs["dtype"] = None if "dtype" in variable.attrs else stored.attrs.get("dtype")
             coding = Coding.of(stored.array.dtype, attrs, variable.dtype)
-            staged = LazyValues(Reference.of(source, stored.array), coding, variable.encoding)
+            staged = LazyValues(FileVariable.of(source, stored.array), coding, variable.encoding)
             variable.data = indexing.LazilyIndexedArray(staged)
     return dataset
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
-from beam_io.netcdf import times
-from beam_io.netcdf.coding import PACKING, Coding
-from beam_io.netcdf.epochs import misread
-from beam_io.netcdf.limits import VALID, Limits
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import PACKING, Coding
+from beam_io.netcdf.cf.epochs import misread
+from beam_io.netcdf.cf.valid_range import VALID, Limits
+from beam_io.netcdf.read.encoding import own_coding
 from beam_io.netcdf.read.header import RawVariable
-from beam_io.netcdf.read.lazy import encoding_terms
-from beam_io.netcdf.read.loaded import own_coding
+from beam_io.netcdf.read.lazy_variables import encoding_terms
 
 _UNITS = "beam_io_units"
 """The file's own spelling of units that were respelled."""

@@ -14,10 +14,10 @@ import pandas as pd
 import xarray as xr
 from xarray.coding.times import decode_cf_datetime
 
-from beam_io.netcdf.coding import PACKING
+from beam_io.netcdf.cf.coding import PACKING
+from beam_io.netcdf.cf.times import canonical, scale
 from beam_io.netcdf.read import provenance
 from beam_io.netcdf.read.header import Contents
-from beam_io.netcdf.times import canonical, scale
 from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 

@@ -11,10 +11,10 @@ from beam_io.storage import durability
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
+from beam_io.targets.icechunk.native_storage import explained, open_storage, settings
 from beam_io.targets.icechunk.session import Session
 from beam_io.targets.icechunk.splits import Splits, manifest_settings
-from beam_io.targets.icechunk.storage import explained, open_storage, settings
-from beam_io.targets.repositories import BEGUN, ROOTS, root_of
+from beam_io.targets.repository_files import BEGUN, ROOTS, root_of
 from beam_io.values import JSON
 
 MAIN = "main"

@@ -17,7 +17,7 @@ from zarr.buffer.cpu import Buffer, buffer_prototype
 from beam_io.engine.target import Checksum
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
-from beam_io.targets.icechunk.storage import explained
+from beam_io.targets.icechunk.native_storage import explained
 
 T = TypeVar("T")
 _AT_ONCE = 128

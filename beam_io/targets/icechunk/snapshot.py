@@ -15,11 +15,11 @@ from beam_io.manifest.schema import Manifest, as_json, damaged, read_manifest
 from beam_io.storage.backend import Options
 from beam_io.storage.folder import Folder
 from beam_io.storage.location import Location
-from beam_io.targets.icechunk import virtual
-from beam_io.targets.icechunk.attributes import Documents, restored
+from beam_io.targets.icechunk import virtual_chunks
 from beam_io.targets.icechunk.repository import Repository
 from beam_io.targets.icechunk.session import Session
-from beam_io.targets.stored import Stored
+from beam_io.targets.icechunk.strict_json import Documents, restored
+from beam_io.targets.stored import CommittedStore
 from beam_io.text import KiB
 from beam_io.values import JSON, digest
 
@@ -28,7 +28,7 @@ KEY = "beam_io"
 """In a commit's metadata."""
 LISTS = "beam_io_lists"
 """The folder for the long lists of large manifests."""
-_LONG = ("sources", "referents", "objects")
+_LONG = ("sources", "referenced_files", "objects")
 _INLINE_BYTES = 256 * KiB
 
 
@@ -70,7 +70,7 @@ def _read(folder: Folder, own: Mapping[str, Any]) -> tuple[Manifest, dict[str, A
     return read_manifest(document, name), originals
 
 
-class Snapshot(Stored):
+class Snapshot(CommittedStore):
     """The tip of main, with the manifest of the latest commit that beam_io made."""
 
     objects: Session
@@ -93,8 +93,10 @@ class Snapshot(Stored):
         return cls(session, reopen, tip, manifest, attrs, shapes)
 
     def zarr_store(self, source_options: Options | None = None) -> "zarr.abc.store.Store":
-        if files := self.manifest.referents:
-            return virtual.reading(self.objects.location, self.version, files, source_options).store
+        if files := self.manifest.referenced_files:
+            return virtual_chunks.reading(
+                self.objects.location, self.version, files, source_options
+            ).store
         return self.objects.store
 
 

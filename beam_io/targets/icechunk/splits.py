@@ -10,11 +10,11 @@ from urllib.parse import quote
 import icechunk
 
 from beam_io.engine import grid
+from beam_io.engine.byte_ranges import chunk_count
 from beam_io.engine.grid import Shape
 from beam_io.engine.layout import Layout
-from beam_io.engine.references import chunk_count
+from beam_io.limits import LIMITS
 
-MANIFEST_REFERENCES = 250_000
 _REFERENCE_BYTES, _URL_COPIES = 600, 4
 """What a reference costs the commit, which also holds its file's URL that many times."""
 
@@ -26,18 +26,22 @@ def splits_of(layout: Layout) -> Splits:
     return tuple(
         (
             a.path,
-            grid.trailing_box(tuple(map(grid.ceil_div, a.shape, a.chunks)), MANIFEST_REFERENCES),
+            grid.trailing_box(
+                tuple(map(grid.ceil_div, a.shape, a.chunks)), LIMITS.manifest_references
+            ),
         )
         for a in layout.arrays
-        if a.virtual and chunk_count(a.shape, a.chunks) > MANIFEST_REFERENCES
+        if a.virtual and chunk_count(a.shape, a.chunks) > LIMITS.manifest_references
     )
 
 
 def commit_bytes(layout: Layout) -> int:
     """One process holds all references, and a manifest's worth again while it writes that."""
-    longest = max((len(quote(file.url)) for file in layout.referents), default=0)
+    longest = max((len(quote(file.url)) for file in layout.referenced_files), default=0)
     total = sum(chunk_count(a.shape, a.chunks) for a in layout.arrays if a.virtual)
-    return (total + min(total, MANIFEST_REFERENCES)) * (_REFERENCE_BYTES + _URL_COPIES * longest)
+    return (total + min(total, LIMITS.manifest_references)) * (
+        _REFERENCE_BYTES + _URL_COPIES * longest
+    )
 
 
 def manifest_settings(splits: Splits) -> icechunk.ManifestConfig | None:

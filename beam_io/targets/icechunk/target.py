@@ -7,16 +7,16 @@ from beam_io.engine.layout import Layout
 from beam_io.engine.target import Proposal
 from beam_io.errors import TargetConflict
 from beam_io.storage.folder import open_folder
-from beam_io.targets import claim, inventory
+from beam_io.targets.base import StoreTarget, look
 from beam_io.targets.decision import Store
-from beam_io.targets.icechunk import snapshot, splits, virtual
+from beam_io.targets.icechunk import snapshot, splits, virtual_chunks
+from beam_io.targets.icechunk.native_storage import open_storage
 from beam_io.targets.icechunk.repository import Repository
 from beam_io.targets.icechunk.snapshot import Snapshot
-from beam_io.targets.icechunk.storage import open_storage
 from beam_io.targets.icechunk.transaction import IcechunkTransaction, documents
 from beam_io.targets.recording import recipe_of
-from beam_io.targets.repositories import is_repository
-from beam_io.targets.rules import StoreTarget, look
+from beam_io.targets.repository_files import is_repository
+from beam_io.targets.zarr import claim, inventory
 from beam_io.text import listed
 
 
@@ -51,7 +51,7 @@ class IcechunkTarget(StoreTarget):
         return splits.commit_bytes(layout)
 
     def begin(self, proposal: Proposal) -> IcechunkTransaction:
-        virtual.check_reachable(proposal.layout)
+        virtual_chunks.check_reachable(proposal.layout)
         repository = self._repository()
         if repository is None and not self.dry_run:
             repository = Repository.create(self.location)

@@ -22,8 +22,8 @@ from beam_io.errors import BeamIOError
 from beam_io.storage import checks
 from beam_io.storage.folder import Objects, each, open_folder
 from beam_io.storage.page_cache import write_behind_unnamed
-from beam_io.targets import claim, metadata
-from beam_io.targets.chunks import (
+from beam_io.targets import metadata
+from beam_io.targets.chunk_writer import (
     ChunkTransaction,
     ObjectWriter,
     Sink,
@@ -32,15 +32,16 @@ from beam_io.targets.chunks import (
 )
 from beam_io.targets.codec import Codec, checksum
 from beam_io.targets.decision import Work, overtaken
-from beam_io.targets.icechunk import snapshot, virtual
-from beam_io.targets.icechunk.attributes import Documents
+from beam_io.targets.icechunk import snapshot, virtual_chunks
 from beam_io.targets.icechunk.repository import MAIN, Repository
 from beam_io.targets.icechunk.session import Session, are_changes
 from beam_io.targets.icechunk.snapshot import Snapshot
 from beam_io.targets.icechunk.splits import Splits
+from beam_io.targets.icechunk.strict_json import Documents
 from beam_io.targets.recording import all_arrays, manifest_of
-from beam_io.targets.repositories import BEGUN
-from beam_io.targets.stored import Stored
+from beam_io.targets.repository_files import BEGUN
+from beam_io.targets.stored import CommittedStore
+from beam_io.targets.zarr import claim
 from beam_io.text import count
 from beam_io.values import digest
 
@@ -49,7 +50,7 @@ _FROM = "beam_io-from-"
 """A job's branch and its folder are named so, with the snapshot that it began from."""
 
 
-def documents(codec: Codec, proposal: Proposal, base: Stored | None) -> Documents:
+def documents(codec: Codec, proposal: Proposal, base: CommittedStore | None) -> Documents:
     arrays = all_arrays(_in_place(proposal).layout, base)
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
     members, root = metadata.documents(codec, groups, arrays.values())
@@ -191,7 +192,7 @@ class IcechunkTransaction(ChunkTransaction):
         tip = session.native.snapshot_id
         session.merge([self._schema(repository), *done.changes])
         check_referred(self.location, proposal, done)
-        virtual.save_containers(repository, proposal.layout)
+        virtual_chunks.save_containers(repository, proposal.layout)
         base = Snapshot.open(repository, tip) if proposal.base else None
         proposal = _in_place(proposal)
         manifest = manifest_of(proposal, self.codec, done.objects, result, base)
@@ -203,7 +204,7 @@ class IcechunkTransaction(ChunkTransaction):
         repository.advance(tip, made.native.snapshot_id)
         return made.native.snapshot_id
 
-    def _message(self, layout: Layout, base: Stored | None) -> str:
+    def _message(self, layout: Layout, base: CommittedStore | None) -> str:
         sources = count(len(layout.inputs), "source")
         if base is None:
             return f"{'Replace the store with' if self.replaces else 'Write'} {sources}"
@@ -261,7 +262,7 @@ class _Writer(ObjectWriter):
             if not fork.location.remote:
                 write_behind_unnamed(fork.location / "chunks", len(data))
 
-        return Sink(put, lambda: (fork.changes(),), functools.partial(virtual.refer, fork))
+        return Sink(put, lambda: (fork.changes(),), functools.partial(virtual_chunks.refer, fork))
 
     def _committed(self) -> Objects:
         assert self._tip is not None

@@ -1,0 +1,1 @@
+"""What is measured of cells and genes, and the filters that go by it."""

@@ -1,0 +1,89 @@
+"""What the filters keep, once every input has been screened."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from beam_io.errors import SchemaConflict
+from beam_io.h5ad.cells.screening import Screened
+from beam_io.h5ad.combine.draft import AtlasDraft
+from beam_io.h5ad.combine.genes import GeneOrder
+from beam_io.h5ad.description import Tally
+from beam_io.text import count, listed
+from beam_io.values import Values
+
+_FILES_IN_A_NOTE = 20
+
+
+@dataclass(frozen=True)
+class Kept:
+    rows: Mapping[str, int]
+    """By input."""
+    masks: Mapping[str, Values]
+    """Of the inputs that lose cells."""
+    genes: Mapping[str, GeneOrder]
+    tallies: Mapping[tuple[str, str], list[tuple[int, Tally]]]
+    """By input and sparse matrix, the first row and the tally of each block that was screened."""
+
+    @classmethod
+    def of(cls, draft: AtlasDraft, screened: Sequence[Screened]) -> Self:
+        rows, masks = {file.input.id: file.rows for file in draft.files}, {}
+        parts, tallies = collections.defaultdict(list), collections.defaultdict(list)
+        for found in sorted(screened, key=lambda found: found.start):
+            if found.keep is not None:
+                parts[found.input_id].append(found.keep)
+            for path, start, tally in found.tallies:
+                tallies[found.input_id, path].append((start, tally))
+        for input_id, own in parts.items():
+            if not (mask := np.concatenate([part.array() for part in own])).all():
+                rows[input_id], masks[input_id] = int(mask.sum()), Values.of(mask, compress=True)
+        if draft.options.keep_cells is not None:
+            _report_cells(draft, list(rows.values()))
+        genes = draft.gene_orders
+        if draft.options.min_cells is not None:
+            genes["var"] = _without_rare(draft, genes["var"], draft.options.min_cells, screened)
+        return cls(rows, masks, genes, dict(tallies))
+
+
+def _report_cells(draft: AtlasDraft, kept: Sequence[int]) -> None:
+    read = [file.rows for file in draft.files]
+    if not sum(kept):
+        raise SchemaConflict(
+            f"keep_cells={draft.options.keep_cells!r} keeps none of {count(sum(read), 'cell')}.\n"
+            "Check the expression, and that X holds counts."
+        )
+    files, most = list(zip(draft.labels, kept, read, strict=True)), _FILES_IN_A_NOTE
+    title = "By file"
+    if len(files) > most:
+        files.sort(key=lambda file: file[1] / file[2] if file[2] else 1)
+        title = f"The manifest has every file. The {most} that lose the largest share"
+    each = "; ".join(f"{label} {own:,} of {whole:,}" for label, own, whole in files[:most])
+    draft.findings.note(
+        f"keep_cells keeps {sum(kept):,} of {count(sum(read), 'cell')}. {title}: {each}."
+    )
+    if emptied := [
+        f.input.name for f, n in zip(draft.files, kept, strict=True) if f.rows and not n
+    ]:
+        draft.findings.warn(f"keep_cells keeps no cell of {listed(emptied)}.")
+
+
+def _without_rare(
+    draft: AtlasDraft, order: GeneOrder, enough: int, screened: Sequence[Screened]
+) -> GeneOrder:
+    """The store's own genes stay, whatever an append brings."""
+    seen = np.zeros(order.names.shape, np.int64)
+    for found in screened:
+        seen += found.seen.array() if found.seen else 0
+    stored = draft.existing.genes["var"].names.shape[0] if draft.existing else 0
+    kept = (seen >= enough) | (np.arange(seen.size) < stored)
+    if not kept.any():
+        raise SchemaConflict(
+            f"min_cells={enough} keeps none of {count(kept.size, 'gene')}.\nChoose a lower number."
+        )
+    if kept.size > stored:
+        offered = count(kept.size - stored, "new gene" if draft.existing else "gene")
+        draft.findings.note(f"min_cells={enough} keeps {kept.sum() - stored:,} of {offered}.")
+    return order if kept.all() else replace(order, kept=Values.of(kept))

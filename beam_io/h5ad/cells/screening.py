@@ -1,0 +1,256 @@
+"""One reading of some of an input's cells, which answers all that the filters must know.
+
+Whether a gene is in `min_cells` cells is known only once every input has been read. But a gene that
+is in that many cells here will stay, so it is enough to note the few values of the others.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from beam_io.engine import grid
+from beam_io.engine.lazy_arrays import InMemory
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.expression import Expression
+from beam_io.h5ad.column_conversion import Conversion, as_pandas, distinct
+from beam_io.h5ad.combine.genes import GeneOrder
+from beam_io.h5ad.combine.matrix_windows import Columns, rows_of
+from beam_io.h5ad.description import (
+    Column,
+    ColumnBlock,
+    Matrix,
+    MatrixBlock,
+    MetricsBlock,
+    NamesBlock,
+    RowsBlock,
+    Tally,
+)
+from beam_io.h5ad.options import Options
+from beam_io.h5ad.rows import as_csr, look_up
+from beam_io.limits import LIMITS
+from beam_io.values import Values
+
+INDEX = "index"
+"""What pandas calls the cell names in an expression."""
+
+
+@dataclass(frozen=True)
+class Screened:
+    """What the planner learns of an input's cells from `start` on."""
+
+    input_id: str
+    start: int
+    keep: Values | None
+    """A mask, if cells are filtered."""
+    seen: Values | None
+    """The kept cells that have each gene, counted up to `min_cells`."""
+    tallies: tuple[tuple[str, int, Tally], ...]
+    """By the path and the first row of each block of a sparse matrix."""
+    distinct: tuple[tuple[str, Values], ...]
+    """By path, the values of plain columns that become categories."""
+
+
+@dataclass(frozen=True)
+class Screening:
+    options: Options
+    matrices: Mapping[str, Matrix]
+    genes: Mapping[str, GeneOrder]
+    may_lose_genes: bool
+    measures_first: bool
+    """Cell metrics need a reading of their own. Else they are summed while X is written."""
+    expression: Expression | None
+    columns: Mapping[str, Column]
+    """Those of obs that the expression uses."""
+    labels: Mapping[str, str]
+    """By input, if the expression uses them."""
+    categorical: frozenset[str]
+    """The paths of the store's categorical columns."""
+
+    @property
+    def measures(self) -> bool:
+        used = set(self.expression.names) if self.expression else set()
+        return self.measures_first or bool(used - {*self.columns, self.options.label, INDEX})
+
+    @property
+    def _reads_x(self) -> bool:
+        return self.measures or self.options.min_cells is not None
+
+    def needs(self, block: RowsBlock) -> bool:
+        if isinstance(block, NamesBlock):
+            return self.expression is not None or self.measures_first
+        if isinstance(block, ColumnBlock):
+            used = block.frame == "obs" and block.column.name in self.columns
+            return used or self._brings_categories(block)
+        if not isinstance(block, MatrixBlock) or block.matrix.path not in self.matrices:
+            return False
+        if block.matrix.path == "X" and self._reads_x:
+            return True
+        every = self.expression is not None or self.options.shuffle is not None
+        return self.matrices[block.matrix.path].sparse and (every or self.must_read(block))
+
+    def _brings_categories(self, block: ColumnBlock) -> bool:
+        plain = block.column.categories is None and not block.column.empty
+        return plain and f"{block.frame}/{block.column.name}" in self.categorical
+
+    def must_read(self, block: MatrixBlock) -> bool:
+        """Whether a block's own counts may differ from the store's."""
+        stored = self.matrices[block.matrix.path]
+        if block.counts is None or (stored.genes == "var" and self.options.min_cells):
+            return True
+        if stored.pairwise:
+            return self.expression is not None
+        if block.genes is None or stored.genes is None:
+            return block.width > stored.tail[0]
+        return self.may_lose_genes and self.genes[stored.genes].loses(block.genes)
+
+    def run(self, blocks: Sequence[RowsBlock]) -> Iterator[RowsBlock | Screened]:
+        """The blocks cover one range of rows, which with obsp is the whole input."""
+        blocks = sorted(blocks, key=lambda block: block.start)
+        first, rows = blocks[0], max(block.stop for block in blocks) - blocks[0].start
+        matrices = [block for block in blocks if isinstance(block, MatrixBlock)]
+        x = [block for block in matrices if block.matrix.path == "X" and self._reads_x]
+        cells = _Cells(self, self._obs(blocks, rows), x[0].genes if x else None)
+        found = {("X", block.start): cells.read_x(block, block.start - first.start) for block in x}
+        if not x:
+            cells.judge(scipy.sparse.csr_matrix((rows, 0)), 0)
+
+        tallies, offered = [], []
+        for block in blocks:
+            if isinstance(block, MatrixBlock) and self.matrices[path := block.matrix.path].sparse:
+                parts = found.get((path, block.start)) or cells.count(
+                    block, block.start - first.start
+                )
+                block = replace(block, kept=(tally := cells.tally(parts)))
+                whole = self.options.shuffle is not None
+                tallies.append((path, block.start, tally if whole else tally.summed()))
+            elif isinstance(block, ColumnBlock) and self._brings_categories(block):
+                own = cells.keep[block.start - first.start : block.stop - first.start]
+                arrays = (array[own] for array in block.values.read())
+                offered.append((f"{block.frame}/{block.column.name}", distinct(*arrays)))
+            yield block
+        if self.measures_first:
+            values = InMemory.of(*cells.all_metrics())
+            yield MetricsBlock(first.input_id, first.file, values, first.start, first.start + rows)
+        keep = Values.of(cells.keep, compress=True) if self.expression else None
+        seen = cells.seen_so_far()
+        yield Screened(first.input_id, first.start, keep, seen, tuple(tallies), tuple(offered))
+
+    def _obs(self, blocks: Sequence[RowsBlock], rows: int) -> pd.DataFrame:
+        """What the expression uses of obs, as the store would hold it."""
+        first, obs = blocks[0], {}
+
+        def read(own: Sequence[ColumnBlock | NamesBlock], merged: Column) -> pd.Series:
+            what, masked = f"obs/{merged.name} in {first.file}", replace(merged, masked=True)
+            parts = [
+                Conversion.between(b.column, masked, what).apply(*b.values.read()) for b in own
+            ]
+            return as_pandas(merged, rows, *map(np.concatenate, zip(*parts, strict=True)))
+
+        in_obs = [b for b in blocks if isinstance(b, ColumnBlock) and b.frame == "obs"]
+        for name, column in self.columns.items():
+            own = [b for b in in_obs if b.column.name == name]
+            if any(map(self._brings_categories, own)):
+                column = replace(column, categories=None)
+            obs[name] = read(own, column)
+        if self.labels:
+            obs[str(self.options.label)] = pd.Series(self.labels[first.input_id], range(rows))
+        if self.expression and INDEX in self.expression.names and INDEX not in obs:
+            obs[INDEX] = read([b for b in blocks if isinstance(b, NamesBlock)], Column("", "|O"))
+        return pd.DataFrame(obs, range(rows))
+
+
+_Counted = tuple[np.ndarray, np.ndarray]
+"""Of a band's kept rows: the values in each, and the rows and genes of those that may yet go."""
+
+
+class _Cells:
+    """What has been learnt of a range of cells. X comes first, as all else depends on it."""
+
+    def __init__(self, screening: Screening, obs: pd.DataFrame, genes: Values | None) -> None:
+        self.screening, self.obs, self.options = screening, obs, screening.options
+        self.keep = np.ones(len(obs), bool)
+        self.metrics: list[dict[str, np.ndarray]] = []
+        self.measure = metrics.Measure(self.options, genes)
+        self.seen = np.zeros(screening.genes["var"].names.shape, np.int64)
+
+    def judge(self, band: scipy.sparse.csr_matrix, start: int) -> np.ndarray:
+        rows, found = slice(start, start + band.shape[0]), {}
+        if self.screening.measures:
+            self.metrics.append(found := self.measure.cells(band))
+        if (expression := self.screening.expression) is not None:
+            own = {name: column.array[rows] for name, column in self.obs.items()}
+            used = {name: (found | own)[name] for name in expression.names}
+            self.keep[rows] = expression.holds(pd.DataFrame(used, copy=False))
+        return self.keep[rows]
+
+    def _columns(self, block: MatrixBlock) -> Columns:
+        stored = self.screening.matrices[block.matrix.path]
+        if stored.pairwise and self.screening.expression is not None:
+            return Columns.of_cells(block.width, self.keep)
+        return Columns.of(block, stored.tail or (block.width,), self.screening.genes)
+
+    def read_x(self, block: MatrixBlock, start: int) -> list[_Counted]:
+        columns, counted = self._columns(block), []
+        # Each band opens the file, and has pandas evaluate the expression.
+        for band in map(as_csr, rows_of(block).bands(scale=3)):
+            keep, start = self.judge(band, start), start + band.shape[0]
+            band = columns.place(band if keep.all() else band[keep])
+            at = self._see(band)
+            counted.append(self._count(band, at if self.screening.matrices["X"].sparse else at[:0]))
+        return counted
+
+    def count(self, block: MatrixBlock, start: int) -> list[_Counted]:
+        if block.counts is not None and not self.screening.must_read(block):
+            return [
+                (block.counts.array()[self.keep[start:][: block.stop - block.start]], _NO_VALUES)
+            ]
+        columns, counted = self._columns(block), []
+        for band in map(as_csr, rows_of(block).bands()):
+            keep, start = self.keep[start : start + band.shape[0]], start + band.shape[0]
+            band = columns.place(band if keep.all() else band[keep])
+            at = self._rare(band.indices) if block.matrix.genes == "var" else _NO_VALUES[0]
+            counted.append(self._count(band, at))
+        return counted
+
+    def _see(self, band: scipy.sparse.csr_matrix) -> np.ndarray:
+        """Counts the genes that are still rare, and gives the places of their values."""
+        places = [_NO_VALUES[0]]
+        for ((start, stop),) in grid.bounded(((0, band.nnz),), LIMITS.counted_elements):
+            places.append(at := start + self._rare(band.indices[start:stop]))
+            # scanpy counts values above zero.
+            self.seen += np.bincount(band.indices[at[band.data[at] > 0]], minlength=self.seen.size)
+        return np.concatenate(places)
+
+    def _rare(self, genes: np.ndarray) -> np.ndarray:
+        """The places of those that are not yet known to stay."""
+        rare = self.seen < (self.options.min_cells or 0)
+        return np.flatnonzero(look_up(rare, genes)) if rare.any() else _NO_VALUES[0]
+
+    def _count(self, band: scipy.sparse.csr_matrix, rare: np.ndarray) -> _Counted:
+        at = rare[self.seen[band.indices[rare]] < (self.options.min_cells or 0)]
+        rows = band.indptr.searchsorted(at, "right") - 1
+        return np.diff(band.indptr), np.stack([rows, band.indices[at]])
+
+    def tally(self, bands: Sequence[_Counted]) -> Tally:
+        counts, rare, row = [], [], 0
+        for own, (rows, genes) in bands:
+            still = self.seen[genes] < (self.options.min_cells or 0)
+            rare.append(np.stack([rows[still] + row, genes[still]]))
+            counts.append(own)
+            row += len(own)
+        return Tally.of(np.concatenate(counts), np.concatenate(rare, axis=1))
+
+    def all_metrics(self) -> Iterator[np.ndarray]:
+        for column in metrics.cell_columns(self.options):
+            yield np.concatenate([found[column.name] for found in self.metrics], dtype=column.dtype)
+
+    def seen_so_far(self) -> Values | None:
+        if (enough := self.options.min_cells) is None:
+            return None
+        return Values.of(self.seen.clip(0, enough).astype(np.min_scalar_type(enough)), True)
+
+
+_NO_VALUES = np.empty((2, 0), np.int64)

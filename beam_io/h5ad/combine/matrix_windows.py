@@ -1,0 +1,165 @@
+"""From an input's rows to a window of the store's matrix."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.sparse
+
+from beam_io.engine import grid
+from beam_io.engine.grid import Region, Shape
+from beam_io.engine.lazy_arrays import Buffers, LazyArray
+from beam_io.errors import DamagedStore
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.column_conversion import blank, cast
+from beam_io.h5ad.combine.genes import GeneOrder
+from beam_io.h5ad.description import MatrixBlock
+from beam_io.h5ad.rows import Rows, as_csr, look_up, to_indptr
+from beam_io.limits import LIMITS
+from beam_io.storage.source import Source
+from beam_io.values import Values
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where an input's columns go among the store's."""
+
+    width: int
+    moved: Values | None = None
+    """The new position of each, or -1. Otherwise they keep their order, after `shift` others."""
+    shift: int = 0
+
+    @classmethod
+    def of(cls, block: MatrixBlock, tail: Shape, genes: Mapping[str, GeneOrder]) -> Self:
+        width, moved = tail[0] if tail else 0, None
+        if block.genes is not None and block.matrix.genes is not None:
+            moved = genes[block.matrix.genes].positions(block.genes)
+        elif block.width > width:
+            own = np.arange(block.width, dtype=np.int32)
+            moved = np.where(own < width, own, -1)
+        return cls(width, None if moved is None else Values.of(moved, compress=True))
+
+    @classmethod
+    def of_cells(cls, width: int, keep: np.ndarray, rows: np.ndarray | None = None) -> Self:
+        """For obsp. The kept cells go to `rows`, or else close ranks."""
+        moved = np.full(len(keep), -1, np.int32 if width < 2**31 else np.int64)
+        moved[keep] = np.arange(keep.sum()) if rows is None else rows
+        return cls(width, Values.of(moved))
+
+    def place(self, band: scipy.sparse.csr_matrix) -> scipy.sparse.csr_matrix:
+        """The rows as the store holds them, except that their indices may be unsorted."""
+        if self.moved is None and not self.shift:
+            return band
+        data, indptr = band.data, band.indptr
+        if self.moved is None:
+            indices = band.indices.astype(np.int64) + self.shift
+        else:
+            indices = look_up(self.moved.array(), band.indices)
+        if (lost := np.flatnonzero(indices < 0)).size:
+            data, indices = np.delete(data, lost), np.delete(indices, lost)
+            indptr = indptr - lost.searchsorted(indptr)
+        return scipy.sparse.csr_matrix((data, indices, indptr), shape=(band.shape[0], self.width))
+
+
+def rows_of(block: MatrixBlock) -> Rows:
+    return Rows(block.values, block.width, block.counts, block.start, block.matrix.source_chunks)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseWindow(LazyArray):
+    """`data` and `indices` of some rows, after the first `skip`. It may end within a row."""
+
+    rows: Rows
+    columns: Columns
+    counts: Values
+    skip: int
+    first_row: int
+    what: str
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.rows.values.sources
+
+    def _cut(self, region: Region) -> Self:
+        counts = self.counts.array()
+        ends = np.cumsum(counts, dtype=np.int64)
+        start, stop = (self.skip + edge for edge in region[0])
+        first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(stop)) + 1
+        return replace(
+            self,
+            rows=self.rows.cut(first, last),
+            counts=Values.of(counts[first:last], compress=True),
+            skip=start - int(ends[first] - counts[first]),
+            first_row=self.first_row + first,
+        )
+
+    def read_into(self, outs: Buffers) -> None:
+        data, indices = outs
+        counts = self.counts.array()
+        row, at = 0, -self.skip
+        for band in map(self.columns.place, map(as_csr, self.rows.bands())):
+            if not np.array_equal(np.diff(band.indptr), counts[row : row + band.shape[0]]):
+                raise DamagedStore(
+                    f"{self.what} is not what it was when the job was planned.\nRun the job again."
+                )
+            if not band.has_sorted_indices:
+                band = band.sorted_indices()
+            start, stop = max(at, 0), min(at + band.nnz, self.shape[0])
+            if stop > start:
+                data[start:stop] = cast(band.data[start - at : stop - at], data.dtype, self.what)
+                indices[start:stop] = band.indices[start - at : stop - at]
+            row, at = row + band.shape[0], at + band.nnz
+
+    def summarise(self, outs: Buffers) -> bytes:
+        data, indices = outs
+        indptr = to_indptr(self.counts.array()) - self.skip
+        return metrics.summarise_sparse(
+            self.first_row, data, indices, indptr.clip(0, self.shape[0]), self.columns.width
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class DenseWindow(LazyArray):
+    """Whole rows."""
+
+    rows: Rows
+    columns: Columns
+    first_row: int
+    what: str
+    zeros: bool = False
+    """Columns that the input lacks are zero, and not NaN."""
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.rows.values.sources
+
+    def _cut(self, region: Region) -> Self:
+        return replace(
+            self, rows=self.rows.cut(*region[0]), first_row=self.first_row + region[0][0]
+        )
+
+    def read_into(self, outs: Buffers) -> None:
+        (out,) = outs
+        moved = self.columns.moved.array() if self.columns.moved else None
+        row = 0
+        # A sparse band that joins a dense store may be far larger once expanded.
+        step = max(LIMITS.band_elements // max(self.rows.width, 1), 1)
+        for band in self.rows.bands():
+            for ((start, stop),) in grid.bounded(((0, band.shape[0]),), step):
+                part = band[start:stop]
+                values = part if isinstance(part, np.ndarray) else part.toarray()
+                values = cast(values, out.dtype, self.what)
+                view = out[row + start : row + stop]
+                if moved is None and values.shape == view.shape:
+                    view[...] = values
+                    continue
+                at = np.arange(values.shape[1]) if moved is None else moved
+                view[...] = 0 if self.zeros else blank(out.dtype)
+                view[:, at[at >= 0]] = values[:, at >= 0]
+            row += band.shape[0]
+
+    def summarise(self, outs: Buffers) -> bytes:
+        at = self.columns.moved.array() if self.columns.moved else np.arange(self.rows.width)
+        measured = np.isin(np.arange(self.columns.width), at)
+        return metrics.summarise_dense(self.first_row, outs[0], measured)

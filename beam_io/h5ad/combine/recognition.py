@@ -1,0 +1,225 @@
+"""Which inputs are the same sample, whatever their names and keys.
+
+Cells have no coordinate that would reveal a file's second arrival as an overlap.
+"""
+
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from beam_io.engine.combiner import Findings
+from beam_io.engine.inputs import Input
+from beam_io.engine.same_method import OTHER_FUNCTION, SAME_STEPS, other_method
+from beam_io.engine.target import ExistingStore
+from beam_io.errors import TargetConflict
+from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.combine.comparison import Comparison, Same
+from beam_io.h5ad.combine.existing import ExistingAtlas
+from beam_io.h5ad.description import SampleDescription, cells_of
+from beam_io.h5ad.options import Options
+from beam_io.manifest.sources import KnownSources, SourceRecord
+from beam_io.text import listed
+
+_OFF_THE_LIST = 'Take it off the list, or rebuild the store with if_exists="replace".'
+
+
+@dataclass
+class KnownSamples:
+    """Which inputs a store has. A sample and its record have the same position."""
+
+    files: list[SampleDescription]
+    records: Sequence[SourceRecord]
+    atlas: ExistingAtlas
+    found: dict[str, int] = field(default_factory=dict)
+    """By input, the record that it is, as far as no values are needed to tell."""
+    witness: Input | None = None
+    """Its values must show that the unchanged files without a view are read as they were."""
+    questions: Comparison | None = None
+
+    @classmethod
+    def of(
+        cls, files: list[SampleDescription], stored: ExistingStore, options: Options
+    ) -> "KnownSamples":
+        atlas = ExistingAtlas.load(stored, options.new_genes == "add")
+        self = cls(files, stored.sources, atlas)
+        self._look_up()
+        if suspects := self._suspects():
+            self.questions = Comparison.of(suspects, atlas, stored)
+        return self
+
+    def _look_up(self) -> None:
+        known, by_digest = KnownSources(self.records), collections.defaultdict(list)
+        for file in self.files:
+            if (at := known.unchanged(file.input.record())) is not None:
+                self.found[file.input.id] = at
+            elif file.is_stub:
+                raise TargetConflict(
+                    f"Another job changed the store while this one looked for {file.input.name} in "
+                    "it.\nRun this job again."
+                )
+        taken = set(self.found.values())
+        for at, record in enumerate(self.records):
+            by_digest[record.digest].append(at)
+        for file in self.files:
+            source = file.input
+            if source.id in self.found or (known.named(source.name) and not source.anonymous):
+                continue
+            # Files without cells may well be equal, and yet be samples of their own.
+            alike = by_digest.get(source.digest, [])
+            if alike := [at for at in alike if at not in taken] or (alike if file.rows else []):
+                self.found[source.id] = alike[0]
+                taken.add(alike[0])
+
+    def _suspects(self) -> dict[str, list[int]]:
+        """For each input, the records without a digest that only its values can tell it from."""
+        unknown, suspects = collections.defaultdict(list), {}
+        for at, record in enumerate(self.records):
+            for key in (record.name, record.size) if not record.digest else ():
+                unknown[key].append(at)
+        taken, vouched = set(self.found.values()), []
+        for file in self.files:
+            source = file.input
+            if (own := self.found.get(source.id)) is not None:
+                if not self.records[own].view and self.atlas.state.samples[own].cells_kept != 0:
+                    vouched += [file] * bool(file.rows)
+                continue
+            named = unknown.get(source.name, [])
+            sized = unknown.get(source.origin.size, []) if source.anonymous or not named else []
+            fitting = [at for at in dict.fromkeys(named + sized) if self._fits(file, at, named)]
+            base = source.name.rpartition("/")[2]
+            fitting.sort(key=lambda at: (at in taken, not self.records[at].name.endswith(base)))
+            if fitting and file.rows:
+                suspects[source.id] = fitting
+            elif fitting and self.atlas.state.samples[fitting[0]].cells_read == 0:
+                self.found[source.id] = fitting[0]
+        if witness := min(vouched, key=lambda file: file.rows, default=None):
+            self.witness, at = witness.input, self.found[witness.input.id]
+            suspects[witness.input.id] = [at] * self._fits(witness, at)
+        return suspects
+
+    def _fits(self, file: SampleDescription, at: int, named: Collection[int] | None = None) -> bool:
+        """Whether that sample had as many cells, and left all that the file would leave.
+
+        Where its length is not known, the file's size stands in. One of which no cell was kept has
+        no values to compare, so it must be among the `named`.
+        """
+        atlas, state, sample = self.atlas, self.atlas.state, self.atlas.state.samples[at]
+        if sample.cells_read is None:
+            return self.records[at].size == file.input.origin.size
+        if sample.cells_kept == 0 and named is not None and at not in named:
+            return False
+        options = atlas.options(Options())
+        made = [state.label, *(c.name for c in metrics.cell_columns(options) if options.qc)]
+        kept = {*made, *(column.name for column in state.frames["obs"]), *state.matrices, "raw/X"}
+        own = [column.name for f in file.frames if f.path == "obs" for column in f.columns]
+        whole = state.join == "inner" or kept.issuperset([*own, *(m.path for m in file.matrices)])
+        return whole and sample.cells_read == file.rows
+
+    def _settled(self, answers: Sequence[Same]) -> tuple[dict[str, int], bool]:
+        """The record of each known input, and whether the witness agrees with the store."""
+        same = {answer.input_id: answer.sample for answer in answers}
+        return self.found | same, self.witness is None or self.witness.id in same
+
+    def holds_all(self, answers: Sequence[Same]) -> bool:
+        found, agrees = self._settled(answers)
+        every = {file.input.id for file in self.files} == found.keys()
+        return agrees and every and sorted(found.values()) == list(range(len(self.records)))
+
+    def sift(
+        self, answers: Sequence[Same], findings: Findings
+    ) -> tuple[list[SampleDescription], list[SourceRecord] | None]:
+        """The new files, and the store's records as they are now. None if nothing changes."""
+        found, agrees = self._settled(answers)
+        if self.witness and not agrees:
+            findings.conflict(
+                f"{self.witness.name} has not changed, but this job reads other cells or values "
+                "from it than the store has.",
+                SAME_STEPS,
+                OTHER_FUNCTION,
+            )
+        new = [file for file in self.files if file.input.id not in found]
+        pairs = [(f.input, found[f.input.id]) for f in self.files if f.input.id in found]
+        self._check_new(new, [source for source, _ in pairs], findings)
+        records, skipped = list(self.records), []
+        # A record follows its file, but not a copy of a file that is still listed.
+        pairs.sort(key=lambda pair: pair[0].name == self.records[pair[1]].name)
+        for source, at in pairs:
+            record, now = self.records[at], source.record()
+            if record.view or agrees:
+                records[at] = record.seen_as(now)
+            if record.name != now.name:
+                skipped.append(f"{now.name} (as {record.name})")
+            elif now.version and not record.is_same_file(now):
+                skipped.append(f"{now.name} (touched, but the same)")
+        if skipped:
+            findings.note(f"Skipped what the store has already: {listed(skipped)}.")
+        # What is newly known of an unchanged file is not worth a commit of its own.
+        changes = zip(self.records, records, strict=True)
+        moved = any(was != now and not was.is_same_file(now) for was, now in changes)
+        return new, records if new or moved else None
+
+    def _check_new(
+        self, files: Sequence[SampleDescription], known: Sequence[Input], findings: Findings
+    ) -> None:
+        sources, reused, shown = KnownSources(self.records), [], {own.options for own in known}
+        if refusal := other_method(
+            sources, (f.input for f in files if f.input.options not in shown)
+        ):
+            findings.refuse(refusal)
+        by_cells = {cells_of(record.digest): record for record in self.records}
+        for source, rows in ((file.input, file.rows) for file in files):
+            if (named := sources.named(source.name)) and not source.anonymous:
+                keyed = " If it is another sample, give it a key of its own."
+                findings.conflict(
+                    f"The store has cells from {source.name}, and these are not the same: it "
+                    f"{_what_differs(self.records[named[-1]], source.record())}.",
+                    _OFF_THE_LIST + keyed * (source.name == source.label),
+                )
+            elif rows and (twin := by_cells.get(cells_of(source.digest))):
+                findings.conflict(
+                    f"The store has the cells of {source.name} already, from {twin.name}, but read "
+                    "or annotated another way.",
+                    _OFF_THE_LIST,
+                )
+            elif named:
+                reused.append(source.name)
+        findings.raise_conflicts()
+        if reused:
+            findings.warn(
+                f"The store has other cells under {listed(reused)}. If that is an earlier version "
+                "of the same sample, it now has both."
+            )
+
+
+def _what_differs(stored: SourceRecord, now: SourceRecord) -> str:
+    if stored.is_same_file(now):
+        return "is read another way, though the file is unchanged"
+    if stored.view == now.view:
+        return "has changed since"
+    return "has changed since, or is read another way"
+
+
+def check_distinct(files: Sequence[SampleDescription], findings: Findings) -> None:
+    """A link shares its file's version. Copies may be meant, as in a trial at scale."""
+    alike = collections.defaultdict(list)
+    for file in files:
+        alike[cells_of(file.input.digest) if file.rows else file.input.id].append(file.input)
+    for inputs in (inputs for inputs in alike.values() if len(inputs) > 1):
+        names = listed(dict.fromkeys(source.name for source in inputs))
+        if len({source.origin.version or source.id for source in inputs}) < len(inputs):
+            findings.conflict(f"One file is listed twice: {names}.", "List each file once.")
+        else:
+            findings.conflict(f"{names} hold the same cells.", "List only one.", "same-cells")
+
+
+def check_twins(twins: Sequence[tuple[str, str]], findings: Findings) -> None:
+    """`twins` are the names of pairs in which cells agree in their barcodes and values."""
+    if twins:
+        findings.conflict(
+            "Some of the same cells, by their names and values, are in "
+            f"{listed(f'both {first} and {second}' for first, second in twins)}.",
+            "Take one of each pair off the list, or select the other cells in a step, as in "
+            "handle[~handle.obs_names.isin(names)]. To put a new issue of a file in the place of "
+            'one in the store, rebuild it with if_exists="replace".',
+            "same-cells",
+        )

@@ -1,0 +1,264 @@
+"""The lazy arrays of an h5ad file: regions of its datasets, and its sparse matrices as CSR."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import h5py
+import numpy as np
+import scipy.sparse
+
+from beam_io.engine import grid
+from beam_io.engine.grid import Region, Shape
+from beam_io.engine.lazy_arrays import Buffers, LazyArray
+from beam_io.errors import UnreadableFile
+from beam_io.h5ad.row_selection import take_entries, take_rows
+from beam_io.h5ad.rows import Band, Rows, band_edges, to_indptr
+from beam_io.hdf5 import chunks
+from beam_io.hdf5.files import File, open_file
+from beam_io.limits import LIMITS
+from beam_io.storage import copies
+from beam_io.storage.source import Source
+from beam_io.storage.staging import NewCopy
+from beam_io.values import Values, as_text, item_bytes
+
+
+def encoding(node: h5py.HLObject) -> str:
+    """Empty if it has none. Before anndata 0.7, sparse matrices had attributes of their own."""
+    attrs = node.attrs
+    if "h5sparse_format" in attrs:
+        return f"{as_text(attrs['h5sparse_format'])}_matrix"
+    return as_text(attrs.get("encoding-type", ""))
+
+
+def sparse_shape(node: object) -> Shape | None:
+    """None for all but a sparse matrix in a file."""
+    if not isinstance(node, h5py.Group) or not encoding(node).startswith(("csr", "csc")):
+        return None
+    return tuple(int(n) for n in node.attrs.get("h5sparse_shape", node.attrs.get("shape")))
+
+
+def shape_of(node: object) -> Shape | None:
+    return sparse_shape(node) or getattr(node, "shape", None)
+
+
+def check_matrix(value: object) -> object:
+    if isinstance(value, h5py.Group) and sparse_shape(value) is None:
+        raise ValueError(f"its encoding-type is {encoding(value)!r}, which is no kind of matrix")
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class InFile(LazyArray):
+    """The same region of one or more HDF5 datasets."""
+
+    source: Source
+    paths: tuple[str, ...]
+    region: Region
+    limit: int | None = None
+    """If the last dataset holds indices, the length of the axis that they point into."""
+
+    @classmethod
+    def of(cls, source: Source, *datasets: h5py.Dataset) -> "InFile":
+        shape, dtypes = datasets[0].shape, tuple(map(chunks.loaded_type, datasets))
+        return InFile(shape, dtypes, source, tuple(d.name for d in datasets), grid.whole(shape))
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (self.source,)
+
+    def _cut(self, region: Region) -> Self:
+        return replace(self, region=grid.absolute(region, self.region))
+
+    def read_into(self, outs: Buffers) -> None:
+        with open_file(self.source) as file:
+            self._fill(file, outs)
+
+    def read_from(self, file: File) -> list[np.ndarray]:
+        self._fill(file, outs := [np.empty(self.shape, dtype) for dtype in self.dtypes])
+        return outs
+
+    def _fill(self, file: File, outs: Buffers) -> None:
+        for path, out in zip(self.paths, outs, strict=True):
+            chunks.read_into(file.dataset(path), self.region, out)
+        last = outs[-1]
+        if self.limit is not None and last.size and not 0 <= last.min() <= last.max() < self.limit:
+            raise unsound(self.paths[0].rpartition("/")[0], file, "an index beyond its shape")
+
+
+def unsound(path: str, file: File, what: str) -> UnreadableFile:
+    return UnreadableFile(f"{path.lstrip('/')} in {file.name} has {what}.\nWrite the file again.")
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    """A matrix that stays in its file, as dense rows or as CSR."""
+
+    shape: Shape
+    dtype: np.dtype
+    values: LazyArray
+    counts: np.ndarray | None = None
+    """Of CSR: the stored values in each row."""
+    source_chunks: int = 1
+    data: InFile | None = None
+    """The values of a sparse matrix in the file's own order, which is the cheapest to read."""
+
+    @classmethod
+    def of(cls, source: Source, file: File, node: h5py.HLObject) -> Self:
+        if shape := sparse_shape(check_matrix(node)):
+            return cls.sparse(source, file, node, shape)
+        values = InFile.of(source, node)
+        return cls(node.shape, values.dtypes[0], values, None, (node.chunks or (1,))[0])
+
+    @classmethod
+    def sparse(
+        cls,
+        source: Source,
+        file: File,
+        group: h5py.Group,
+        shape: Shape,
+        cast: np.dtype | None = None,
+    ) -> Self:
+        dtype, data = cast or chunks.loaded_type(group["data"]), InFile.of(source, group["data"])
+        if not encoding(group).startswith("csc"):
+            entries, indptr = _entries(source, file, group, *shape)
+            entries = replace(entries, dtypes=(cast or entries.dtypes[0], entries.dtypes[1]))
+            return cls(shape, dtype, entries, np.diff(indptr), data=data.cut(entries.region))
+        entries, _ = _entries(source, file, group, *shape[::-1])
+        dtypes = entries.dtypes[0], _record(entries.dtypes[0], shape)["column"]
+        transposed = _Transposed(entries.shape, dtypes, source, group.name, shape, 0)
+        counts = _row_counts(entries, file, shape[0])
+        return cls(shape, dtype, transposed, counts, data=data.cut(entries.region))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.values.shape) * sum(map(item_bytes, self.values.dtypes))
+
+    @property
+    def rows(self) -> Rows:
+        frozen = None
+        if (counts := self.counts) is not None:
+            frozen = Values.of(counts.astype(np.min_scalar_type(counts.max(initial=0))))
+        return Rows(self.values, self.shape[1], frozen, 0, self.source_chunks)
+
+    def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
+        rows = np.arange(self.shape[0]) if rows is None else rows
+        if self.counts is None:
+            values = take_rows(self.values, rows, columns, self.source_chunks)
+            return replace(self, shape=values.shape, values=values, source_chunks=1)
+        width = self.shape[1]
+        values, counts = take_entries(self.values, self.counts, rows, columns, width)
+        shape = len(rows), width if columns is None else len(columns)
+        return replace(self, shape=shape, values=values, counts=counts, data=None)
+
+    def blocks(self, rows: int) -> Iterator[tuple[int, int, LazyArray, np.ndarray | None]]:
+        """Each one's first and last row, its values, and its part of `counts`."""
+        indptr = None if self.counts is None else to_indptr(self.counts)
+        for _, ((start, stop),) in grid.split(((0, self.shape[0]),), (rows,)):
+            if indptr is None:
+                region = (start, stop), *grid.whole(self.shape[1:])
+                yield start, stop, self.values.cut(region), None
+            else:
+                values = self.values.cut(((int(indptr[start]), int(indptr[stop])),))
+                yield start, stop, values, np.diff(indptr[start : stop + 1])
+
+    def load(self) -> Band:
+        if self.counts is None:
+            return self.values.read()[0]
+        return scipy.sparse.csr_matrix((*self.values.read(), to_indptr(self.counts)), self.shape)
+
+
+def _entries(
+    source: Source, file: File, group: h5py.Group, major: int, minor: int
+) -> tuple[InFile, np.ndarray]:
+    """`data` and `indices` in the file's own order, and `indptr`."""
+    data, indices = group["data"], group["indices"]
+    indptr = chunks.read(group["indptr"]).astype(np.int64)
+    stored = min(len(data), len(indices))
+    if len(indptr) != major + 1 or indptr[0] or indptr[-1] > stored or (np.diff(indptr) < 0).any():
+        raise unsound(group.name, file, "an indptr that does not fit its values")
+    # SciPy has no float16, and no unsigned indices.
+    dtypes = (
+        np.dtype(np.float32) if data.dtype == np.float16 else chunks.loaded_type(data),
+        chunks.loaded_type(indices) if indices.dtype.kind == "i" else np.dtype(np.int64),
+    )
+    shape, paths = (int(indptr[-1]),), (data.name, indices.name)
+    return InFile(shape, dtypes, source, paths, grid.whole(shape), minor), indptr
+
+
+def _row_counts(csc: InFile, file: File, rows: int) -> np.ndarray:
+    counts = np.zeros(rows, np.int64)
+    indices = replace(csc, dtypes=csc.dtypes[1:], paths=csc.paths[1:])
+    for region in grid.bounded(csc.region, 4 * LIMITS.band_elements):
+        counts += np.bincount(indices.cut(region).read_from(file)[0], minlength=rows)
+    return counts
+
+
+@dataclass(frozen=True, eq=False)
+class _Transposed(LazyArray):
+    """CSC as CSR. Any row needs a pass over all of it, so a machine makes that pass only once.
+
+    The pass sorts the values into buckets of rows, in a file that starts with the buckets' number
+    and a table of how many values come before each.
+    """
+
+    source: Source
+    path: str
+    matrix_shape: Shape
+    start: int
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (self.source,)
+
+    def _cut(self, region: Region) -> Self:
+        return replace(self, start=self.start + region[0][0])
+
+    def read_into(self, outs: Buffers) -> None:
+        wanted = ((self.start, self.start + self.shape[0]),)
+        record = _record(self.dtypes[0], self.matrix_shape)
+        with copies.derived(self.source, f"CSR of {self.path}", self._transpose) as path:
+            (count,) = np.fromfile(path, "<i8", 1)
+            for bucket in itertools.pairwise(np.fromfile(path, "<i8", count, offset=8).tolist()):
+                if grid.volume(part := grid.intersect((bucket,), wanted)):
+                    entries = _sorted_bucket(path, 8 + 8 * count, record, bucket)
+                    entries = entries[grid.slices(grid.relative(part, (bucket,)))]
+                    for out, field in zip(outs, ("value", "column"), strict=True):
+                        out[grid.slices(grid.relative(part, wanted))] = entries[field]
+
+    def _transpose(self, copy: NewCopy) -> None:
+        record, (rows, columns) = _record(self.dtypes[0], self.matrix_shape), self.matrix_shape
+        with open_file(self.source) as file:
+            csc, starts = _entries(self.source, file, file.hdf5[self.path], columns, rows)
+            indptr = to_indptr(_row_counts(csc, file, rows))
+            firsts = np.array([first for first, _ in band_edges(indptr)] + [rows])
+            offsets = 8 + 8 * len(firsts) + indptr[firsts] * record.itemsize
+            copy.expect(int(offsets[-1]))
+            copy.write(np.array([len(firsts), *indptr[firsts]], "<i8").tobytes())
+            for first, last in band_edges(starts):
+                band = csc.cut(((int(starts[first]), int(starts[last])),))
+                entries = np.empty(band.shape, record)
+                entries["value"], entries["row"] = band.read_from(file)
+                entries["column"] = np.arange(first, last).repeat(np.diff(starts[first : last + 1]))
+                buckets = np.searchsorted(firsts, entries["row"], "right") - 1
+                sizes = np.bincount(buckets, minlength=len(firsts))
+                parts = np.split(entries[np.argsort(buckets, kind="stable")], np.cumsum(sizes)[:-1])
+                for bucket in np.flatnonzero(sizes):
+                    copy.write(parts[bucket].tobytes(), int(offsets[bucket]))
+                    offsets[bucket] += parts[bucket].nbytes
+
+
+def _record(dtype: np.dtype, shape: Shape) -> np.dtype:
+    index = "<i4" if max(shape) < 2**31 else "<i8"
+    return np.dtype([("row", index), ("column", index), ("value", dtype)])
+
+
+@functools.lru_cache(maxsize=1)
+def _sorted_bucket(path: str, offset: int, record: np.dtype, bucket: tuple[int, int]) -> np.ndarray:
+    """Cached, since one band mostly ends in the bucket where the next starts."""
+    first, last = bucket
+    entries = np.fromfile(path, record, last - first, offset=offset + first * record.itemsize)
+    return entries[np.argsort(entries["row"], kind="stable")]

@@ -1,0 +1,155 @@
+"""Lazy arrays that select or reorder the rows and columns of others.
+
+Positions are integers from 0, in any order, and may repeat. Reading takes the wanted rows in the
+source's order, a band at a time, and skips long stretches that hold none.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.sparse
+
+from beam_io.engine import grid
+from beam_io.engine.grid import Region
+from beam_io.engine.lazy_arrays import Buffers, LazyArray
+from beam_io.engine.permutation import copy_runs
+from beam_io.h5ad.rows import Rows, as_csr, to_indptr
+from beam_io.limits import LIMITS
+from beam_io.storage.source import Source
+
+
+def take_rows(
+    values: LazyArray, rows: np.ndarray, columns: np.ndarray | None = None, source_chunks: int = 1
+) -> LazyArray:
+    """`values[rows][:, columns]`, of a dense matrix or of a frame's column. Does no I/O."""
+    tail = values.shape[1:] if columns is None else (len(columns), *values.shape[2:])
+    rows = rows.astype(np.int64)
+    return _TakenRows((len(rows), *tail), values.dtypes, values, rows, columns, source_chunks)
+
+
+def take_entries(
+    values: LazyArray,
+    counts: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray | None = None,
+    width: int = 0,
+) -> tuple[LazyArray, np.ndarray]:
+    """The same of CSR `data` and `indices`, and the stored values in each row of the result.
+
+    With `columns`, which needs the matrix's `width`, it reads the rows once to count those.
+    """
+    spans = np.stack([to_indptr(counts)[rows], counts[rows].astype(np.int64)])
+    taken = _TakenEntries((0,), values.dtypes, values, spans, spans[1], 0, columns, width)
+    if columns is not None:
+        taken = replace(taken, counts=np.zeros(len(rows), np.int64))
+        for which, _, _, lengths in taken.bands():
+            taken.counts[which] = lengths
+    return replace(taken, shape=(int(taken.counts.sum()),)), taken.counts
+
+
+def read_rows(matrix: Rows, rows: np.ndarray) -> scipy.sparse.csr_matrix:
+    """Loads a few rows."""
+    if matrix.counts is None:
+        return as_csr(take_rows(matrix.values, rows, None, matrix.source_chunks).read()[0])
+    values, counts = take_entries(matrix.values, matrix.counts.array(), rows)
+    return scipy.sparse.csr_matrix((*values.read(), to_indptr(counts)), (len(rows), matrix.width))
+
+
+def _reads(starts: np.ndarray, stops: np.ndarray, band: int, gap: int) -> Iterator[np.ndarray]:
+    """Which of the spans are read together. Each group is in the source's order."""
+    order = starts.argsort(kind="stable")
+    starts, stops = starts[order], stops[order]
+    apart = (np.diff(starts // band) > 0) | (starts[1:] - stops[:-1] > gap)
+    return filter(len, np.split(order, np.flatnonzero(apart) + 1))
+
+
+@dataclass(frozen=True, eq=False)
+class _TakenRows(LazyArray):
+    own: LazyArray
+    rows: np.ndarray
+    columns: np.ndarray | None
+    source_chunks: int
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.own.sources
+
+    def _cut(self, region: Region) -> Self:
+        rows, tail, columns = self.rows[slice(*region[0])], list(region[1:]), self.columns
+        if columns is not None:
+            columns, tail[0] = columns[slice(*tail[0])], (0, self.own.shape[1])
+        # Loaded values travel with each part, so a part keeps only the rows that it needs.
+        first, last = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+        first -= first % self.source_chunks
+        own = self.own.cut(((first, last), *tail))
+        return replace(self, own=own, rows=rows - first, columns=columns)
+
+    def read_into(self, outs: Buffers) -> None:
+        tail, chunk = self.own.shape[1:], self.source_chunks
+        size = max(math.prod(tail), 1)
+        band = max(LIMITS.band_elements // size // chunk, 1) * chunk
+        for which in _reads(
+            self.rows, self.rows + 1, band, max(LIMITS.gap_elements // size, chunk)
+        ):
+            rows = self.rows[which]
+            part = self.own.cut(((int(rows[0]), int(rows[-1]) + 1), *grid.whole(tail)))
+            for out, values in zip(outs, part.read(), strict=True):
+                values = values if self.columns is None else values[:, self.columns]
+                out[which] = values[rows - rows[0]]
+
+
+@dataclass(frozen=True, eq=False)
+class _TakenEntries(LazyArray):
+    own: LazyArray
+    spans: np.ndarray
+    """Where each row starts in `own`, and how long it is there."""
+    counts: np.ndarray
+    skip: int
+    """A part may start and end within a row."""
+    columns: np.ndarray | None
+    width: int
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.own.sources
+
+    def _cut(self, region: Region) -> Self:
+        indptr = to_indptr(self.counts)
+        start, stop = (self.skip + edge for edge in region[0])
+        rows = slice(indptr.searchsorted(start, "right") - 1, indptr.searchsorted(stop))
+        starts, lengths = self.spans[:, rows]
+        first, last = (int(starts.min()), int((starts + lengths).max())) if starts.size else (0, 0)
+        return replace(
+            self,
+            own=self.own.cut(((first, last),)),
+            spans=np.stack([starts - first, lengths]),
+            counts=self.counts[rows],
+            skip=start - int(indptr[rows.start]),
+        )
+
+    def bands(self) -> Iterator[tuple[np.ndarray, Buffers, np.ndarray, np.ndarray]]:
+        """Which rows, arrays that hold them, and their starts and lengths in those."""
+        filled = np.flatnonzero(self.spans[1])
+        begins, ends = self.spans[:, filled].cumsum(axis=0)
+        for which in _reads(begins, ends, 2 * LIMITS.band_elements, LIMITS.gap_elements):
+            first, last = int(begins[which[0]]), int(ends[which[-1]])
+            arrays = self.own.cut(((first, last),)).read()
+            starts, stops = begins[which] - first, ends[which] - first
+            if self.columns is not None:
+                # What lies between wanted rows counts as rows too, so that nothing is copied.
+                indptr = np.union1d(starts, stops)
+                band = scipy.sparse.csr_matrix((*arrays, indptr), (len(indptr) - 1, self.width))
+                band, at = band[:, self.columns], indptr.searchsorted(starts)
+                arrays = [band.data, band.indices]
+                starts, stops = band.indptr[at], band.indptr[at + 1]
+            yield filled[which], arrays, starts, stops - starts
+
+    def read_into(self, outs: Buffers) -> None:
+        indptr = to_indptr(self.counts) - self.skip
+        for which, arrays, starts, lengths in self.bands():
+            low, high = np.stack([indptr[which], indptr[which] + lengths]).clip(0, self.shape[0])
+            for out, values in zip(outs, arrays, strict=True):
+                copy_runs(values, starts + low - indptr[which], out, low, high - low)

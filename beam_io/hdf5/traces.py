@@ -1,0 +1,125 @@
+"""Reading an HDF5 file once for all files that have the same bytes where it was read.
+
+What HDF5 makes of a file depends only on the bytes that it reads. So a reading that was traced on
+one file holds for another that has those bytes, and comparing them takes microseconds.
+"""
+
+import contextlib
+import functools
+import io
+import pickle
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple, TypeVar, cast
+
+from beam_io.hdf5.files import File
+
+T = TypeVar("T")
+
+_SUPERBLOCK = re.compile(
+    rb"""\x89HDF\r\n\x1a\n
+    (?: (\x00.{4}\x08.{26}) (.{8}) (.{48})
+      | ([\x02\x03]\x08.{18}) (.{8}) (.{8}) .{4} )""",
+    re.VERBOSE | re.DOTALL,
+)
+"""Version 0, or 2 and 3 with their checksum, around the file's size. Addresses have 8 bytes."""
+
+
+class _Superblock(NamedTuple):
+    length: int
+    fields: bytes
+    """All but the file's size and the checksum, which differ from file to file."""
+    file_size: int
+
+    @classmethod
+    def of(cls, file: File) -> "_Superblock | None":
+        if not (found := _SUPERBLOCK.match(file.read(0, 96))):
+            return None
+        before, size, after = filter(None, found.groups())
+        return cls(found.end(), before + after, int.from_bytes(size, "little"))
+
+
+class Traces:
+    """Each kind of reading is traced on the first file that it is asked of."""
+
+    def __init__(self) -> None:
+        self.worthwhile = False
+        """Set once there are files enough to repay a trace."""
+        self._traces: dict[Hashable, tuple[_Trace | None, object]] = {}
+        self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
+
+    def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
+        """`read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`.
+
+        Files share the result, so the caller must copy whatever it changes or hands to users.
+        """
+        if not (self.worthwhile and file.path) or (superblock := self._superblock(file)) is None:
+            return read(file)
+        trace, known = self._traces.get(kind, (None, None))
+        if trace and trace.holds_for(file, superblock):
+            _ = file.hdf5  # HDF5 judges the superblock, and so whether the file is truncated.
+            return cast(T, known)
+        result = read(file)
+        if kind not in self._traces:
+            self._traces[kind] = _Trace.of(file, superblock, read, pickle.dumps(result)), result
+        return result
+
+
+@dataclass(frozen=True)
+class _Trace:
+    fields: bytes
+    ranges: tuple[tuple[int, bytes], ...]
+    end: int
+
+    @classmethod
+    def of(
+        cls, file: File, superblock: _Superblock, read: Callable[[File], object], result: bytes
+    ) -> "_Trace | None":
+        """On a fresh handle, since HDF5 would not read again what it has cached."""
+        stream = _Tracing(file.stream)
+        try:
+            with contextlib.closing(File(cast(BinaryIO, stream), file.name)) as traced:
+                # It differs where the reading followed a link into another file.
+                if pickle.dumps(read(traced)) != result:
+                    return None
+        except (OSError, KeyError, RuntimeError, ValueError):
+            return None
+        start = superblock.length
+        ranges = {(max(at, start), data[max(start - at, 0) :]) for at, data in stream.ranges}
+        end = max(at + len(data) for at, data in ranges)
+        return cls(superblock.fields, _joined(ranges), end)
+
+    def holds_for(self, file: File, superblock: _Superblock) -> bool:
+        return (
+            superblock.fields == self.fields
+            and superblock.file_size >= self.end
+            and all(file.read(at, len(data)) == data for at, data in self.ranges)
+        )
+
+
+def _joined(ranges: Iterable[tuple[int, bytes]]) -> tuple[tuple[int, bytes], ...]:
+    """Those that touch become one, and so cost one read."""
+    joined: list[tuple[int, bytes]] = []
+    for at, data in sorted(ranges):
+        if joined and at <= (end := joined[-1][0] + len(joined[-1][1])):
+            first, before = joined.pop()
+            at, data = first, before + data[end - at :]
+        joined.append((at, data))
+    return tuple(joined)
+
+
+class _Tracing(io.RawIOBase):
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.ranges: list[tuple[int, bytes]] = []
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        view = memoryview(buffer).cast("B")
+        at, data = self._stream.tell(), self._stream.read(len(view))
+        view[: len(data)] = data
+        self.ranges.append((at, data))
+        return len(data)

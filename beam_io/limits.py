@@ -1,0 +1,68 @@
+"""The sizes by which work is cut into parts. No stored value depends on any of them.
+
+All code reads them from `LIMITS` at the moment of use. A test lowers some with `LIMITS.using`, so
+that a few bytes take the paths that gigabytes take in a real job.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from beam_io.text import KiB, MiB
+
+
+@dataclass(slots=True)
+class Limits:
+    download_bytes: int = 16 * MiB
+    """Large files are fetched in ranges of this size, so that a fault repeats little."""
+    shuffled_bytes: int = 64 * MiB
+    """Each worker sends this much of loaded values through the shuffle, and the rest by scratch."""
+    element_bytes: int = 2**31 - 2**27
+    """Beam cannot move an element of 2 GiB, and a pickle is a little larger than its arrays."""
+
+    task_bytes: int = 16 * MiB
+    """Small chunks are gathered into tasks of up to this size, to spread the cost of a receipt."""
+    min_tasks: int = 64
+    """They are not gathered so far that an array has fewer tasks than this."""
+    direct_bytes: int = 128 * MiB
+    """A task grows up to this size in order to cover whole chunks of its sources."""
+    max_rereads: float = 3
+    """Decompressing each source chunk more often than this is slower than going through scratch."""
+    slab_bytes: int = 64 * MiB
+    """The first of two passes reads this much at a time."""
+    tile_bytes: int = 512 * KiB
+    """The tasks of both passes grow until each pair exchanges this much, if memory allows."""
+
+    task_references: int = 2**8
+    """A task takes at least this many references."""
+    manifest_references: int = 250_000
+    """One of Icechunk's manifests holds at most this many."""
+
+    band_elements: int = 2**20
+    """The rows of a matrix are read in bands of about this many stored values."""
+    gap_elements: int = 2**16
+    """Reading this many unwanted values costs about as much as starting another read."""
+    counted_elements: int = 2**17
+    """`min_cells` counts this many values at a time. After the first, few genes are still rare."""
+    screened_cells: int = 2**17
+    """Several workers share the filtering of a file that has more cells than this."""
+    compared_names: int = 2**20
+    """One worker looks for repeats among about this many cell names."""
+    column_chunk_cells: int = 2**17
+    """The length of a chunk in a column of obs, and in indptr."""
+    matrix_shard_bytes: int = 32 * MiB
+
+    @contextlib.contextmanager
+    def using(self, **limits: float) -> Iterator[None]:
+        """Sets some limits for the whole process, until the context ends."""
+        before = {name: getattr(self, name) for name in limits}
+        try:
+            for name, value in limits.items():
+                setattr(self, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(self, name, value)
+
+
+LIMITS = Limits()

@@ -1,0 +1,1 @@
+"""The CF conventions: packing, missing values, valid ranges, times and units."""

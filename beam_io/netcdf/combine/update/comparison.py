@@ -1,0 +1,283 @@
+"""Comparing the values of listed files with those that the store has.
+
+A file that may have changed is compared in full. Each side gives a digest for each step, so the
+store is read once however its chunks cut across the files. A file that has not changed is only
+sampled, to see whether the job's steps still make of it what the store has.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from beam_io.engine import grid
+from beam_io.engine.grid import Region
+from beam_io.engine.layout import Piece
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
+from beam_io.engine.target import ExistingStore
+from beam_io.errors import SchemaConflict
+from beam_io.netcdf.cf.coding import Coding, comparable
+from beam_io.netcdf.cf.recoding import UNCHANGED, Adjustment
+from beam_io.netcdf.combine.adjustments import adjustments
+from beam_io.netcdf.combine.axis import Run
+from beam_io.netcdf.combine.draft import DatasetDraft
+from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.pieces import StoreVariable
+from beam_io.netcdf.combine.questions import digests
+from beam_io.netcdf.combine.update.rules import Update
+from beam_io.netcdf.combine.variants import gather
+from beam_io.netcdf.description import DatasetDescription, Options, VariableBlock
+from beam_io.values import Values
+
+_STORE = ""
+"""The `input_id` of the store's own blocks."""
+_READ_ELEMENTS = 2**23
+_HASHED_ELEMENTS = 2**16
+_SAMPLED_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Of a part of one variable, for each of its steps from `start` on."""
+
+    input_id: str
+    name: str
+    region: Region
+    start: int
+    sums: Values | None
+    """None if the store's encoding cannot even hold the values."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    input_id: str
+    name: str
+    equal: bool
+
+
+Answer = Digests | Sampled
+
+
+@dataclass(frozen=True)
+class _StoredVariable:
+    values: LazyArray
+    whole: StoreVariable
+    """With no parts."""
+    objects: grid.Shape
+
+
+@dataclass
+class StoreComparison:
+    """The `Questions` for an existing store. The keys are an input's id and a variable's name."""
+
+    variables: dict[str, _StoredVariable] = field(default_factory=dict)
+    hashed: dict[tuple[str, str], StoreVariable] = field(default_factory=dict)
+    """Placed as if the file's steps were the store's first."""
+    wanted: dict[str, tuple[str, np.ndarray]] = field(default_factory=dict)
+    """By variable: the input whose block also asks for the store's, and a mask of the steps."""
+    sampled: dict[tuple[str, str], tuple[StoreVariable, Region]] = field(default_factory=dict)
+
+    def ask(self, block: VariableBlock) -> Iterator[tuple[str, VariableBlock]]:
+        key = block.input_id, block.name
+        if key in self.hashed or key in self.sampled:
+            yield block.input_id, block
+        is_first = not any(start for start, _ in block.region)
+        if is_first and self.wanted.get(block.name, (None,))[0] == block.input_id:
+            for n, part in enumerate(self._stored_blocks(block)):
+                yield f"{block.name} {n}", part
+
+    def answer(self, blocks: Sequence[VariableBlock]) -> Iterator[Answer]:
+        for block in blocks:
+            key, stored = (block.input_id, block.name), self.variables[block.name]
+            if block.input_id == _STORE:
+                piece = Piece("", block.region, stored.values.cut(block.region))
+                yield _hash(block, stored.whole, piece, *piece.values.read())
+            elif key in self.sampled:
+                yield from self._sample(block, *self.sampled[key])
+            else:
+                yield from _hash_file(block, self.hashed[key])
+
+    def _stored_blocks(self, like: VariableBlock) -> Iterator[VariableBlock]:
+        stored, (_, steps) = self.variables[like.name], self.wanted[like.name]
+        shape, axis = stored.whole.shape, _axis(stored.whole)
+        box = grid.grow(stored.objects, shape, _across(stored.whole), _READ_ELEMENTS)
+        for _, region in grid.split(grid.whole(shape), box):
+            if axis is not None:
+                if not (found := np.flatnonzero(steps[slice(*region[axis])])).size:
+                    continue
+                ends = region[axis][0] + found[[0, -1]] + [0, 1]
+                region = grid.along(region, axis, tuple(ends.tolist()))
+            yield replace(like, input_id=_STORE, values=InMemory.of(np.empty(0)), region=region)
+
+    def _sample(
+        self, block: VariableBlock, placed: StoreVariable, box: Region
+    ) -> Iterator[Sampled]:
+        for piece in placed.pieces(block):
+            if grid.volume(part := grid.intersect(piece.region, box)):
+                (stored,) = self.variables[block.name].values.cut(part).read()
+                try:
+                    (own,) = piece.values.cut(grid.relative(part, piece.region)).read()
+                    equal = _are_close(*(_plain(raw, placed.coding) for raw in (own, stored)))
+                except SchemaConflict:
+                    equal = False
+                yield Sampled(block.input_id, block.name, equal)
+
+
+class ComparisonBuilder:
+    """Adds variables of these files to `questions`, in the store's encoding and order of axes."""
+
+    def __init__(
+        self, files: list[DatasetDescription], stored: ExistingStore, existing: ExistingDataset
+    ) -> None:
+        self.questions, self._stored, self._existing = StoreComparison(), stored, existing
+        self._draft = DatasetDraft(files, Options(), Update(existing), variables=gather(files))
+        self._adjustments: dict[str, dict[str, Adjustment]] = {}
+
+    def hash(
+        self, file: DatasetDescription, name: str, places: Sequence[Mapping[str, np.ndarray]]
+    ) -> bool:
+        """Asks for all its values, and the store's at each place. False if they cannot be equal."""
+        if (whole := self._fitting(file, name, places[0])) is None:
+            return False
+        steps = [own[dim] for own in places for dim in whole.axes]
+        parts = {file.input.id: [tuple(Run(0, 0, len(own)) for own in steps[:1])]}
+        self.questions.hashed[file.input.id, name] = replace(whole, parts=parts)
+        if name not in self.questions.wanted:
+            size = self._existing.sizes[whole.axes[0]] if whole.axes else 0
+            self.questions.wanted[name] = file.input.id, np.zeros(size + 1, bool)
+        for own in steps:
+            self.questions.wanted[name][1][own] = True
+        return True
+
+    def sample(
+        self, file: DatasetDescription, name: str, place: Mapping[str, np.ndarray], run: Run
+    ) -> bool:
+        """The same for a few chunks at the end of a run of its steps, in the middle of the grid."""
+        if (whole := self._fitting(file, name, place)) is None:
+            return False
+        axis, objects = _axis(whole), self.questions.variables[name].objects
+        order = [*_across(whole), *([] if axis is None else [axis])]
+        box = grid.grow(objects, whole.shape, order, _SAMPLED_ELEMENTS)
+        at = [
+            run.target + run.length - 1 if a == axis else n // 2 for a, n in enumerate(whole.shape)
+        ]
+        region = grid.chunk_region(tuple(i // n for i, n in zip(at, box, strict=True)), box)
+        if axis is not None:
+            most = max(_SAMPLED_ELEMENTS * box[axis] // grid.volume(region), 1)
+            region = grid.along(
+                region, axis, (max(at[axis] + 1 - most, region[axis][0]), at[axis] + 1)
+            )
+        parts = {file.input.id: [(run,) * len(whole.axes)]}
+        self.questions.sampled[file.input.id, name] = replace(whole, parts=parts), region
+        return True
+
+    def finish(
+        self, files: Iterable[DatasetDescription]
+    ) -> tuple[StoreComparison | None, list[Answer]]:
+        """The questions, and the answers for variables whose values are in the descriptions."""
+        asked = self.questions
+        blocks = [part for f in files for own in f.index_blocks() for _, part in asked.ask(own)]
+        return asked if asked.hashed or asked.sampled else None, list(asked.answer(blocks))
+
+    def _fitting(
+        self, file: DatasetDescription, name: str, place: Mapping[str, np.ndarray]
+    ) -> StoreVariable | None:
+        existing, own, source = self._existing, file.variable(name), file.input.id
+        if own is None or name not in existing.variables:
+            return None
+        old, array = existing.variables[name], existing.arrays[name]
+        axes = tuple(dim for dim in old.dims if dim in existing.state.axes)
+        sizes = {dim: size for dim in own.dims if (size := file.size(dim)) != 1 and dim not in axes}
+        fixed = {dim: existing.sizes[dim] for dim in old.dims if dim not in axes}
+        if sizes != {dim: size for dim, size in fixed.items() if size != 1}:
+            return None
+        if len(axes) > 1 or not place.keys() >= set(axes) or own.coding.kind != old.coding.kind:
+            return None
+        whole = StoreVariable(array.path, old.dims, array.shape, old.coding, axes, {})
+        if name not in self.questions.variables:
+            held = self._draft.variables[name]
+            self._adjustments[name] = adjustments(self._draft, held, old.coding)[1]
+            values = self._stored.lazy(array.path)
+            self.questions.variables[name] = _StoredVariable(values, whole, array.write_chunks)
+        adjustment = self._adjustments[name].get(source, UNCHANGED)
+        if existing.state.followers and (dim := str(own.attr("instance_dimension"))) in place:
+            adjustment = Adjustment(shift=int(place[dim][0]))
+        return replace(whole, adjustments={source: adjustment})
+
+
+class Outcome:
+    """What the answers say."""
+
+    def __init__(self, answers: Sequence[Answer]) -> None:
+        self.sampled = [answer for answer in answers if isinstance(answer, Sampled)]
+        self._parts: dict[tuple[str, str], dict[Region, Digests]] = {}
+        for one in (answer for answer in answers if isinstance(answer, Digests)):
+            # By region, since a file that is listed twice answers twice.
+            self._parts.setdefault((one.input_id, one.name), {})[one.region] = one
+        self._stored: dict[str, np.ndarray | None] = {}
+
+    def differing(self, input_id: str, name: str, positions: np.ndarray) -> np.ndarray:
+        """A mask of the file's steps whose values are not those of the store at the positions."""
+        if name not in self._stored:
+            self._stored[name] = self._total(_STORE, name)
+        own, stored = self._total(input_id, name), self._stored[name]
+        if own is None or stored is None:
+            return np.ones(len(positions), bool)
+        return own != stored.take(positions, mode="clip")
+
+    def _total(self, input_id: str, name: str) -> np.ndarray | None:
+        parts = list(self._parts.get((input_id, name), {}).values())
+        if not all(part.sums for part in parts):
+            return None
+        sums = [(part.start, part.sums.array()) for part in parts if part.sums]
+        total = np.zeros(max((start + own.size for start, own in sums), default=1), np.uint64)
+        for start, own in sums:
+            total[start:][: own.size] += own
+        return total
+
+
+def _axis(variable: StoreVariable) -> int | None:
+    return variable.dims.index(variable.axes[0]) if variable.axes else None
+
+
+def _across(variable: StoreVariable) -> list[int]:
+    """Its other axes, the fastest first."""
+    return [axis for axis in reversed(range(len(variable.dims))) if axis != _axis(variable)]
+
+
+def _hash_file(block: VariableBlock, placed: StoreVariable) -> Iterator[Digests]:
+    for whole in placed.pieces(block):
+        for region in grid.bounded(whole.region, _READ_ELEMENTS):
+            piece = Piece("", region, whole.values.cut(grid.relative(region, whole.region)))
+            try:
+                yield _hash(block, placed, piece, *piece.values.read())
+            except SchemaConflict:
+                yield Digests(block.input_id, block.name, region, 0, None)
+
+
+def _hash(block: VariableBlock, placed: StoreVariable, piece: Piece, raw: np.ndarray) -> Digests:
+    axis, along = _axis(placed), next(iter(placed.axes), None)
+    start, stop = (0, 1) if axis is None else piece.region[axis]
+    sums = np.zeros(stop - start, np.uint64)
+    for part in grid.bounded(piece.region, _HASHED_ELEMENTS):
+        values = _plain(raw[grid.slices(grid.relative(part, piece.region))], placed.coding)
+        own = digests(values, placed.dims, part, along)
+        sums[0 if axis is None else part[axis][0] - start :][: own.size] += own
+    return Digests(block.input_id, block.name, piece.region, start, Values.of(sums))
+
+
+def _plain(raw: np.ndarray, coding: Coding) -> np.ndarray:
+    return raw if raw.dtype.kind in "biufc" else comparable(coding.decode(raw), coding)
+
+
+def _are_close(own: np.ndarray, stored: np.ndarray) -> bool:
+    """Another processor, or other chunks, may round the same arithmetic otherwise."""
+    if np.array_equal(own, stored, equal_nan=own.dtype.kind in "fc"):
+        return True
+    if own.dtype.kind not in "fc":
+        return False
+    finite = np.abs(stored[np.isfinite(stored)])
+    # The median, since the largest value may be a fill.
+    typical = np.median(finite[finite > 0]) if finite.any() else 0
+    error = max(16 * float(np.finfo(own.dtype).eps), 1e-12)
+    return bool(np.allclose(own, stored, error, error * typical, equal_nan=True))

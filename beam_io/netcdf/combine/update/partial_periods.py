@@ -1,0 +1,53 @@
+"""The rule that a value which a step has reduced is never replaced by one made from fewer steps."""
+
+from collections.abc import Sequence
+
+from beam_io.engine.combiner import Findings
+from beam_io.manifest.sources import Extent
+from beam_io.netcdf.combine.update.rules import REBUILD
+from beam_io.netcdf.description import DatasetDescription
+from beam_io.text import count
+
+
+def reduced_from(file: DatasetDescription) -> tuple[int, int, int] | None:
+    """For `Extent`."""
+    ticks = next((one.steps.ticks for one in file.reductions if not one.is_finer), None)
+    return None if ticks is None else (int(ticks[0]), int(ticks[-1]), ticks.size)
+
+
+def gives_way(
+    file: DatasetDescription, stored: Sequence[Extent], is_latest: bool, findings: Findings
+) -> bool:
+    """Whether the store keeps its values, since the first steps behind them have left the list.
+
+    `stored` are the extents of the sources with which the file shares steps. Any other loss of
+    steps is refused.
+    """
+    if (made := reduced_from(file)) is None:
+        return False
+    (first, last, steps), one = made, next(one for one in file.reductions if not one.is_finer)
+    partial, labels = bool(one.period and one.period.lacks_steps), one.labels.array()
+    for extent in stored:
+        if not (one.period or (extent.first, extent.last) == (labels[0], labels[-1])):
+            continue
+        if extent.reduced_from is None:
+            # Only the store's last period can have grown, and then it still has its beginning.
+            ticks = one.steps.ticks
+            begins_late = first - labels[0] > (ticks[1] - first if steps > 1 else 0)
+            fewer, within = partial and (begins_late or not is_latest), not is_latest
+        else:
+            had_first, had_last, had = extent.reduced_from
+            fewer = steps < had or (partial and (first > had_first or last < had_last))
+            within = had_first < first and last <= had_last
+        what = f"{file.input.name} now gives only {count(steps, 'step')}"
+        if fewer and within:
+            findings.note(f"The store keeps what it made from more steps, where {what}.")
+        elif fewer:
+            findings.conflict(
+                f"{what}, and lacks some of those from which the store's value was made.",
+                'List the files that are missing. Or give Rechunk partial="drop", so that a period '
+                f"is stored only once it is whole. Or {REBUILD.lower()}.",
+            )
+        if fewer:
+            return True
+    return False

@@ -1,0 +1,206 @@
+"""Where the steps of listed files, and those of the store's own sources, lie in the store."""
+
+import collections
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from beam_io.engine.combiner import Findings
+from beam_io.manifest.sources import Extent, SourceRecord
+from beam_io.netcdf.cf import times
+from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.survey import direction, oriented, survey, with_clock
+from beam_io.netcdf.description import DatasetDescription
+
+ABSENT = -1
+"""The position of a step that would lie before the store's first, or in a gap."""
+_SLACK = 100
+"""Microseconds by which a time may move when it is stored as a float from another epoch."""
+
+
+@dataclass(frozen=True)
+class StoredAxis:
+    """A dimension along which the store grows."""
+
+    size: int
+    labels: np.ndarray | None
+    """Its coordinate, or its times."""
+    sign: int
+    """1 or -1 if the labels order the steps, and else 0."""
+    calendar: str | None
+
+    def find(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The position of each label on an ordered axis. Those after the last get its size."""
+        stored, arrays = self._oriented(arrays)
+        found = (stored.searchsorted(own) for own in arrays)
+        return [
+            np.where((at == self.size) | (stored.take(at, mode="clip") == own), at, ABSENT)
+            for at, own in zip(found, arrays, strict=True)
+        ]
+
+    def between(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        """The positions from each extent's first label to its last, on an ordered axis."""
+        stored, ends = self._oriented([np.array([own.first, own.last]) for own in extents])
+        return [np.arange(stored.searchsorted(a), stored.searchsorted(b, "right")) for a, b in ends]
+
+    def label(self, position: float) -> str:
+        if self.labels is None or not self.sign:
+            return f"position {position}"
+        return times.describe_step(self.labels[int(position)], self.calendar)
+
+    def _oriented(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        assert self.labels is not None
+        stored, turned = oriented(self.labels, self.sign), [oriented(a, self.sign) for a in arrays]
+        return stored, as_stored(turned, stored, self.calendar)
+
+
+@dataclass(eq=False)
+class Located:
+    """A listed file, or a source of the store, beside the store's axes."""
+
+    name: str
+    variables: frozenset[str]
+    """Its data variables that grow with the store."""
+    positions: dict[str, np.ndarray] = field(default_factory=dict)
+    """Of its steps, along each dimension where they are known."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """Along the dimensions that no coordinate orders."""
+    labels: dict[str, np.ndarray] = field(default_factory=dict)
+    """Along those of them that have labels all the same."""
+
+    def start_at(self, starts: dict[str, int]) -> "Located":
+        own = {dim: starts[dim] + np.arange(length) for dim, length in self.lengths.items()}
+        return replace(self, positions=self.positions | own)
+
+    def within(self, axes: dict[str, StoredAxis]) -> "Located":
+        """With only the steps that the store has."""
+        own = {dim: at[is_stored(at, axes[dim])] for dim, at in self.positions.items()}
+        return replace(self, positions=own)
+
+    def from_start_of(self, later: "Located") -> "Located | None":
+        """Its steps from where the other one begins, if that both begins and ends later."""
+        for dim in self.positions.keys() & later.positions.keys():
+            old, new = self.positions[dim], later.positions[dim]
+            if old.size and new[0] > old[0] and new[-1] > old[-1]:
+                return replace(self, positions={dim: old[old >= new[0]]})
+        return None
+
+    def steps(self) -> list[tuple[str, int]]:
+        return [(dim, at) for dim, own in self.positions.items() for at in own.tolist()]
+
+    def ends(self) -> list[int]:
+        return [int(own[-1]) for own in self.positions.values()]
+
+
+def locate_files(
+    files: Sequence[DatasetDescription], existing: ExistingDataset
+) -> tuple[dict[str, StoredAxis], list[Located]]:
+    """The store's axes, and each file with the positions that coordinates give it."""
+    state, axes = existing.state, {}
+    growing = {id(f.variables): existing.growing_in(f.variables) for f in files}
+    located = [Located(file.input.name, growing[id(file.variables)]) for file in files]
+    for dim in state.axes:
+        having = [
+            i for i, f in enumerate(files) if located[i].variables or f.size(dim) or f.index(dim)
+        ]
+        seen = survey([files[i] for i in having], dim, state.concat[-1])
+        if state.followers:
+            seen = replace(seen, values={})
+        elif seen.coordinate is None:
+            seen = with_clock(seen, Findings())
+        is_labelled = seen.values or not (seen.present or state.followers)
+        size, labels = existing.sizes[dim], existing.steps.get(dim) if is_labelled else None
+        sign = direction(seen, labels) if labels is not None and size else 0
+        axes[dim] = axis = StoredAxis(size, labels, sign, seen.calendar)
+        found = axis.find([seen.values[i] for i in seen.present]) if sign else []
+        for i, positions in zip(seen.present, found, strict=False):
+            located[having[i]].positions[dim] = positions
+        for i in () if sign else seen.present:
+            located[having[i]].lengths[dim] = seen.lengths[i] or 0
+            if labels is not None and i in seen.values:
+                located[having[i]].labels[dim] = seen.values[i]
+    return axes, located
+
+
+def locate_sources(
+    records: Sequence[SourceRecord],
+    without: Container[int],
+    axes: dict[str, StoredAxis],
+    existing: ExistingDataset,
+) -> dict[int, Located]:
+    """The store's own sources by their numbers, with the positions that their extents give."""
+    extents = {i: record.extent for i, record in enumerate(records) if i not in without}
+    growing, located = existing.growing_in(existing.variables.values()), {}
+    for i, own in extents.items():
+        variables = growing if own is None or own.variables is None else frozenset(own.variables)
+        located[i] = Located(records[i].name, variables)
+    for dim, axis in axes.items():
+        along = {i: own for i, own in extents.items() if own and own.dim == dim}
+        labelled = {i: own for i, own in along.items() if axis.sign and not own.by_position}
+        spans = axis.between(list(labelled.values())) if labelled else []
+        for i, positions in zip(labelled, spans, strict=True):
+            located[i].positions[dim] = positions
+        for i in (i for i, own in along.items() if dim in own.starts):
+            located[i].positions[dim] = along[i].starts[dim] + np.arange(along[i].steps)
+    return located
+
+
+class Holders:
+    """How many of some files hold each of the store's steps, for each variable."""
+
+    def __init__(self, axes: dict[str, StoredAxis], files: Sequence[Located] = ()) -> None:
+        self._axes = axes
+        self._counts: dict[str, dict[frozenset[str], np.ndarray]] = collections.defaultdict(dict)
+        self.add_files(files)
+
+    def __bool__(self) -> bool:
+        return any(own[:-1].any() for counts in self._counts.values() for own in counts.values())
+
+    def add_files(self, files: Iterable[Located]) -> None:
+        for file in files:
+            for dim, positions in file.positions.items():
+                self.add(dim, file.variables, positions)
+
+    def add(self, dim: str, variables: frozenset[str], positions: np.ndarray) -> None:
+        if variables not in (counts := self._counts[dim]):
+            # The last entry takes the steps that the store lacks, which are ABSENT or beyond it.
+            counts[variables] = np.zeros(self._axes[dim].size + 1, np.int32)
+        counts[variables][positions] += 1
+
+    def count(self, dim: str, positions: np.ndarray, variable: str | None = None) -> np.ndarray:
+        """For each position, how many hold that variable there, or with None anything."""
+        counts = [c for own, c in self._counts[dim].items() if not variable or variable in own]
+        total = sum((own[positions] for own in counts), np.zeros(len(positions), np.int32))
+        return total * is_stored(positions, self._axes[dim])
+
+    def meets(self, file: Located, variables: Sequence[str | None] = (None,)) -> bool:
+        spans = file.positions.items()
+        return any(self.count(*span, name).any() for span in spans for name in variables)
+
+    def contests(self, file: Located) -> bool:
+        """Whether another holds some of the steps of this one, which is among them."""
+        spans = file.positions.items()
+        return any((self.count(*span, n) > 1).any() for span in spans for n in file.variables)
+
+    def covers(self, file: Located) -> bool:
+        spans, names = file.positions.items(), file.variables or (None,)
+        return bool(spans) and all(self.count(*span, n).all() for span in spans for n in names)
+
+
+def is_stored(positions: np.ndarray, axis: StoredAxis) -> np.ndarray:
+    return (positions != ABSENT) & (positions < axis.size)
+
+
+def as_stored(
+    arrays: Sequence[np.ndarray], stored: np.ndarray, calendar: str | None
+) -> Sequence[np.ndarray]:
+    """The steps, with times that differ from the store's by rounding made equal to those."""
+    if calendar is None or (np.diff(stored) < 1000 * _SLACK).any():
+        return arrays
+
+    def snapped(steps: np.ndarray) -> np.ndarray:
+        nearest = stored[np.minimum(stored.searchsorted(steps - _SLACK), stored.size - 1)]
+        return np.where(np.abs(nearest - steps) <= _SLACK, nearest, steps)
+
+    return list(map(snapped, arrays))

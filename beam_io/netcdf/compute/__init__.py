@@ -1,0 +1,1 @@
+"""Users' steps on datasets: applying a function, selecting, and rechunking."""

@@ -1,0 +1,198 @@
+"""Labels as people type them, and the steps of a coordinate that they name."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from beam_io.errors import InvalidArgument, SchemaConflict
+from beam_io.netcdf.cf import times
+from beam_io.text import listed, unknown_name
+from beam_io.values import as_text
+
+_DATE = re.compile(
+    r"(\d{4})(?:[-/]?(\d\d?)(?:[-/]?(\d\d?)(?:[T ](\d\d?)(?::?(\d\d)(?::?(\d\d))?)?Z?)?)?)?", re.I
+)
+_FIELDS = {"year": 9999, "month": 12, "day": 31, "hour": 23, "minute": 59, "second": 59}
+_EAST = re.compile(r"degrees?_?e(ast)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One label, or an inclusive range. An empty end is open."""
+
+    first: str
+    last: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        text = text.strip()
+        ends = text.split("..") if ".." in text or _DATE.fullmatch(text) else text.split(":")
+        if len(ends) > 2 or not any(ends):
+            raise InvalidArgument(
+                f"--sel cannot read {text!r}. Give a label, or a range like 30:60. With clock "
+                "times, separate its ends with .., like 2001-03-01T06:00..2001-03-02T18:00."
+            )
+        return cls(*(end.strip() for end in ends))
+
+    def __str__(self) -> str:
+        return self.first if self.last is None else f"{self.first}..{self.last}"
+
+    def select(self, dataset: xr.Dataset, dim: str, source: str) -> xr.Dataset | None:
+        """The part of the dataset that they name, or None if that is empty."""
+        axes = [str(name) for name, v in dataset.coords.items() if v.ndim <= 1]
+        if dim not in axes:
+            raise SchemaConflict(f"{source}: {unknown_name(dim, axes, 'coordinate', '--sel')}")
+        coordinate = dataset[dim]
+        values, turns = np.atleast_1d(coordinate.values), None
+        is_time = times.calendar_of(values) is not None
+        try:
+            if is_time:
+                steps = self._between(
+                    _as_digits(coordinate), _date(self.first, 0), _date(self._end, 99)
+                )
+            elif values.dtype.kind in "iuf":
+                steps, turns = self._numbers(values, is_longitude(dim, coordinate.attrs))
+            elif values.dtype.kind == "m":
+                ends = (
+                    pd.Timedelta(end).to_numpy() if end else None for end in (self.first, self._end)
+                )
+                steps = self._between(values, *ends)
+            else:
+                texts = np.array([as_text(text).strip() for text in values.tolist()], object)
+                steps = self._between(texts, self.first or None, self._end or None)
+        except ValueError:
+            kind = (
+                "dates, like 2001-03-15, with the year first"
+                if is_time
+                else f"{values.dtype} values"
+            )
+            raise InvalidArgument(
+                f"--sel {dim}={self} does not fit {dim!r} in {source}, which holds {kind}."
+            ) from None
+        if not steps.size:
+            return None
+        if not coordinate.dims:
+            return dataset
+        (along,) = coordinate.dims
+        if turns is not None and turns[steps].any():
+            dataset = _turned(dataset, dim, turns)
+        # As in xarray, a single label takes its dimension away, and a date keeps it.
+        single = self.last is None and steps.size == 1 and not is_time
+        return dataset.isel({along: steps[0] if single else steps})
+
+    @property
+    def _end(self) -> str:
+        return self.first if self.last is None else self.last
+
+    @staticmethod
+    def _between(values: np.ndarray, low: object, high: object) -> np.ndarray:
+        inside = np.ones(values.shape, bool)
+        if low is not None:
+            inside &= values >= low
+        if high is not None:
+            inside &= values <= high
+        return np.flatnonzero(inside)
+
+    def _numbers(self, values: np.ndarray, longitude: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """The steps, and for a longitude the whole turns that bring each into the range."""
+        low, high = float(self.first or "-inf"), float(self._end or "inf")
+        longitude = longitude and bool(self.first and self._end)
+        if low > high:
+            low, high = (low, high + 360) if longitude else (high, low)
+        # A label is typed in decimal, and the coordinate holds the nearest float.
+        ends = [abs(end) for end in (low, high) if np.isfinite(end)]
+        slack = 0.0
+        if values.dtype.kind == "f":
+            slack = 2 * float(np.finfo(values.dtype).eps) * max([*ends, 360 * longitude])
+        exact = values.astype(np.float64)
+        steps = self._between(exact, low - slack, high + slack)
+        if not longitude:
+            return steps, None
+        turns = np.ceil((low - slack - exact) / 360)
+        turns[steps] = 0
+        moved = self._between(exact + 360 * turns, low - slack, high + slack)
+        if not turns[moved].any():
+            return steps, None
+        # Of a meridian that the grid has twice, as 0 and 360, the one that need not move is kept.
+        moved = moved[np.argsort(np.abs(turns[moved]), kind="stable")]
+        _, distinct = np.unique(np.round((exact + 360 * turns)[moved], 4), return_index=True)
+        return moved[distinct], turns
+
+
+def _date(text: str, padding: int) -> int | None:
+    """As digits, which compare alike in every calendar. The padding spans the whole period."""
+    if not text:
+        return None
+    if (found := _DATE.fullmatch(text)) is None:
+        raise ValueError(text)
+    given = [int(part) for part in found.groups() if part is not None]
+    if any(n > most for n, most in zip(given, _FIELDS.values(), strict=False)) or 0 in given[1:3]:
+        raise ValueError(text)
+    return int("".join(f"{n:02}" for n in [*given, *[padding] * (len(_FIELDS) - len(given))]))
+
+
+def _as_digits(coordinate: xr.DataArray) -> np.ndarray:
+    """A missing time becomes NaN, which lies in no range."""
+    digits = np.zeros(coordinate.size)
+    for name in _FIELDS:
+        digits = 100 * digits + getattr(coordinate.dt, name).values
+    return digits
+
+
+def is_longitude(name: str, attrs: Mapping[str, object]) -> bool:
+    named = {name.lower(), str(attrs.get("standard_name"))}
+    return bool(_EAST.fullmatch(str(attrs.get("units"))) or named & {"lon", "longitude"})
+
+
+def _turned(dataset: xr.Dataset, name: str, turns: np.ndarray) -> xr.Dataset:
+    """The longitude and its bounds, moved by whole turns."""
+    variable = dataset.variables[name]
+    bounds = variable.attrs.get("bounds", variable.encoding.get("bounds"))
+    dataset = dataset.copy()
+    for own in {name, bounds} & dataset.variables.keys():
+        old = dataset.variables[own].to_base_variable()
+        shift = xr.Variable(variable.dims, (360 * turns).astype(np.result_type(old.dtype, "i2")))
+        new = old + shift
+        new.attrs, new.encoding = old.attrs, old.encoding
+        dataset[own] = new
+    return dataset
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The ends of a coordinate, for a message. Each is a key to sort by, and its text."""
+
+    ends: tuple[tuple[float | str, str], ...]
+
+    @classmethod
+    def of(cls, coordinate: xr.DataArray) -> Self:
+        values = np.atleast_1d(coordinate.values)
+        values = values[~pd.isna(values)]
+        if (calendar := times.calendar_of(values)) and values.size:
+            ticks = times.ticks(values).microseconds()
+            return cls(
+                tuple(
+                    (int(t), times.describe_step(t, calendar)) for t in (ticks.min(), ticks.max())
+                )
+            )
+        ends = np.sort(values)[[0, -1]] if values.size else values
+        return cls(
+            tuple(
+                (end.item() if values.dtype.kind in "iuf" else str(end), str(end)) for end in ends
+            )
+        )
+
+    @classmethod
+    def over(cls, reaches: Iterable[Self]) -> Self:
+        ends = sorted(end for reach in reaches for end in reach.ends)
+        return cls((*ends[:1], *ends[-1:]))
+
+    def __str__(self) -> str:
+        if len(set(self.ends)) < 2:
+            return f"has only {listed(text for _, text in self.ends)}" if self.ends else "is empty"
+        return f"runs from {self.ends[0][1]} to {self.ends[1][1]}"

@@ -1,0 +1,248 @@
+"""Calendar periods along a time axis, as xarray's `resample` finds them.
+
+Times here are microseconds since 1970 in their own calendar.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from beam_io.engine.inputs import Offsets
+from beam_io.errors import InvalidArgument
+from beam_io.netcdf.cf import times
+from beam_io.quiet import quiet
+from beam_io.values import Values
+
+Partial = Literal["error", "drop", "keep"]
+Side = Literal["left", "right"] | None
+
+_HOUR = 3600 * 10**6
+_DAY = 24 * _HOUR
+_LABELLED_BY_END = re.compile(r"\d*(B?[MQY]E|W)")
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+_UNITS = ((_DAY, "D"), (_HOUR, "h"), (10**6, "s"), (1, "us"))
+_USUAL = ("YS", "MS", "D")
+_SIDES: tuple[tuple[Side, Side], ...] = (
+    *((None, None), ("right", None), ("right", "right")),
+    *((None, "right"), ("left", "left"), (None, "left")),
+)
+
+
+def check_frequency(dim: str, frequency: str) -> None:
+    try:
+        pd.tseries.frequencies.to_offset(frequency)
+    except ValueError:
+        raise InvalidArgument(
+            f"chunks gives {dim!r} the size {frequency!r}. Use a positive whole number, or a "
+            'pandas frequency such as "MS", "YS" or "D".'
+        ) from None
+
+
+class Rule(NamedTuple):
+    """The arguments of `resample`."""
+
+    frequency: str
+    closed: Side = None
+    label: Side = None
+
+
+class Bins(NamedTuple):
+    """The periods that have a step."""
+
+    labels: np.ndarray
+    edges: np.ndarray
+    """The position at which each starts, and then the end."""
+
+    def spans(self, labels: np.ndarray) -> np.ndarray:
+        """Where each of these periods starts and stops. One that has no step is empty."""
+        sides = [np.searchsorted(self.labels, labels, side) for side in ("left", "right")]
+        return self.edges[np.transpose(sides)]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Rising times."""
+
+    values: Values
+    calendar: str
+
+    @classmethod
+    def of(cls, dates: np.ndarray) -> Self | None:
+        """None unless they are decoded times that rise."""
+        if (calendar := times.calendar_of(dates)) is None or not dates.size:
+            return None
+        ticks = times.ticks(dates).microseconds()
+        rising = (ticks != times.NAT).all() and (np.diff(ticks) > 0).all()
+        return cls(Values.of(ticks), calendar) if rising else None
+
+    @property
+    def ticks(self) -> np.ndarray:
+        return self.values.array()
+
+    def at(self, ticks: np.ndarray) -> Self:
+        return replace(self, values=Values.of(ticks))
+
+    def bins(self, rule: Rule) -> Bins:
+        """Raises ValueError if xarray has no such frequency in this calendar."""
+        axis = xr.DataArray(dates := as_dates(self.ticks, self.calendar), {"t": dates}, "t")["t"]
+        with quiet():
+            groups = xr.groupers.TimeResampler(*rule).factorize(axis)
+        codes, starts = np.unique(groups.codes.values, return_index=True)
+        labels = times.ticks(np.asarray(groups.full_index)[codes]).microseconds()
+        return Bins(labels, np.append(starts, dates.size))
+
+    def lacking(self, rule: Rule) -> np.ndarray:
+        """For each bin, whether it has room for one more step, at an end or in a gap."""
+        ticks, bins = self.ticks, self.bins(rule)
+        if ticks.size < 2:
+            return np.zeros(1, bool)
+        usual = self._usual_interval()
+        gaps = np.flatnonzero(np.diff(ticks) > usual + usual // 2)
+        absent = [ticks[gaps] + usual, ticks[gaps + 1] - usual, ticks[-1:] + usual]
+        more = self.at(np.unique(np.concatenate([ticks, *absent]))).bins(rule)
+        room = np.diff(more.edges)[np.searchsorted(more.labels, bins.labels)]
+        lacks = room > np.diff(bins.edges)
+        # An earlier step cannot simply be added, since periods such as "5D" count from the first.
+        start = self.at(ticks[:1]).bins(rule._replace(label="left")).labels[0]
+        if _LABELLED_BY_END.match(rule.frequency) and rule.closed != "left":
+            start += _DAY
+        elif rule.closed == "right":
+            start += 1
+        lacks[0] |= ticks[0] - usual >= start
+        return lacks
+
+    def _usual_interval(self) -> int:
+        """Of months and years, the longest."""
+        intervals = np.sort(np.diff(self.ticks))
+        usual = int(intervals[(intervals.size - 1) // 2])
+        if 28 * _DAY <= usual <= 31 * _DAY and self.calendar != "360_day":
+            return 31 * _DAY
+        return int(intervals[intervals <= usual * 1.01].max())
+
+    def gives(self, rule: Rule, labels: np.ndarray) -> bool:
+        """Whether resampling ends in these labels, which include the periods that have no step."""
+        try:
+            own = self.bins(rule).labels
+        except ValueError:
+            return False
+        return bool((own[[0, -1]] == labels[[0, -1]]).all() and np.isin(own, labels).all())
+
+    def rules_that_give(self, labels: np.ndarray, *likely: str) -> Iterator[Rule]:
+        """The likeliest first, and one for each frequency."""
+        for frequency in dict.fromkeys((*likely, *self.at(labels).as_labels())):
+            if not _may_span(frequency, labels.size, int(np.ptp(self.ticks))):
+                continue
+            rules = (Rule(frequency, *sides) for sides in _SIDES)
+            yield from itertools.islice((r for r in rules if self.gives(r, labels)), 1)
+
+    def window(self, labels: np.ndarray) -> int | None:
+        """How many steps `coarsen` has made into one, if these are the labels that it gives."""
+        ticks = self.ticks
+        size = round(2 * np.interp(labels[0], ticks, np.arange(ticks.size)) + 1)
+        starts = np.arange(0, ticks.size, size)[: labels.size]
+        if min(size, labels.size) < 2 or not ticks.size // size <= starts.size == labels.size:
+            return None
+        stops = (starts + size).clip(max=ticks.size)
+        means = np.add.reduceat(ticks[: stops[-1]].astype(float), starts) / (stops - starts)
+        return size if np.allclose(means, labels, rtol=0, atol=10**6) else None
+
+    def sources(self, labels: np.ndarray) -> np.ndarray | None:
+        """For each label of a reduction, where its steps start and stop, if that is clear."""
+        if rule := next(self.rules_that_give(labels), None):
+            return self.bins(rule).spans(labels)
+        if labels.size == 1:
+            return np.array([[0, self.ticks.size]]) if self._is_middle(int(labels[0])) else None
+        if size := self.window(labels):
+            return (np.arange(labels.size)[:, None] * size + [0, size]).clip(max=self.ticks.size)
+        # The step has also kept only some periods, or moved the labels within them.
+        for rule in map(Rule, _USUAL):
+            bins, own = self.bins(rule), self.at(labels).bins(rule).labels
+            first = int(np.searchsorted(bins.labels, own[0]))
+            if own.size == labels.size and np.array_equal(own, bins.labels[first:][: own.size]):
+                return bins.spans(own)
+        return None
+
+    def _is_middle(self, label: int) -> bool:
+        """Whether it stands for all steps. The start or end of a month may stand for that month."""
+        first, last = self.ticks[[0, -1]].tolist()
+        of_month = any(f in ("MS", "ME") for f in self.at(np.array([label])).as_labels())
+        return not of_month and abs(label - (first + last) / 2) <= (last - first) / 10
+
+    def as_labels(self) -> Iterator[str]:
+        """The frequencies of which these could be the labels."""
+        ticks = self.ticks
+        date = times.cftime_dates(ticks[0], self.calendar)
+        if ticks.size > 1:
+            spacing = int(np.median(np.diff(ticks)))
+            months, lengths = [round(spacing / (30.4 * _DAY))], [spacing]
+        else:
+            months, lengths = [1, 3, 12], [_DAY, _HOUR]
+        if not ticks[0] % _DAY and date.day in (1, date.daysinmonth):
+            end, month = "S" if date.day == 1 else "E", _MONTHS[date.month - 1]
+            named = {1: f"M{end}", 3: f"Q{end}-{month}", 12: f"Y{end}-{month}"}
+            yield from (named.get(n, f"{n}M{end}") for n in months if n)
+        for length in lengths:
+            if not length % (7 * _DAY):
+                weeks = length // (7 * _DAY)
+                yield f"{weeks if weeks > 1 else ''}W-{_WEEKDAYS[date.dayofwk]}"
+            unit, name = next(pair for pair in _UNITS if not length % pair[0])
+            yield f"{length // unit if length > unit else ''}{name}"
+
+
+def _may_span(frequency: str, periods: int, span: int) -> bool:
+    """Resampling a year by the hour is slow, and needless where one label came of it."""
+    length = {"h": _HOUR, "D": _DAY}.get(frequency)
+    return length is None or periods * length >= span
+
+
+def as_dates(ticks: np.ndarray, calendar: str) -> np.ndarray:
+    if calendar == "proleptic_gregorian":
+        return ticks.astype("M8[us]")
+    return np.asarray(times.cftime_dates(ticks, calendar))
+
+
+@dataclass(frozen=True)
+class Period:
+    """What a piece from `Rechunk` is of the whole archive."""
+
+    dim: str
+    frequency: str
+    calendar: str
+    label: int
+    """As `resample` has it on the whole archive."""
+    size: int
+    lacks_steps: bool
+    partial: Partial
+
+    @property
+    def name(self) -> str:
+        return times.describe_step(self.label, self.calendar)
+
+
+@dataclass(frozen=True, eq=False)
+class PeriodOffsets(Offsets):
+    """The key of such a piece. Unlike the dataset, it reaches the writer as it is."""
+
+    periods: tuple[Period, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A step has made other times of a dataset's steps, seeing that dataset alone."""
+
+    dim: str
+    steps: Steps
+    labels: Values
+    period: Period | None
+
+    @property
+    def is_finer(self) -> bool:
+        """The step has made more times, and not fewer."""
+        return self.labels.array().size > self.steps.ticks.size

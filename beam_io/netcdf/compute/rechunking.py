@@ -1,0 +1,279 @@
+"""Rechunking without a store: the writers' plan and exchange, with datasets in place of objects.
+
+Pieces of a given size are loaded. Pieces that are calendar periods stay lazy.
+"""
+
+import bisect
+import collections
+import functools
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+
+import numpy as np
+import xarray as xr
+
+from beam_io.engine import grid
+from beam_io.engine.combiner import Schema
+from beam_io.engine.exchange import Exchange
+from beam_io.engine.grid import ChunkIndex, Region
+from beam_io.engine.inputs import Offsets
+from beam_io.engine.job import Assignment, Begun, Finish, Job, Reader, check_covered, views
+from beam_io.engine.layout import Layout, Note, Piece
+from beam_io.engine.lazy_arrays import InMemory, Joined
+from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
+from beam_io.engine.target import Receipt, WriteResult
+from beam_io.errors import SchemaConflict, TooLarge
+from beam_io.limits import LIMITS
+from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
+from beam_io.netcdf.combiner import DatasetCombiner
+from beam_io.netcdf.compute.periods import Partial, Period, PeriodOffsets, Rule, Steps
+from beam_io.netcdf.description import base_name
+from beam_io.netcdf.inheritance.lineage import NOTES, record
+from beam_io.netcdf.method import with_method
+from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
+from beam_io.netcdf.read.opening import ORIGIN
+from beam_io.storage import machine
+from beam_io.storage.source import Origin
+from beam_io.text import count, format_size, listed
+from beam_io.values import JSON, digest, item_bytes
+
+
+@dataclass(frozen=True)
+class Rechunking:
+    """The `Operation` of Rechunk."""
+
+    combiner: DatasetCombiner
+    exchange: Exchange
+    max_memory: int | None
+    frequencies: Mapping[str, str]
+    """By dimension."""
+    partial: Partial = "error"
+    target = None
+
+    def check(self) -> None:
+        self.exchange.usable()
+
+    def prepare(
+        self, begun: Begun, schema: Schema[DatasetPlacement]
+    ) -> tuple[Job, Iterable[Assignment], Finish]:
+        layout, placement = schema.layout, schema.placement
+        along = {dim for variable in placement.variables.values() for dim in variable.axes}
+        edges = {
+            dim: [*range(0, size, placement.chunks[dim]), size]
+            for dim, size in sorted(placement.sizes.items())
+            if size
+            and (placement.chunks[dim] < size or dim in along or base_name(dim) in self.frequencies)
+        }
+        origins: dict[str, list[Origin]] = {}
+        periods: dict[str, list[Period]] = {}
+        for dim in (dim for dim in edges if base_name(dim) in self.frequencies):
+            periods[dim] = self._periods(dim, _coordinate(schema, dim))
+            edges[dim] = [0, *itertools.accumulate(period.size for period in periods[dim])]
+            layout = replace(layout, notes=(*layout.notes, *_on_partial(periods[dim])))
+            origins[dim] = _origins(schema, dim, edges[dim])
+        for note in layout.notes:
+            note.log()
+        plan = Plan({}, 1, 0, 0, False) if origins else self._plan(schema)
+        exchange = replace(self.exchange, job=begun.id)
+        exchange.check_room(plan.scratch_bytes)
+        exchange.prepare()
+        first, layout = layout.inputs[0], replace(layout, inputs=(), extents=())
+        method = json.loads(first.options) | {"apply": None, "apply_before_rechunk": first.token}
+        job = RechunkJob(placement, plan, exchange, layout, edges, origins, periods, method)
+        return job, (), functools.partial(_finish, exchange)
+
+    def _periods(self, dim: str, dates: np.ndarray) -> list[Period]:
+        rule = Rule(frequency := self.frequencies[base_name(dim)])
+        if (steps := Steps.of(dates)) is None:
+            raise SchemaConflict(
+                f"{dim!r} cannot be cut at {frequency!r}: it is not a rising series of decoded "
+                "times.\nGive it a size, or a time coordinate in a step before Rechunk."
+            )
+        try:
+            (labels, edges), lacking = steps.bins(rule), steps.lacking(rule)
+        except ValueError as error:
+            raise SchemaConflict(
+                f"xarray cannot resample these times at {frequency!r}: {error}"
+            ) from None
+        found = zip(labels.tolist(), np.diff(edges).tolist(), lacking.tolist(), strict=True)
+        return [Period(dim, frequency, steps.calendar, *own, self.partial) for own in found]
+
+    def _plan(self, schema: Schema[DatasetPlacement]) -> Plan:
+        layout, sizes, chunks = schema.layout, schema.placement.sizes, schema.placement.chunks
+        parts = [
+            item_bytes(v.coding.decoded) * math.prod(min(chunks[d], sizes[d]) for d in v.dims)
+            for v in schema.placement.variables.values()
+        ]
+        if (piece_bytes := sum(parts)) > LIMITS.element_bytes:
+            raise TooLarge(
+                f"A rechunked piece would take {format_size(piece_bytes)}, and Beam moves at most "
+                f"{format_size(LIMITS.element_bytes)}.\nChoose smaller chunks."
+            )
+        # The plan allows for one variable. The others are held beside it, stored and decoded.
+        others = 2 * (piece_bytes - max(parts, default=0))
+        budget = memory_budget(self.max_memory) - others
+        plan = make_plan(layout, budget, machine.cores(), gather=False)
+        plan = replace(plan, overhead=plan.overhead + others)
+        if self.exchange.scratch is None and not any(s.referenced for s in layout.inputs):
+            # Values in the shuffle can be cut anywhere, so a first pass would only move them twice.
+            plan = replace(plan, routes={p: replace(r, slab=None) for p, r in plan.routes.items()})
+        plan.check_fits(self.max_memory or machine.memory_limit())
+        return plan
+
+
+def _on_partial(periods: Sequence[Period]) -> Iterator[Note]:
+    if not (partial := [period for period in periods if period.lacks_steps]):
+        return
+    first = partial[0]
+    which = f"{count(len(partial), 'period')} of {first.frequency!r} along {first.dim!r}"
+    names = listed(period.name for period in partial)
+    if first.partial != "drop":
+        yield Note(f"The files only partly cover {which}: {names}.", first.partial == "keep")
+    elif len(partial) < len(periods):
+        yield Note(f"Left out {which} that the files only partly cover: {names}.")
+    else:
+        raise SchemaConflict(
+            f"No period is left: the files only partly cover {which}, {names}.\nAdd the files that "
+            'are missing, or use partial="keep".'
+        )
+
+
+def _coordinate(schema: Schema[DatasetPlacement], dim: str) -> np.ndarray:
+    if (placed := schema.placement.variables.get(dim)) is None or placed.dims != (dim,):
+        raise SchemaConflict(f"{dim!r} has no coordinate to cut it by.\nGive it a size instead.")
+    raw = np.empty(placed.shape, placed.coding.dtype)
+    pieces = [piece for piece in schema.constants if piece.path == placed.path]
+    for piece, outs in views(placed.path, grid.whole(placed.shape), pieces, [raw]):
+        piece.values.read_into(outs)
+    return placed.coding.decode(raw)
+
+
+def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -> list[Origin]:
+    """Each period is named after its files, and has a new version if any of them has."""
+    used: list[dict[str, None]] = [{} for _ in edges[1:]]
+    for placed in schema.placement.variables.values():
+        for input_id, parts in placed.parts.items() if dim in placed.dims else ():
+            for part in parts:
+                for period, _ in _cuts(edges, placed.region(part)[placed.dims.index(dim)]):
+                    used[period][input_id] = None
+    rank = {source.id: number for number, source in enumerate(schema.layout.inputs)}
+    origins = []
+    for ids in used:
+        own = [schema.layout.inputs[number] for number in sorted(map(rank.__getitem__, ids))]
+        names = listed((source.name for source in own), 1)
+        version = digest([(s.origin.version, s.origin.size, s.view, s.digest) for s in own])
+        origins.append(Origin(names, version).depending_on([s.origin for s in own if not s.digest]))
+    return origins
+
+
+def _cuts(edges: Sequence[int], span: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each piece that the span touches, with the part of the span inside it."""
+    start, stop = span
+    for i in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
+        yield i, (max(start, edges[i]), min(stop, edges[i + 1]))
+
+
+def _finish(exchange: Exchange, _: Iterable[Receipt]) -> Iterable[WriteResult]:
+    exchange.remove()
+    return ()
+
+
+@dataclass(frozen=True)
+class RechunkJob(Job):
+    """Every dataset holds every variable, so one that lacks a dimension is repeated along it."""
+
+    placement: DatasetPlacement
+    layout: Layout
+    edges: Mapping[str, Sequence[int]]
+    """Where pieces start, and then the end, along dimensions that are cut or concatenated."""
+    origins: Mapping[str, Sequence[Origin]] = field(default_factory=dict)
+    """Of each period, along dimensions that are cut at periods."""
+    periods: Mapping[str, Sequence[Period]] = field(default_factory=dict)
+    method: Mapping[str, JSON] = field(default_factory=dict)
+    """How the datasets were made, which their pieces pass on."""
+
+    def assign(self, piece: Piece) -> Iterator[Assignment]:
+        route = self.plan.routes.get(piece.path)
+        return super().assign(piece) if route and route.slab else self._to_datasets(piece)
+
+    def _to_datasets(self, piece: Piece) -> Iterator[Assignment]:
+        dims = next(v.dims for v in self.placement.variables.values() if v.path == piece.path)
+        spans = dict(zip(dims, piece.region, strict=True))
+        cuts = (_cuts(edges, spans.get(dim, (0, edges[-1]))) for dim, edges in self.edges.items())
+        for chosen in itertools.product(*cuts) if grid.volume(piece.region) else ():
+            inside = spans | {dim: span for dim, (_, span) in zip(self.edges, chosen, strict=True)}
+            region, index = tuple(inside[dim] for dim in dims), tuple(i for i, _ in chosen)
+            if not any(p.lacks_steps and p.partial == "drop" for p in self._periods_at(index)):
+                values = piece.values.cut(grid.relative(region, piece.region))
+                task = Task(piece.path, index, stage=2)
+                yield Assignment(index, task, Piece(piece.path, region, values))
+
+    def _periods_at(self, index: ChunkIndex) -> tuple[Period, ...]:
+        at = zip(self.edges, index, strict=True)
+        return tuple(self.periods[dim][i] for dim, i in at if dim in self.periods)
+
+    def run(self, batch: Iterable[Assignment]) -> Iterator[Assignment | tuple[Offsets, xr.Dataset]]:
+        datasets: dict[ChunkIndex, dict[str, list[Piece]]] = collections.defaultdict(dict)
+        with self.working_on(batch) as (work, read):
+            for task, pieces in work.items():
+                if task.stage == 1:
+                    yield from self._to_datasets(self.send_slab(task, pieces, read))
+                else:
+                    datasets[task.at][task.path] = pieces
+            for index, found in datasets.items():
+                yield self._assemble(index, found, read)
+
+    def _assemble(
+        self, index: ChunkIndex, pieces: dict[str, list[Piece]], read: Reader
+    ) -> tuple[Offsets, xr.Dataset]:
+        at = dict(zip(self.edges, index, strict=True))
+        spans = {dim: (0, size) for dim, size in self.placement.sizes.items()}
+        spans |= {dim: (self.edges[dim][i], self.edges[dim][i + 1]) for dim, i in at.items()}
+        origin = next((origins[at[dim]] for dim, origins in self.origins.items()), None)
+        variables = {}
+        for name, placed in self.placement.variables.items():
+            region = tuple(spans[dim] for dim in placed.dims)
+            variables[name] = self._variable(
+                placed, region, pieces.get(placed.path, []), read, origin
+            )
+        groups = {
+            path: {key: value for key, value in attrs.items() if key != "coordinates"}
+            for path, attrs in self.layout.groups.items()
+        }
+        root = groups.pop("") | {f"{path}/": own for path, own in groups.items()}
+        dataset = xr.Dataset(variables, attrs=root).set_coords(sorted(self.placement.coordinates))
+        dataset.encoding = {NOTES: self.layout.notes} if self.layout.notes else {}
+        dataset.encoding |= {"source": origin.name, ORIGIN: astuple(origin)} if origin else {}
+        record(with_method(dataset, **self.method))
+        starts, periods = tuple((dim, spans[dim][0]) for dim in at), self._periods_at(index)
+        return PeriodOffsets(starts, periods) if periods else Offsets(starts), dataset
+
+    def _variable(
+        self,
+        placed: StoreVariable,
+        region: Region,
+        pieces: list[Piece],
+        read: Reader,
+        origin: Origin | None,
+    ) -> xr.Variable:
+        group = next(group for group in self.layout.array_groups if group.path == placed.path)
+        coding, shape, dtype = placed.coding, grid.shape_of(region), group.arrays[0].dtype
+        hidden = {*coding.attrs, "coordinates"}
+        attrs = {key: value for key, value in group.arrays[0].attrs.items() if key not in hidden}
+        encoding = {} if coding.kind == "text" else coding.attrs | {"dtype": dtype}
+        is_field = coding.kind != "text" and placed.dims != (placed.path,)
+        if origin and is_field and not all(isinstance(p.values, InMemory) for p in pieces):
+            check_covered(placed.path, region, pieces)
+            parts = tuple((grid.relative(piece.region, region), piece.values) for piece in pieces)
+            name = digest(placed.path, shape)
+            whole = Derived.of(Joined(shape, (dtype,), parts), group.source_chunks, name)
+            return xr.Variable(
+                placed.dims, LazyValues(whole, coding, encoding).as_data(), attrs, encoding
+            )
+        raw = np.empty(shape, dtype)
+        for piece, outs in views(placed.path, region, pieces, [raw]):
+            read(piece, outs)
+        return xr.Variable(placed.dims, coding.decode(raw), attrs, encoding)

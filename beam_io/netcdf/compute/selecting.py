@@ -1,0 +1,136 @@
+"""Choosing variables and steps, and naming them, without reading any field's values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Self
+
+import numpy as np
+import xarray as xr
+
+from beam_io.engine.job import Remark
+from beam_io.engine.layout import Note
+from beam_io.errors import SchemaConflict
+from beam_io.from_name import Field
+from beam_io.netcdf.compute.label_ranges import Labels, Reach
+from beam_io.netcdf.description import FROM_NAME
+from beam_io.netcdf.inheritance import pointers
+from beam_io.netcdf.inheritance.cf_links import NEEDS, named_by
+from beam_io.netcdf.method import with_method
+from beam_io.text import count, listed, unknown_name
+
+
+def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dataset:
+    """Each field as a scalar coordinate, or as the one step of a dimension of its name."""
+    coordinates = {}
+    for name, value in fields.items():
+        if dataset.sizes.get(name, 1) != 1 or (name in dataset and dataset[name].size != 1):
+            raise SchemaConflict(
+                f"from_name gives one value of {name!r}, but {dataset.encoding.get('source')} has "
+                f"{dataset[name].size:,}.\nGive the field another name, or leave it unnamed: {{}}."
+            )
+        scalar = np.datetime64(value, "us") if isinstance(value, datetime) else value
+        dims, values = (name, [scalar]) if name in dataset.dims else ((), scalar)
+        coordinates[name] = xr.Variable(dims, values, encoding={FROM_NAME: True})
+    named = dataset.drop_vars(list(fields), errors="ignore").assign_coords(coordinates)
+    named.encoding = dataset.encoding
+    return named
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The command's --variables, --sel and --rename, in that order."""
+
+    variables: tuple[str, ...] = ()
+    labels: tuple[tuple[str, Labels], ...] = ()
+    rename: tuple[tuple[str, str], ...] = ()
+
+    def __call__(self, element: tuple[object, xr.Dataset]) -> Iterator[object]:
+        key, dataset = element
+        source = str(dataset.encoding.get("source", key))
+        seen = _Seen(self, tuple(map(str, dataset.variables)))
+        if self.variables:
+            if not (kept := _needed(dataset, self.variables)):
+                yield key, replace(seen, left_out=source)
+                return
+            dataset = dataset.drop_vars([name for name in seen.variables if name not in kept])
+        for dim, labels in self.labels:
+            if (chosen := labels.select(dataset, dim, source)) is None:
+                yield key, replace(seen, left_out=source, outside=(dim, Reach.of(dataset[dim])))
+                return
+            dataset = chosen
+        names = tuple(map(str, {**dataset.variables, **dataset.sizes}))
+        yield key, replace(seen, selected=names)
+        dataset = _renamed(dataset, {old: new for old, new in self.rename if old in names}, source)
+        sel = {dim: str(labels) for dim, labels in self.labels}
+        yield key, with_method(dataset, variables=self.variables, sel=sel, rename=dict(self.rename))
+
+
+@dataclass(frozen=True)
+class _Seen(Remark):
+    """What one file offered. Only all files together show a name or a range to be wrong."""
+
+    selection: Selection
+    variables: tuple[str, ...]
+    selected: tuple[str, ...] = ()
+    left_out: str | None = None
+    outside: tuple[str, Reach] | None = None
+
+    @classmethod
+    def review(cls, remarks: Sequence[Self]) -> list[Note]:
+        selection = remarks[0].selection
+        known = {name for names in {seen.variables for seen in remarks} for name in names}
+        for name in (name for name in selection.variables if name not in known):
+            raise SchemaConflict(unknown_name(name, known, "variable", "--variables"))
+        left_out = [seen.left_out for seen in remarks if seen.left_out is not None]
+        if len(left_out) == len(remarks):
+            raise SchemaConflict(cls._holds_nothing(remarks))
+        known = {name for names in {seen.selected for seen in remarks} for name in names}
+        for name in (old for old, _ in selection.rename if old not in known):
+            raise SchemaConflict(unknown_name(name, known, "variable or dimension", "--rename"))
+        if not left_out:
+            return []
+        files = count(len(left_out), "file")
+        return [
+            Note(f"Left out {files} with nothing of the selection: {listed(sorted(left_out), 3)}.")
+        ]
+
+    @staticmethod
+    def _holds_nothing(remarks: Sequence["_Seen"]) -> str:
+        """A file reports the first dimension that it fails, so the last of those is to blame."""
+        outside = [seen.outside for seen in remarks if seen.outside]
+        dim, labels = next(
+            pair for pair in reversed(remarks[0].selection.labels) if pair[0] in dict(outside)
+        )
+        reach = Reach.over(reach for name, reach in outside if name == dim)
+        return f"--sel {dim}={labels} holds nothing: {dim!r} {reach}.\nChoose labels that it has."
+
+
+def _needed(dataset: xr.Dataset, wanted: Sequence[str]) -> set[str]:
+    kept: set[str] = set()
+    waiting = [name for name in wanted if name in dataset.variables]
+    while waiting:
+        if (name := waiting.pop()) in dataset.variables and name not in kept:
+            kept.add(name)
+            waiting += [
+                *map(str, dataset[name].coords),
+                *named_by(name, dataset[name].variable, NEEDS),
+            ]
+    return kept
+
+
+def _renamed(dataset: xr.Dataset, names: Mapping[str, str], source: str) -> xr.Dataset:
+    """Attributes that point at a variable follow it."""
+    if not names:
+        return dataset
+    try:
+        renamed = dataset.rename(names)
+    except ValueError as error:
+        raise SchemaConflict(
+            f"--rename cannot be applied to {source}: {error}.\nChoose another name."
+        ) from None
+    for variable in renamed.variables.values():
+        pointers.rewrite(variable, lambda word: names.get(word, word))
+    unlimited = {names.get(dim, dim) for dim in dataset.encoding.get("unlimited_dims", ())}
+    renamed.encoding = dataset.encoding | {"unlimited_dims": unlimited}
+    return renamed

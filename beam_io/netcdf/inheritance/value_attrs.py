@@ -1,0 +1,52 @@
+"""Which of the attributes that describe a variable's values are still true of them."""
+
+import re
+
+import xarray as xr
+
+from beam_io.netcdf.cf.valid_range import VALID
+from beam_io.netcdf.inheritance.effects import Effect, Level, effect_on
+from beam_io.netcdf.inheritance.lineage import (
+    Inherited,
+    Lineage,
+    inherited_keys,
+    is_about_values,
+)
+
+_EXTREMES = re.compile(r"actual_(range|min|max)|data_(min|max)")
+_OF_THE_QUANTITY = ("units", "standard_name", "long_name", "positive")
+
+
+def untrue(variable: xr.Variable, effect: Effect | None = None) -> list[Inherited]:
+    """The inherited attributes that may not hold. `effect` is what is known of the last step."""
+    effects: dict[Lineage, Effect] = {}
+    found = []
+    for key in inherited_keys(variable.attrs):
+        if is_about_values(key) and not is_grid_mapping(key.lineage):
+            if key.lineage not in effects:
+                effects[key.lineage] = effect or effect_on(variable, key.lineage)
+            if key.stale or not _holds(key, effects[key.lineage]):
+                found.append(key)
+    return found
+
+
+def is_grid_mapping(lineage: Lineage) -> bool:
+    """Its attributes are all that it says, and its value is none of it."""
+    outline = lineage.outline
+    return lineage.name in outline.support and lineage.name not in outline.bounds.values()
+
+
+def _holds(key: Inherited, effect: Effect) -> bool:
+    if effect.level == Level.SAME:
+        return True
+    if _EXTREMES.fullmatch(key):
+        return False
+    if key in VALID:
+        return effect.level == Level.SELECTED
+    if effect.level != Level.SUMMARISED:
+        return effect.level != Level.CHANGED
+    if key == "cell_methods":
+        # A mean of means is still a mean, and likewise for extremes.
+        stated = re.findall(r":\s+(\w+)\b(?!:)", re.sub(r"\(.*?\)", "", str(key.value)))
+        return len(effect.methods) == 1 and set(stated) == effect.methods != {"median"}
+    return key in _OF_THE_QUANTITY

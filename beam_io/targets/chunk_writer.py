@@ -1,0 +1,223 @@
+"""What transactions on either kind of store share: encoding chunks, and the tasks' receipts."""
+
+import base64
+import collections
+import contextlib
+import itertools
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from beam_io.cached import cached_property
+from beam_io.engine import grid
+from beam_io.engine.byte_ranges import ByteRanges, chunk_count
+from beam_io.engine.grid import ChunkIndex, Region
+from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
+from beam_io.engine.target import Checksum, Proposal, Receipt
+from beam_io.errors import DamagedStore
+from beam_io.storage.folder import Folder, Objects, each
+from beam_io.storage.location import Location
+from beam_io.targets.codec import Codec, checksum
+from beam_io.targets.stored import CommittedStore, read_object
+from beam_io.text import MiB, count, listed
+
+RECEIPT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ChunkTransaction(ABC):
+    location: Location
+    codec: Codec
+    job: str
+    fingerprint: str
+    dry_run: bool
+    replaces: bool = False
+    idle: bool = False
+    notes: tuple[str, ...] = ()
+    edges: Mapping[str, Checksum] = field(default_factory=dict)
+    """The stored objects that an append or update writes a part of."""
+
+    @property
+    def zarr_format(self) -> int:
+        return self.codec.zarr_format
+
+    @property
+    @abstractmethod
+    def receipts(self) -> str:
+        """The folder in the target where finished tasks say so."""
+
+    @abstractmethod
+    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str: ...
+
+    @abstractmethod
+    def _writer(
+        self, pool: ThreadPoolExecutor | None
+    ) -> contextlib.AbstractContextManager["ObjectWriter"]: ...
+
+    def continuing(self, base: CommittedStore, layout: Layout) -> Self:
+        grown = (group for group in layout.to_write if group.existing_shape is not None)
+        keys = (
+            self.codec.key(array, index)
+            for group in grown
+            for array, index in group.objects(group.new)
+            if group.kept(index)
+        )
+        objects = base.manifest.objects
+        return replace(self, edges={key: objects[key] for key in keys if key in objects})
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator["ObjectWriter"]:
+        pool = ThreadPoolExecutor(16) if self.location.remote else None
+        try:
+            with self._writer(pool) as writer:
+                yield writer
+                writer.wait()
+        finally:
+            if pool is not None:
+                pool.shutdown(cancel_futures=True)
+
+    def saved_receipts(self, folder: Folder) -> Iterator[Receipt]:
+        """Those of earlier tries. A damaged one promises nothing."""
+
+        def load(name: str) -> Receipt:
+            try:
+                saved = json.loads(folder.get(name) or b"")
+                objects = {key: (size, crc) for key, (size, crc) in saved["objects"].items()}
+                changes = tuple(map(base64.b64decode, saved.get("changes", ())))
+                return Receipt(objects, changes=changes)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                return Receipt()
+
+        names = (name for name, _ in folder.scan(self.receipts))
+        while batch := list(itertools.islice(names, 1000)):
+            yield from each(folder, load, batch)
+
+
+def check_complete(
+    location: Location,
+    proposal: Proposal,
+    key: Callable[[ArrayGroup, ArraySpec, ChunkIndex], str],
+    there: Container[str],
+) -> None:
+    """Zarr reads a lost chunk as fill, so only the layout can say that the store is complete."""
+    groups = (group for group in proposal.layout.to_write if not group.virtual)
+    planned = (key(g, *each) for g in groups for each in g.objects(g.new))
+    if lost := [name for name in planned if name not in there]:
+        how = "as it was" if proposal.base else 'with if_exists="resume"'
+        raise DamagedStore(
+            f"{count(len(lost), 'object')} of {location.name} did not arrive as written: "
+            f"{listed(lost, 10)}.\nNothing was published. Check the storage, and run the job "
+            f"again {how}."
+        )
+
+
+def check_referred(location: Location, proposal: Proposal, done: Receipt) -> None:
+    """The same for virtual arrays, whose chunks are counted."""
+    planned = sum(chunk_count(a.shape, a.chunks) for a in proposal.layout.arrays if a.virtual)
+    if done.referred != planned:
+        raise DamagedStore(
+            f"{done.referred:,} of {count(planned, 'reference')} arrived for {location.name}.\n"
+            'Nothing was published. Run the job again with if_exists="resume".'
+        )
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Where one task's objects go."""
+
+    put: Callable[[str, bytes], None]
+    changes: Callable[[], tuple[bytes, ...]] = tuple
+    """What the commit needs besides their checksums, once all are put."""
+    refer: Callable[[ArraySpec, Region, ByteRanges], None] | None = None
+    """In a target that takes virtual arrays."""
+
+
+class ObjectWriter(ABC):
+    """Writes a batch's objects. Uploads to a remote target overlap the next task."""
+
+    def __init__(self, transaction: ChunkTransaction, pool: ThreadPoolExecutor | None) -> None:
+        self._transaction, self._pool = transaction, pool
+        self._objects: dict[str, Checksum] = {}
+        self._of_task: dict[str, Checksum] = {}
+        self._changes: list[bytes] = []
+        self._chunks = self._referred = 0
+        self._uploads: collections.deque[tuple[Future[None], int]] = collections.deque()
+
+    @abstractmethod
+    def _begin_task(self) -> Sink:
+        """Fails once the job can no longer commit."""
+
+    @abstractmethod
+    def _committed(self) -> Objects:
+        """The store that an append continues."""
+
+    @abstractmethod
+    def _save(self, key: str, data: bytes) -> None: ...
+
+    @cached_property
+    def _sink(self) -> Sink:
+        return self._begin_task()
+
+    def put(
+        self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex, values: np.ndarray
+    ) -> None:
+        sink, codec, edges = self._sink, self._transaction.codec, self._transaction.edges
+        key = self._transaction.key(group, array, index)
+        if group.existing_shape is not None and key in edges:
+            stored = replace(array, shape=group.existing_shape)
+            old = read_object(self._committed(), codec, stored, index, edges[key])
+            for part in map(grid.slices, group.kept(index)):
+                values[part] = old[part]
+        data = codec.encode(array, values)
+        self._of_task[key] = checksum(data)
+        self._chunks += values.size // math.prod(array.chunks)
+        self.wait(most=63, most_bytes=32 * MiB - len(data))
+        self._upload(lambda: sink.put(key, data), len(data))
+
+    def refer(self, array: ArraySpec, region: Region, ranges: ByteRanges) -> None:
+        self._referred += ranges.sizes.size
+        if stored := int(np.count_nonzero(ranges.sizes)):
+            assert self._sink.refer is not None
+            self._sink.refer(array, region, ranges)
+            self._chunks += stored
+
+    def end_task(self, name: str) -> None:
+        sink, objects, earlier = self._sink, self._of_task, [future for future, _ in self._uploads]
+
+        def save() -> None:
+            for future in earlier:
+                future.result()
+            receipt = {"version": RECEIPT_VERSION, "objects": objects}
+            if changes := sink.changes():
+                self._changes.extend(changes)
+                receipt["changes"] = [base64.b64encode(data).decode() for data in changes]
+            self._save(f"{self._transaction.receipts}/{name}.json", json.dumps(receipt).encode())
+
+        self._upload(save, 0)
+        self._objects |= objects
+        self._of_task = {}
+        del self._sink
+
+    def receipt(self) -> Receipt:
+        written = sum(size for size, _ in self._objects.values())
+        changes = tuple(self._changes)
+        return Receipt(self._objects, self._chunks, written, 0, changes, self._referred)
+
+    def wait(self, most: int = 0, most_bytes: int = 0) -> None:
+        """Until no more than that is being uploaded."""
+        while self._uploads and (
+            len(self._uploads) > most or sum(size for _, size in self._uploads) > most_bytes
+        ):
+            self._uploads.popleft()[0].result()
+
+    def _upload(self, write: Callable[[], None], size: int) -> None:
+        if self._pool is None:
+            write()
+        else:
+            self._uploads.append((self._pool.submit(write), size))

@@ -1,0 +1,1 @@
+"""kerchunk's references as a target, in JSON or Parquet."""

@@ -1,0 +1,1 @@
+"""A plain Zarr store as a target."""

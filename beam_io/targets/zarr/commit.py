@@ -1,0 +1,207 @@
+"""The commit: compare the receipts with the layout and the store, then publish."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+from beam_io import events
+from beam_io.engine.grid import ChunkIndex
+from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
+from beam_io.engine.target import Checksum, Proposal, WriteResult
+from beam_io.errors import BeamIOError
+from beam_io.manifest.schema import to_bytes
+from beam_io.storage.folder import Folder, each, open_folder
+from beam_io.storage.location import Location
+from beam_io.targets import metadata
+from beam_io.targets.chunk_writer import check_complete
+from beam_io.targets.codec import Codec, checksum
+from beam_io.targets.decision import overtaken
+from beam_io.targets.recording import all_arrays, manifest_of
+from beam_io.targets.stored import BACKUP, NEXT, Published, manifest_key
+from beam_io.targets.zarr import claim, fence, swap, zarr2_lock
+from beam_io.targets.zarr.claim import Claim, ClaimedFolder
+from beam_io.targets.zarr.fence import Fence
+
+_SWAP = ".next"
+"""The suffix of an object that waits for the commit to replace its namesake."""
+
+
+def written_key(codec: Codec, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
+    return codec.key(array, index) + (_SWAP if group.swapped else "")
+
+
+def _planned(codec: Codec, groups: list[ArrayGroup]) -> Iterator[str]:
+    return (written_key(codec, g, *each) for g in groups for each in g.objects(g.new))
+
+
+def present(folder: Folder, prefix: str, objects: Mapping[str, Checksum]) -> Iterator[str]:
+    """The objects that a listing shows as they were written."""
+    for key, entry in folder.scan(prefix):
+        size, crc32c = objects.get(key, (None, None))
+        if entry.size == size and entry.crc32c in (None, crc32c):
+            yield key
+
+
+def publish(location: Location, job: str, prefix: str, complete: Callable[[], None]) -> None:
+    """Has the store under `prefix` completed, and puts it in the target's place if it is not there.
+
+    In a bucket, other tries of this step may run at the same time.
+    """
+    claimed = ClaimedFolder(location, job)
+
+    def is_published() -> bool:
+        fence.stop_earlier_changes(claimed.folder)
+        return claim.has_published(location, job)
+
+    def attempt() -> None:
+        try:
+            claimed.check()
+            if not (prefix and swap.is_whole(location, prefix)):
+                complete()
+            if prefix:
+                swap.swap(claimed, prefix)
+        except BeamIOError:
+            if not (location.remote and is_published()):
+                raise
+
+    if not is_published():
+        attempt()
+        if prefix and location.remote and not is_published():
+            attempt()  # Another try took the new root for the old one.
+
+
+def complete(
+    location: Location,
+    prefix: str,
+    codec: Codec,
+    proposal: Proposal,
+    objects: dict[str, Checksum],
+    result: WriteResult,
+) -> None:
+    """Gives the chunks under `prefix` their metadata, if all of them are there."""
+    claimed = ClaimedFolder(location, proposal.job)
+    _check_objects(claimed.folder, prefix, codec, proposal, objects)
+    _write_metadata(claimed, prefix, codec, proposal, objects, result)
+
+
+def _write_metadata(
+    claimed: ClaimedFolder,
+    prefix: str,
+    codec: Codec,
+    proposal: Proposal,
+    objects: dict[str, Checksum],
+    result: WriteResult,
+) -> None:
+    folder = claimed.folder
+    base = Published.open(folder) if proposal.base else None
+    if proposal.base and (base is None or base.version != proposal.base):
+        raise overtaken(folder.location.name)
+    final = {key.removeprefix(prefix).removesuffix(_SWAP): found for key, found in objects.items()}
+    manifest = to_bytes(manifest_of(proposal, codec, final, result, base))
+    groups = {**(base.groups if base else {}), **proposal.layout.groups}
+    arrays = all_arrays(proposal.layout, base)
+    members, root = metadata.documents(codec, groups, arrays.values())
+    if base is None:
+        members[manifest_key(min(arrays, default=""))] = manifest
+    elif any(arrays[path].shape != array.shape for path, array in base.arrays.items()):
+        members[manifest_key(base.home, NEXT)] = manifest
+    else:  # It would match the old root too, so writing it is the commit, and comes last.
+        root[manifest_key(base.home)] = manifest
+    if base is not None and zarr2_lock.is_closed(folder):
+        members |= _swapped_out(base)  # This commit opens the store that a failed append closed.
+    durable = ClaimedFolder(folder.location, proposal.job, durable=True)
+    for key in (swapped := [key for key in objects if key.endswith(_SWAP)]):
+        live = key.removesuffix(_SWAP)
+        # An earlier try may have swapped it already, and then its backup is the one to keep.
+        data = folder.get(live) or b""
+        if base is not None and checksum(data) == base.manifest.objects[live]:
+            durable.write(live + BACKUP, data)
+        members[live] = folder.get(key) or b""
+        if checksum(members[live]) != objects[key]:
+            raise fence.not_kept(folder, key)
+
+    # Without a lock, rolling back could undo the work of another try that goes on to publish.
+    undoable = base is not None and not folder.location.remote
+    earlier = {key: folder.get(key) for key in members if undoable}
+    try:
+        if swapped:
+            # The last to be rolled back, so the store opens only once the others are.
+            earlier |= {zarr2_lock.KEY: folder.get(zarr2_lock.KEY)} if undoable else {}
+            durable.before_publishing(proposal.job).put(zarr2_lock.KEY, zarr2_lock.CLOSED)
+        each(folder, lambda key: claimed.publish(prefix + key, members[key]), members)
+        open_folder(folder.location / prefix if prefix else folder.location).sync()
+        claimed.check()
+        for key, data in root.items():
+            durable.publish(prefix + key, data)
+    except BeamIOError:
+        _roll_back(claimed, proposal.base, earlier)
+        raise
+
+
+def _swapped_out(stored: Published) -> Iterator[tuple[str, bytes]]:
+    """The committed objects of which an append has made backups, under their own keys."""
+    for key, _ in stored.objects.scan():
+        if key.endswith(BACKUP):
+            live, data = key.removesuffix(BACKUP), stored.objects.get(key) or b""
+            if checksum(data) == stored.manifest.objects.get(live):
+                yield live, data
+
+
+def _check_objects(
+    folder: Folder, prefix: str, codec: Codec, proposal: Proposal, objects: dict[str, Checksum]
+) -> None:
+    found = events.tracked("Committing", present(folder, prefix, objects), len(objects))
+    there = {key.removeprefix(prefix) for key in found}
+    check_complete(folder.location, proposal, functools.partial(written_key, codec), there)
+
+
+def _roll_back(claimed: ClaimedFolder, base: str | None, earlier: dict[str, bytes | None]) -> None:
+    """After a failed append, also readers that ignore the root's summary see the old store."""
+    with contextlib.suppress(BeamIOError):
+        stored = Published.open(claimed.folder) if earlier else None
+        if stored is not None and stored.version == base:
+            for key, data in earlier.items():
+                if data is not None:
+                    claimed.write(key, data)
+
+
+def settle(guarded: Fence, stored: Published) -> None:
+    """Leaves the manifest that counts under its final name, and no other."""
+    if guarded.folder.get(pending := manifest_key(stored.home, NEXT)) is not None:
+        guarded.put(manifest_key(stored.home), to_bytes(stored.manifest))
+        guarded.delete_unique(pending)
+
+
+def clean_up(location: Location, codec: Codec, layout: Layout) -> bool:
+    """Removes the traces of the job that committed the store. False if another is under way."""
+    folder = open_folder(location, durable=True)
+    fence.stop_earlier_changes(folder)
+    found = claim.read(folder)
+    if found is not None and not claim.has_published(location, found.job):
+        return False
+    try:
+        swap.remove_leftover(location)
+        if found is not None and (stored := Published.open(folder)) is not None:
+            guarded = claim.while_it_is(folder, found)
+            settle(guarded, stored)
+            if zarr2_lock.is_closed(folder):
+                guarded.put(zarr2_lock.KEY, zarr2_lock.OPEN)
+            for key in _planned(codec, [group for group in layout.to_write if group.swapped]):
+                guarded.delete([key, key.removesuffix(_SWAP) + BACKUP])
+        release(folder, found)
+    except BeamIOError:
+        if claim.read(folder) == found:
+            raise
+        return claim.read(folder) is None  # Another try has done it, or another job has begun.
+    return True
+
+
+def release(folder: Folder, held: Claim | None) -> None:
+    """Empties the work folder. The claim goes last, so that a later job can finish this."""
+    guarded = claim.while_it_is(folder, held)
+    for prefix in swap.new_stores(folder):
+        guarded.delete(swap.root_keys(folder, prefix))
+    guarded.clear_work(keep=claim.KEY.__eq__)
+    if held is not None:
+        claim.change(folder, held, None)
+    folder.prune(claim.WORK)

@@ -1,0 +1,151 @@
+"""A plain Zarr store as a target: what is found there, and how a job begins."""
+
+from dataclasses import dataclass, field, replace
+
+from beam_io.engine.target import Proposal
+from beam_io.errors import InvalidArgument, TargetConflict
+from beam_io.storage import checks
+from beam_io.storage.folder import Folder, open_folder
+from beam_io.storage.marks import Marked
+from beam_io.targets.base import StoreTarget, look
+from beam_io.targets.decision import Work, unfinished
+from beam_io.targets.recording import recipe_of
+from beam_io.targets.stored import CommittedStore, Published
+from beam_io.targets.zarr import claim, inventory, job_record, swap
+from beam_io.targets.zarr.claim import Claim
+from beam_io.targets.zarr.inventory import Inventory
+from beam_io.targets.zarr.takeover import take_over
+from beam_io.targets.zarr.transaction import ZarrTransaction
+from beam_io.text import listed
+from beam_io.values import digest
+
+
+@dataclass(frozen=True)
+class ZarrTarget(StoreTarget):
+    marked: Marked = field(default=Marked(), kw_only=True)
+
+    def _as_found(self) -> StoreTarget:
+        published = self._check_at_launch(claim.read(open_folder(self.location)) is not None)
+        if published and self.if_exists == "update":
+            raise TargetConflict(
+                f"{self.location.name} is plain Zarr, where readers would see an update half done."
+                "\nWrite it to another target with icechunk=True (--icechunk), and update that. "
+                'Here, if_exists="append" adds later steps and "replace" rebuilds the store.'
+            )
+        if self.if_exists == "update":
+            raise InvalidArgument(
+                'if_exists="update" needs an Icechunk repository, where it is one commit.\n'
+                f"Create one at {self.location.name} with icechunk=True (--icechunk)."
+            )
+        self._check_commit(replaces=published and self.if_exists == "replace")
+        if self.if_exists == "replace":
+            self._check_alone()
+        return replace(self, marked=checks.needed_marks(self.location))
+
+    def _check_commit(self, replaces: bool) -> None:
+        """Proves all that the commit will ask of the storage."""
+        checks.check_conditional(self.location)
+        if replaces:
+            checks.check_copies(self.location)
+
+    def _check_alone(self) -> None:
+        folder = open_folder(self.location)
+        before = claim.read(folder)
+        try:
+            Inventory.found(folder).check_alone(folder)
+        except TargetConflict:
+            if claim.read(folder) != before:  # The files may be those of a job that has just begun.
+                raise unfinished(self.location.name) from None
+            raise
+
+    def _holds_store(self) -> bool:
+        folder = open_folder(self.location)
+        names, claimed = inventory.contents(folder), claim.read(folder) is not None
+        published = bool(names) and claim.holds_store(folder)
+        if names and not published and not claimed:
+            raise TargetConflict(
+                f"{self.location.name} is not empty, and is not a Zarr store: it holds "
+                f"{listed(names)}.\nNothing there is ever deleted. Choose another target."
+            )
+        return published
+
+    def _open(self) -> Published | None:
+        return Published.open(open_folder(self.location))
+
+    def existing(self, format: str) -> CommittedStore | None:
+        if not self.dry_run:
+            with open_folder(self.location).exclusive(marked=self.marked.commits):
+                swap.recover(self.location)
+        return super().existing(format)
+
+    def begin(self, proposal: Proposal) -> ZarrTransaction:
+        if self.dry_run:
+            return self._begin(proposal)
+        # Or a try that stalls after its checks could go on to delete what others write meanwhile.
+        with open_folder(self.location).exclusive(create=True, marked=self.marked.commits):
+            try:
+                return self._begin(proposal)
+            except TargetConflict:
+                # Where there is no lock, another try of this step may have got ahead.
+                found = claim.read(open_folder(self.location))
+                ahead = found is not None and found.job == proposal.job and found.begun
+                if not (ahead or claim.has_published(self.location, proposal.job)):
+                    raise
+                return self._begin(proposal)
+
+    def _begin(self, proposal: Proposal) -> ZarrTransaction:
+        folder = open_folder(self.location)
+        found = claim.read(folder)
+        if self.if_exists == "replace" and found and found.job != proposal.job and not self.dry_run:
+            swap.recover(self.location)
+            found = claim.read(folder)
+        base = self._open() if proposal.base else None
+        codec = base.codec if base else self.codec
+        recipe = recipe_of(proposal, codec)
+        store = look(lambda: base or self._open()) if self._holds_store() else None
+        work = _work(folder, found, proposal.job, recipe.fingerprint) if found else None
+        decided = self._decide(proposal, recipe, store, work)
+        transaction = ZarrTransaction(
+            self.location, codec, proposal.job, recipe.fingerprint, self.dry_run, marked=self.marked
+        )
+        if (transaction := self._following(transaction, decided, proposal)).idle:
+            return transaction
+
+        mine = _claim(transaction, found if decided.resumes else None, appends=base is not None)
+        if not mine.begun:
+            self._check_commit(mine.replaces)
+            if mine.replaces or (found is not None and not mine.ready):
+                self._spare_sources(proposal)
+                self._check_alone()
+        if self.dry_run:
+            return replace(transaction, idle=True)
+        if not mine.begun:
+            take_over(self.location, found, mine, proposal, recipe, self.marked)
+        transaction = replace(transaction, work=mine.work)
+        return transaction.continuing(base, proposal.layout) if base else transaction
+
+    def _spare_sources(self, proposal: Proposal) -> None:
+        names = (source.name for source in proposal.layout.inputs if not source.anonymous)
+        if doomed := list(filter(self.location.contains, names)):
+            raise TargetConflict(
+                f"Replacing {self.location.name} would delete the sources in it: "
+                f"{listed(doomed)}.\nMove them, or choose another target."
+            )
+
+
+def _work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
+    if found.job == job:
+        return Work(job, found.fingerprint, replaces=found.replaces)
+    # Until a claim is ready, the record may be an earlier job's.
+    recipe = job_record.read(folder) if found.ready and found.fingerprint != fingerprint else None
+    return Work(found.job, found.fingerprint, recipe, found.replaces or not found.ready)
+
+
+def _claim(transaction: ZarrTransaction, resumed: Claim | None, appends: bool) -> Claim:
+    """The job's claim as it is, or as it will be while the job takes the target over."""
+    job, replaces = transaction.job, transaction.replaces
+    if resumed is not None and resumed.job == job:
+        return resumed
+    if resumed is not None and resumed.ready and resumed.replaces == replaces:
+        return replace(resumed, job=job, begun=False)
+    return Claim(job, transaction.fingerprint, appends, replaces, digest(job)[:12], begun=False)

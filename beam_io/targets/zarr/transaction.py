@@ -1,0 +1,86 @@
+"""One job's writes to a plain Zarr store: chunks, and the receipts that a resumed job trusts."""
+
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from beam_io.engine.grid import ChunkIndex
+from beam_io.engine.layout import ArrayGroup, ArraySpec
+from beam_io.engine.target import Outcome, Proposal, Receipt, WriteResult
+from beam_io.storage import marks
+from beam_io.storage.folder import Objects, open_folder
+from beam_io.storage.marks import Marked
+from beam_io.storage.page_cache import write_behind
+from beam_io.targets.chunk_writer import ChunkTransaction, ObjectWriter, Sink
+from beam_io.targets.zarr import claim, commit, zarr2_lock
+from beam_io.targets.zarr.claim import ClaimedFolder
+
+
+@dataclass(frozen=True)
+class ZarrTransaction(ChunkTransaction):
+    work: str = field(default="", kw_only=True)
+    """That of the job's claim."""
+    marked: Marked = field(default=Marked(), kw_only=True)
+
+    @property
+    def receipts(self) -> str:
+        return claim.receipts(self.work)
+
+    @property
+    def prefix(self) -> str:
+        return claim.prefix(self.work, self.replaces)
+
+    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
+        return self.prefix + commit.written_key(self.codec, group, array, index)
+
+    def finished(self) -> Receipt:
+        folder = open_folder(self.location)
+        promised = Receipt.total(self.saved_receipts(folder)).objects
+        there = commit.present(folder, self.prefix, promised) if promised else ()
+        return Receipt({key: promised[key] for key in there if folder.keeps(key, promised[key][1])})
+
+    @contextmanager
+    def writer(self) -> Iterator[ObjectWriter]:
+        mark = marks.task(open_folder(self.location)) if self.marked.tasks else nullcontext()
+        with mark, super().writer() as writer:
+            yield writer
+
+    def _writer(self, pool: ThreadPoolExecutor | None) -> AbstractContextManager[ObjectWriter]:
+        return nullcontext(_Writer(self, pool))
+
+    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+        if self.dry_run:
+            return Outcome(tidy=False)
+        folder = open_folder(self.location)
+        if not self.idle:
+            store = self.location, self.prefix, self.codec, proposal, done.objects, result
+            with folder.exclusive(marked=self.marked.commits):
+                complete = functools.partial(commit.complete, *store)
+                commit.publish(self.location, self.job, self.prefix, complete)
+        # Locked anew, since a replace has put another folder there.
+        with folder.exclusive(marked=self.marked.commits):
+            cleaned = commit.clean_up(self.location, self.codec, proposal.layout)
+            if self.idle:
+                zarr2_lock.check_open(folder)
+        return Outcome(cleaned)
+
+
+class _Writer(ObjectWriter):
+    def __init__(self, transaction: ZarrTransaction, pool: ThreadPoolExecutor | None) -> None:
+        super().__init__(transaction, pool)
+        self._claimed = ClaimedFolder(transaction.location, transaction.job)
+        self._claimed.check()
+
+    def _begin_task(self) -> Sink:
+        self._claimed.check()
+        return Sink(self._save)
+
+    def _committed(self) -> Objects:
+        return self._claimed.folder
+
+    def _save(self, key: str, data: bytes) -> None:
+        self._claimed.write(key, data)
+        if not self._transaction.location.remote:
+            write_behind((self._transaction.location / key).url, len(data))
