@@ -1,10 +1,10 @@
-"""What the planner is told about one dataset, and the options that steer it."""
+"""What the planner is told about one dataset."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
@@ -18,28 +18,17 @@ from beam_io.engine.refusals import Refusal
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.cf.epochs import respelled
 from beam_io.netcdf.compute.periods import Reduction
+from beam_io.netcdf.options import Acceptable as Acceptable
+from beam_io.netcdf.options import Chunking as Chunking
+from beam_io.netcdf.options import Encoding as Encoding
+from beam_io.netcdf.options import Gaps as Gaps
+from beam_io.netcdf.options import Missing as Missing
+from beam_io.netcdf.options import Options as Options
+from beam_io.netcdf.options import Overlap as Overlap
 from beam_io.values import JSON, Compact, Values, compress_numbers, decompress_numbers
 
-Overlap = Literal["error", "first", "last"]
-Gaps = Literal["warn", "error", "ignore"]
-Missing = Literal["error", "fill"]
-Acceptable = Literal[
-    "meanings",
-    "spliced-members",
-    "repeated-steps",
-    "misread-epoch",
-    "per-file-reduction",
-    "other-function",
-    "revised-steps",
-    "out-of-order",
-]
-"""The words for `accept`."""
 Role = Literal["data", "coordinate", "support"]
 """Bounds and grid mappings are support."""
-Encoding = Mapping[str, Mapping[str, Any]]
-"""By variable, as in xarray."""
-Chunking = dict[str, int] | int | None
-"""Sizes by dimension, or bytes."""
 Attrs = tuple[tuple[str, str], ...]
 """Names with values as JSON."""
 _LONG_INDEX = 2**14
@@ -75,19 +64,6 @@ def match_dims(source: Sequence[str], target: Sequence[str]) -> list[int]:
             free.remove(match)
             axes.append(match[0])
     return axes
-
-
-@dataclass(frozen=True)
-class Options:
-    concat_dims: tuple[str, ...] = ()
-    chunks: Chunking = None
-    shards: Chunking = None
-    encoding: Encoding = field(default_factory=dict)
-    attrs: Mapping[str, JSON] = field(default_factory=dict)
-    overlap: Overlap = "error"
-    gaps: Gaps = "warn"
-    missing: Missing = "error"
-    accept: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
