@@ -22,9 +22,9 @@ from beam_io.engine.lazy_arrays import Buffers, InMemory
 from beam_io.engine.plan import Plan, Task
 from beam_io.engine.target import Receipt, Target, WriteResult
 from beam_io.errors import DamagedStore, TooLarge
-from beam_io.hdf5.files import keeping_open
 from beam_io.storage import machine, memory_turns
 from beam_io.storage.prefetch import staging_ahead
+from beam_io.storage.streams import keeping_open
 from beam_io.text import format_size
 from beam_io.values import digest
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from beam_io.errors import InvalidArgument
-from beam_io.hdf5 import files
-from beam_io.storage import cache, checks, copies, prefetch, staging
+from beam_io.storage import cache, checks, copies, prefetch, range_reader, staging
 from beam_io.storage.backend import Options
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
@@ -65,7 +64,7 @@ class Access:
             found = [replace(s, ranged=True) if isinstance(s, Source) else s for s in found]
         remote = [source for source in found if isinstance(source, Source) and source.remote]
         if self.cache is None:
-            remote = [source for source in remote if not files.stays_remote(source)]
+            remote = [source for source in remote if not range_reader.stays_remote(source)]
         if remote and stages:
             largest = max(remote, key=lambda source: source.pin.size or 0)
             staging.area(self.staging).check_room(largest.name, largest.pin.size or 0)
@@ -88,7 +87,7 @@ class Access:
             if self.cache is not None and source.remote:
                 copy = cache.cached(source, self._cache_for(source))
                 source = replace(copy, uncached=source.uncached or source.location)
-            if source.remote and (whole or not files.by_range(source)):
+            if source.remote and (whole or not range_reader.by_range(source)):
                 return copies.bound_to_its_bytes(source)
             return source
 

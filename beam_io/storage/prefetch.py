@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from beam_io.hdf5 import files
-from beam_io.storage import copies, staging
+from beam_io.storage import copies, range_reader, staging
 from beam_io.storage.source import Source
 from beam_io.text import MiB
 
@@ -53,7 +52,7 @@ def may_run_ahead(source: Source) -> bool:
 def staging_ahead(sources: Iterable[Source]) -> Iterator[Using]:
     """Stages sources in the order given, which names each once for every use."""
     uses = collections.Counter(source for source in sources if source.remote)
-    unique = [source for source in uses if not files.stays_remote(source)]
+    unique = [source for source in uses if not range_reader.stays_remote(source)]
     largest = max(unique, key=lambda source: source.pin.size or 0, default=None)
     waiting = set(unique) if largest is not None and may_run_ahead(largest) else set()
 

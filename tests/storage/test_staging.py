@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from beam_io import BeamIOError, SourceChanged, StorageCheckFailed, UnreadableFile
-from beam_io.hdf5.files import keeping_open, open_file
+from beam_io.hdf5.files import open_file
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
 from beam_io.storage import copies, machine, page_cache
 from beam_io.storage.access import Access
@@ -18,6 +18,7 @@ from beam_io.storage.checks import pin_sources
 from beam_io.storage.location import Location
 from beam_io.storage.prefetch import staging_ahead
 from beam_io.storage.source import Staging
+from beam_io.storage.streams import keeping_open
 from tests.support import climate, runners
 from tests.support.command import CONTEXT, beam_io
 from tests.support.formats import Archive
