@@ -128,3 +128,8 @@ class Converted(LazyArray):
     def read_into(self, outs: Buffers) -> None:
         for out, values in zip(outs, self.conversion.apply(*self.own.read()), strict=True):
             out[...] = values + self.suffix if self.suffix else values
+
+
+def as_utf8(name: str) -> str:
+    """A file's name as a store can hold it, with escapes for the bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()

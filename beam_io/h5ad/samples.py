@@ -13,6 +13,7 @@ import pandas as pd
 
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.from_name import NamePattern
+from beam_io.h5ad.conversion import as_utf8
 from beam_io.storage.backend import Options
 from beam_io.storage.listing import read_text
 from beam_io.storage.location import Location
@@ -78,7 +79,7 @@ class Sheet:
 def constants(sheet: Sheet | None, pattern: NamePattern | None, source: str) -> Constants:
     """What a file's row and its name add to obs."""
     known = sheet.constants(source) if sheet else {}
-    fields = pattern.fields(source) if pattern else {}
+    fields = pattern.fields(as_utf8(source)) if pattern else {}
     if both := known.keys() & fields.keys():
         raise InvalidArgument(f"samples and from_name both give {listed(both)}.\nRename one.")
     return {**known, **{name: _storable(pd.Series([v]).array) for name, v in fields.items()}}

@@ -15,7 +15,7 @@ from msgspec import Struct
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest import migration
 from beam_io.manifest.sources import SourceRecord
-from beam_io.manifest.states import State
+from beam_io.manifest.states import AtlasState, State
 from beam_io.storage.referents import Referent
 
 VERSION = 3
@@ -87,6 +87,10 @@ class Manifest(Recipe, frozen=True, kw_only=True):
     """The files that references name."""
     checksum: Literal["crc32c"] = "crc32c"
     objects: dict[str, Checksum]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.state, AtlasState) and len(self.state.samples) != len(self.sources):
+            raise ValueError("An atlas has one sample for each source.")
 
 
 def as_json(record: Struct) -> dict[str, Any]:

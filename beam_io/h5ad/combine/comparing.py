@@ -1,4 +1,4 @@
-"""Whether an input is one of the store's samples, by all that the store holds of X and obs.
+"""Whether an input is one of the store's samples, by what the store holds of its cells.
 
 Each cell becomes a hash of its name and values, which depends on no layout or type. So a filtered
 or shuffled sample is compared without lining up its rows, and a band at a time.
@@ -22,7 +22,7 @@ from beam_io.h5ad.combine.matrices import rows_of
 from beam_io.h5ad.combine.placing import first_array
 from beam_io.h5ad.combine.stored_rows import StoredRows
 from beam_io.h5ad.conversion import Conversion, as_index, is_missing
-from beam_io.h5ad.description import Column, ColumnBlock, MatrixBlock, NamesBlock, RowsBlock
+from beam_io.h5ad.description import Column, ColumnBlock, Matrix, MatrixBlock, NamesBlock, RowsBlock
 from beam_io.h5ad.rows import BAND_ELEMENTS, as_csr
 from beam_io.h5ad.selection import take_rows
 from beam_io.manifest.states import SavedSample
@@ -50,38 +50,41 @@ class Comparison:
     separator: str | None
     names: LazyArray
     columns: Mapping[str, tuple[Column, Sequence[LazyArray]]]
-    x: StoredRows | None
-    genes: Values
+    matrices: Mapping[str, tuple[Matrix, StoredRows]]
+    """These and `columns` are by path. What an input lacks of them must be blank in its rows."""
+    genes: Mapping[str, Values]
 
     @classmethod
     def of(
         cls, suspects: Mapping[str, Sequence[int]], atlas: ExistingAtlas, stored: ExistingStore
     ) -> "Comparison":
         state, columns = atlas.state, {}
-        for column in atlas.frames["obs"].columns:
-            path = f"obs/{column.name}"
-            paths = [first_array(path, column), *[f"{path}/mask"] * column.masked]
-            columns[column.name] = column, [stored.lazy(own) for own in paths]
+        for frame in atlas.frames.values():
+            for column in frame.columns:
+                path = f"{frame.path}/{column.name}"
+                paths = [first_array(path, column), *[f"{path}/mask"] * column.masked]
+                columns[path] = column, [stored.lazy(own) for own in paths]
+        matrices = {
+            path: (matrix, StoredRows.of(stored, matrix, state.rows))
+            for path, matrix in atlas.matrices.items()
+            # A filter takes values out of the rows of obsp that it keeps.
+            if (state.keep_cells is None if matrix.pairwise else len(matrix.tail) == 1)
+            and matrix.dtype != "|O"
+        }
         order = state.samples, state.rows_after_job, state.shuffle, state.index_unique
-        return cls(suspects, *order, atlas.cell_names, columns, atlas.x, atlas.genes["var"].names)
+        genes = {path: own.names for path, own in atlas.genes.items()}
+        return cls(suspects, *order, atlas.cell_names, columns, matrices, genes)
 
     def ask(self, block: Block) -> Iterator[tuple[str, Block]]:
         if block.input_id in self.suspects and (
-            isinstance(block, NamesBlock)
-            or (isinstance(block, MatrixBlock) and block.matrix.path == "X" and self.x)
-            or (
-                isinstance(block, ColumnBlock)
-                and block.frame == "obs"
-                and block.column.name in self.columns
-            )
+            isinstance(block, NamesBlock) or _path(block) in self.columns.keys() | self.matrices
         ):
             yield block.input_id, block
 
     def answer(self, blocks: Sequence[RowsBlock]) -> Iterator[Same]:
-        hashes = np.zeros(max(block.stop for block in blocks), np.uint64)
-        first, columns, measured = "", set(), np.zeros(self.genes.shape, bool)
+        hashes, first, places = np.zeros(max(block.stop for block in blocks), np.uint64), "", {}
         # An input that is listed twice sends each block twice.
-        for block in {_what(block): block for block in blocks}.values():
+        for (path, _), block in {(_path(b), b.start): b for b in blocks}.items():
             own = hashes[block.start : block.stop]
             if isinstance(block, NamesBlock):
                 as_text = Conversion.between(block.column, Column("", "|O"), "a name")
@@ -89,28 +92,27 @@ class Comparison:
                 own += hash_array(names, categorize=False)
                 first = first if block.start else names[0]
             elif isinstance(block, ColumnBlock):
-                own += _of_column(block.column, *block.values.read())
-                columns.add(block.column.name)
-            elif isinstance(block, MatrixBlock) and block.genes:
-                places = self._places(block.genes)
-                own += _of_rows(map(as_csr, rows_of(block).bands()), places)
-                measured[places[places >= 0]] = True
+                own += _salted(path, _of_column(block.column, *block.values.read()))
+            elif isinstance(block, MatrixBlock):
+                places[path] = self._places(block)
+                own += _salted(path, _of_rows(map(as_csr, rows_of(block).bands()), places[path]))
         hashes.sort()
         for at in self.suspects[blocks[0].input_id]:
             for rows in self._rows(at, first, len(hashes)):
-                parts = np.split(rows, range(_FIRST_CELLS, len(rows), _CELLS_AT_ONCE))
-                found = (self._hashes(at, part, columns, measured) for part in parts)
+                found = self._hashes(at, rows, places)
                 if all((hashes[hashes.searchsorted(h) % len(hashes)] == h).all() for h in found):
                     yield Same(blocks[0].input_id, at)
                     return
 
-    def _places(self, genes: Values) -> np.ndarray:
-        """Of each gene in the store, or -1. A name that repeats there fits only the same list."""
-        if genes == self.genes:
-            return np.arange(genes.shape[0])
-        if not (index := as_index(self.genes)).is_unique:
-            return np.full(genes.shape, -1)
-        return index.get_indexer(genes.array())
+    def _places(self, block: MatrixBlock) -> np.ndarray:
+        """Of each column in the store, or -1. Genes that repeat there fit only the same list."""
+        genes = self.genes.get(block.matrix.genes or "")
+        if genes is None or block.genes is None or genes == block.genes:
+            own = np.arange(block.width)
+            return np.where(own < self.matrices[block.matrix.path][1].width, own, -1)
+        if not (index := as_index(genes)).is_unique:
+            return np.full(block.width, -1)
+        return index.get_indexer(block.genes.array())
 
     def _suffixes(self, at: int) -> list[str]:
         own, separator = self.samples[at], self.separator
@@ -130,35 +132,46 @@ class Comparison:
         rows = np.arange(start, start + kept)
         for begin, end in itertools.pairwise(self.jobs):
             if self.shuffle is not None and begin <= start < end:
-                rows = np.sort(Permutation(self.shuffle, end - begin, begin).places(rows))
+                rows = Permutation(self.shuffle, end - begin, begin).places(rows)
         yield rows
 
     def _hashes(
-        self, at: int, rows: np.ndarray, columns: Iterable[str], measured: np.ndarray
-    ) -> np.ndarray:
-        """Of the store's cells in these rows."""
-        (names,), ends = take_rows(self.names, rows).read(), self._suffixes(at)
-        end = next((end for end in ends if all(name.endswith(end) for name in names)), "")
-        hashes = hash_array(
-            np.array([n.removesuffix(end) for n in names], object), categorize=False
-        )
-        for column, arrays in (self.columns[name] for name in columns):
-            hashes += _of_column(column, *(take_rows(own, rows).read()[0] for own in arrays))
-        if (x := self.x) is not None and rows.size:
-            step = max(BAND_ELEMENTS * x.count // max(int(np.prod(x.values.shape)), 1), 1)
-            bands = [rows[n : n + step] for n in range(0, len(rows), step)]
-            hashes += _of_rows(
-                (_filled(x.read_rows(band), measured) for band in bands), np.arange(x.width)
-            )
-        return hashes
+        self, at: int, sample: np.ndarray, places: Mapping[str, np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """Of the store's cells in a sample's rows, in parts. `places` are those of the input."""
+        ends, order = self._suffixes(at), sample.argsort()
+        for rows in np.split(sample[order], range(_FIRST_CELLS, len(sample), _CELLS_AT_ONCE)):
+            (names,) = take_rows(self.names, rows).read()
+            end = next((end for end in ends if all(name.endswith(end) for name in names)), "")
+            names = np.array([name.removesuffix(end) for name in names], object)
+            hashes = hash_array(names, categorize=False)
+            for path, (column, arrays) in self.columns.items():
+                values = (take_rows(own, rows).read()[0] for own in arrays)
+                hashes += _salted(path, _of_column(column, *values))
+            for path, (matrix, x) in self.matrices.items() if rows.size else ():
+                step = max(BAND_ELEMENTS * x.count // max(int(np.prod(x.values.shape)), 1), 1)
+                bands = (x.read_rows(rows[n : n + step]) for n in range(0, len(rows), step))
+                if matrix.pairwise:
+                    bands = (band[:, sample] for band in bands)
+                columns = np.arange(len(sample) if matrix.pairwise else x.width)
+                measured = np.isin(columns, places.get(path, ()))
+                hashes += _salted(path, _of_rows((_filled(b, measured) for b in bands), columns))
+            yield hashes
 
 
-def _what(block: RowsBlock) -> tuple[object, ...]:
-    return type(block), getattr(block, "column", None), block.start
+def _path(block: Block) -> str:
+    if isinstance(block, ColumnBlock):
+        return f"{block.frame}/{block.column.name}"
+    return block.matrix.path if isinstance(block, MatrixBlock) else ""
+
+
+def _salted(path: str, hashes: np.ndarray) -> np.ndarray:
+    """Equal values count differently in two elements. Zero, which stands for blank, stays."""
+    return hashes * (hash_array(np.array([path], object)) | np.uint64(1))
 
 
 def _filled(band: scipy.sparse.csr_matrix, measured: np.ndarray) -> scipy.sparse.csr_matrix:
-    """Without the NaN that a dense store has for the genes that a file lacks."""
+    """Without the NaN that a dense store has for the columns that a file lacks."""
     band.data[np.isnan(band.data) & ~measured[band.indices]] = 0
     return band
 
@@ -177,12 +190,12 @@ def _of_column(column: Column, values: np.ndarray, mask: np.ndarray | None = Non
     there = ~is_missing(values, mask, codes=column.categories is not None)
     known = column.categories.array()[values[there]] if column.categories else values[there]
     hashes = np.zeros(len(values), np.uint64)
-    hashes[there] = hash_array(_of_values(known) + hash_array(np.array([column.name], object)))
+    hashes[there] = hash_array(_of_values(known) + np.uint64(1))
     return hashes
 
 
 def _of_rows(bands: Iterable[scipy.sparse.csr_matrix], places: np.ndarray) -> np.ndarray:
-    """`places` are those of the columns among the store's genes."""
+    """`places` are those of the columns among the store's."""
     found = []
     for band in bands:
         band.sum_duplicates()

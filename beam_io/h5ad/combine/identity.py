@@ -4,7 +4,7 @@ Cells have no coordinate that would reveal a file's second arrival as an overlap
 """
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from beam_io.engine.combiner import Findings
@@ -15,6 +15,7 @@ from beam_io.errors import TargetConflict
 from beam_io.h5ad import metrics
 from beam_io.h5ad.combine.comparing import Comparison, Same
 from beam_io.h5ad.combine.existing import ExistingAtlas
+from beam_io.h5ad.combine.labels import keeps_label
 from beam_io.h5ad.description import SampleDescription, cells_of
 from beam_io.h5ad.options import Options
 from beam_io.manifest.sources import KnownSources, SourceRecord
@@ -120,10 +121,24 @@ class KnownSamples:
         same = {answer.input_id: answer.sample for answer in answers}
         return self.found | same, self.witness is None or self.witness.id in same
 
+    def _relabelled(self, found: Mapping[str, int]) -> list[str]:
+        """The known files whose cells bear a label that a new store would not give them."""
+        state, stale, fitting = self.atlas.state, {}, set()
+        if state.label is None and state.index_unique is None:
+            return []
+        for source in (file.input for file in self.files if file.input.id in found):
+            sample = state.samples[at := found[source.id]]
+            if sample.cells_kept == 0 or keeps_label(source, sample.label, self.records[at].name):
+                fitting.add(at)
+            else:
+                stale[at] = f"{source.name} (as {sample.label!r})"
+        return [text for at, text in stale.items() if at not in fitting]
+
     def holds_all(self, answers: Sequence[Same]) -> bool:
         found, agrees = self._settled(answers)
         every = {file.input.id for file in self.files} == found.keys()
-        return agrees and every and sorted(found.values()) == list(range(len(self.records)))
+        whole = sorted(found.values()) == list(range(len(self.records)))
+        return agrees and every and whole and not self._relabelled(found)
 
     def sift(
         self, answers: Sequence[Same], findings: Findings
@@ -135,6 +150,13 @@ class KnownSamples:
                 f"{self.witness.name} has not changed, but this job reads other cells or values "
                 "from it than the store has.",
                 SAME_STEPS,
+                OTHER_FUNCTION,
+            )
+        if relabelled := self._relabelled(found):
+            findings.conflict(
+                f"The store has the cells of {listed(relabelled)}, under a label that the name or "
+                "key no longer gives. An append does not change stored labels.",
+                _OFF_THE_LIST,
                 OTHER_FUNCTION,
             )
         new = [file for file in self.files if file.input.id not in found]

@@ -50,7 +50,7 @@ class Kept:
 
 def _report_cells(draft: AtlasDraft, kept: Sequence[int]) -> None:
     read = [file.rows for file in draft.files]
-    if not sum(kept):
+    if not sum(kept) and draft.existing is None:
         raise SchemaConflict(
             f"keep_cells={draft.options.keep_cells!r} keeps none of {count(sum(read), 'cell')}.\n"
             "Check the expression, and that X holds counts."

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from beam_io.engine.inputs import Input
+from beam_io.h5ad.conversion import as_utf8
 
 
 def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence[str]) -> list[str]:
@@ -21,6 +22,14 @@ def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence
     shortest = [next((e for e in _endings(s) if owners[e] == 1), s) for s in stems.values()]
     derived = dict(zip(stems, numbered(shortest, used), strict=True))
     return [source.label or derived[source.id] for source in inputs]
+
+
+def keeps_label(source: Input, label: str, former_name: str) -> bool:
+    """Whether a stored sample's label still fits the key or the name under which it is listed."""
+    if source.label is not None:
+        return label == source.label or bool(re.fullmatch(rf"{re.escape(source.label)}-\d+", label))
+    was_derived = label in _endings(_without_suffix(former_name))
+    return source.anonymous or not was_derived or label in _endings(_stem(source))
 
 
 def numbered(labels: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
@@ -41,7 +50,7 @@ def _stem(source: Input) -> str:
 
 
 def _without_suffix(name: str) -> str:
-    return re.sub(r"(\.h5ad|\.h5)?(\.gz)?$", "", name.partition("?")[0], flags=re.I)
+    return re.sub(r"(\.h5ad|\.h5)?(\.gz)?$", "", as_utf8(name).partition("?")[0], flags=re.I)
 
 
 def _endings(stem: str) -> Iterator[str]:

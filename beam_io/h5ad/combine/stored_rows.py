@@ -46,7 +46,7 @@ class StoredRows:
     def of(cls, stored: ExistingStore, matrix: Matrix, rows: int) -> Self:
         parts = ("/data", "/indices", "/indptr") if matrix.sparse else ("",)
         arrays = (stored.lazy(matrix.path + part) for part in parts)
-        return cls(rows, matrix.tail[0], *arrays)
+        return cls(rows, rows if matrix.pairwise else matrix.tail[0], *arrays)
 
     def between(self, start: int, stop: int) -> Rows:
         if self.indices is None or self.indptr is None:
