@@ -43,7 +43,11 @@ def _atlas_state(saved: Saved) -> Saved:
     """The facts about files were parallel lists, and version 1 let no two files share a label."""
     files, labels, shared = (
         [without_parameters(without_session(name)) for name in names]
-        for names in (saved["files"], saved["labels"], saved.get("shared_labels", saved["labels"]))
+        for names in (
+            saved["files"],
+            saved["labels"],
+            saved.get("shared_labels") or saved["labels"],
+        )
     )
     columns: Saved = {"file": files, "label": shared, "numbered": labels}
     for fact in ("cells_read", "cells_kept", "genes_read"):
