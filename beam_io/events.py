@@ -12,6 +12,7 @@ _listener: Listener | None = None
 
 
 def listen(listener: Listener | None) -> None:
+    """Sets the one function that hears this process's events, or removes it."""
     global _listener
     _listener = listener
 
@@ -27,11 +28,12 @@ def expect(phase: Phase, amount: int) -> None:
 
 
 def advance(phase: Phase, amount: int) -> None:
+    """Reports that this much of a phase's work is done."""
     emit("advance", (phase, amount))
 
 
 def tracked(phase: Phase, items: Iterable[T], total: int) -> Iterator[T]:
-    """A whole phase, in which each item counts as one."""
+    """Yields the items, and reports them as the whole work of a phase."""
     expect(phase, total)
     done, said_at = 0, time.monotonic()
     for item in items:

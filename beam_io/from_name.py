@@ -13,7 +13,7 @@ Field = str | int | float | datetime.datetime
 
 @dataclass(frozen=True)
 class NamePattern:
-    """Like "sst_{time:%Y%m%d}.nc". With slashes, it takes in as many of the file's folders."""
+    """A pattern like "sst_{time:%Y%m%d}.nc". With slashes, it matches that many folders too."""
 
     pattern: str
 
@@ -32,7 +32,7 @@ class NamePattern:
             )
 
     def fields(self, source: str) -> dict[str, Field]:
-        """`source` is a path or a URL."""
+        """The values of the pattern's fields in a path or a URL."""
         path = unquote(source.partition("?")[0]) if source.startswith("http") else source
         name = "/".join(path.split("/")[-1 - self.pattern.count("/") :])
         try:
@@ -49,6 +49,7 @@ class NamePattern:
 
 
 def _plain(value: object) -> Field:
+    """The value as a number, text, or a datetime in UTC without a zone."""
     if isinstance(value, datetime.datetime):
         return value.astimezone(datetime.UTC).replace(tzinfo=None) if value.tzinfo else value
     if isinstance(value, datetime.date):

@@ -19,7 +19,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 
 
 def load(name: str) -> Callable[..., Any]:
-    """From "module:function", looked for in the working folder first.
+    """Imports the function that "module:function" names, looking in the working folder first.
 
     The modules that it brings from there are pickled by value, so that workers need not have them.
     """
@@ -60,6 +60,8 @@ def token(function: object) -> str:
 
 
 class _Hasher(cloudpickle.Pickler):
+    """Pickles a function to bytes that change only if its code or the values that it uses do."""
+
     def __init__(self, file: object) -> None:
         super().__init__(file, protocol=4)
         self._seen: set[int] = set()
@@ -90,12 +92,14 @@ class _Hasher(cloudpickle.Pickler):
 
 
 def _captured(part: object) -> list[object]:
+    """The values in a function's closure."""
     # An empty cell cannot be read, and equals any other empty one.
     cells = getattr(part, "__closure__", None) or ()
     return [cell.cell_contents for cell in cells if cell != types.CellType()]
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
+    """The global and attribute names that the code, or code nested in it, refers to."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -103,6 +107,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_users(module: types.ModuleType | None) -> bool:
+    """Whether the module is the user's own, and not of the standard or an installed library."""
     if module is None or module.__name__ == "__main__":
         return True
     path = getattr(module, "__file__", None)

@@ -13,6 +13,8 @@ _is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 class _WhileQuiet(type):
+    """A metaclass whose classes have every class as a subclass, but only within `quiet`."""
+
     def __subclasscheck__(cls, subclass: type) -> bool:
         return _is_quiet.get()
 

@@ -1,10 +1,11 @@
 """Reading and writing the words that people use: sizes, choices, names and lists."""
 
+import dataclasses
 import difflib
 import numbers
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import get_args
+from typing import Any, Literal, get_args, get_origin
 
 from beam_io.errors import InvalidArgument
 
@@ -39,7 +40,7 @@ def format_size(size: float) -> str:
 
 
 def check_choice(value: object, literal: object, option: str) -> None:
-    """`literal` is the option's type."""
+    """Raises unless the value is one of those in `literal`, which is the option's type."""
     if value not in (choices := get_args(literal)):
         raise InvalidArgument(
             f"{option}={value!r} is not one of {', '.join(map(repr, choices))}."
@@ -47,8 +48,15 @@ def check_choice(value: object, literal: object, option: str) -> None:
         )
 
 
+def check_choices(options: Any) -> None:
+    """Checks each field of a dataclass whose type is a `Literal`."""
+    for field in dataclasses.fields(options):
+        if get_origin(field.type) is Literal:
+            check_choice(getattr(options, field.name), field.type, field.name)
+
+
 def check_positive(value: object, option: str) -> None:
-    """None passes, and means the option's default."""
+    """Raises unless the value is a whole number from 1 up, or None for the option's default."""
     if value is not None and (
         not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1
     ):
@@ -56,13 +64,14 @@ def check_positive(value: object, option: str) -> None:
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence that suggests the nearest valid name, or nothing if none is near."""
     folded = {candidate.lower(): candidate for candidate in sorted(valid)}
     close = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.5)
     return f" Did you mean {folded[close[0]]!r}?" if close else ""
 
 
 def one_slip_apart(a: str, b: str) -> bool:
-    """A change of case, two letters swapped, or one letter wrong, missing or extra."""
+    """Whether the words are equal but for their letters' order, or one wrong or missing letter."""
     if a == b or (len(a) > 2 and sorted(a) == sorted(b)):
         return True
     shortened = [{word, *(word[:i] + word[i + 1 :] for i in range(len(word)))} for word in (a, b)]
@@ -78,17 +87,19 @@ def unknown_name(name: str, valid: Collection[str], kind: str, option: str) -> s
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, like "1 file" or "2,000 files"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(items: Iterable[str], most: int = 5) -> str:
-    """ "a, b, c (and 7 more)"."""
+    """The distinct items, like "a, b, c (and 7 more)"."""
     unique = list(dict.fromkeys(items))
     more = f" (and {len(unique) - most:,} more)" if len(unique) > most else ""
     return ", ".join(unique[:most]) + more
 
 
 def bulleted(lines: Sequence[str], most: int = 20) -> str:
+    """The first `most` lines, indented, and the number of the rest."""
     more = [f"(and {len(lines) - most:,} more)"] if len(lines) > most else []
     return "\n".join("  " + line.replace("\n", "\n  ") for line in [*lines[:most], *more])
 

@@ -1,4 +1,4 @@
-"""Small arrays as hashable values, and casts that never change a value."""
+"""Small arrays as hashable values, compact forms for many records, and exact casts."""
 
 import functools
 import itertools
@@ -24,8 +24,10 @@ TEXT_ITEM_BYTES = 128
 
 
 class Compact:
-    """For a dataclass with slots, of which the planner holds several for each file. It pickles as
-    its fields' values, which is several times faster than the default for slots."""
+    """A base for dataclasses with slots, of which the planner holds several for each file.
+
+    They pickle as their fields' values, which is several times faster than the default for slots.
+    """
 
     __slots__ = ()
     __match_args__: ClassVar[tuple[str, ...]]
@@ -56,6 +58,7 @@ class Values(Compact):
         return cls(sys.intern(array.dtype.str), array.shape, data, compress)
 
     def plain(self) -> bytes:
+        """The array's bytes, decompressed."""
         return zlib.decompress(self.data) if self.compressed else self.data
 
     def array(self) -> np.ndarray:
@@ -69,6 +72,7 @@ class Packed(Generic[T]):
     """Records that are only ever gone through in order, held as compressed pickles."""
 
     PART = 4096
+    """The number of records in one pickle."""
 
     def __init__(self, records: Iterable[T]) -> None:
         self._parts, rest = [], iter(records)
@@ -80,7 +84,10 @@ class Packed(Generic[T]):
 
 
 def compress_numbers(data: bytes) -> bytes:
-    """Equal bytes give equal results. Evenly spaced numbers shrink to almost nothing."""
+    """Compresses an array's bytes, so that evenly spaced numbers shrink to almost nothing.
+
+    Equal bytes give equal results, so they can be compared without being decompressed.
+    """
     return Zstd(1).encode(_shuffle(data).encode(data))
 
 
@@ -114,6 +121,7 @@ def digest(*parts: "np.ndarray | Values | bytes | JSON | tuple[object, ...]") ->
 
 
 def item_bytes(dtype: DTypeLike | None) -> int:
+    """The memory that one item of this type is assumed to take."""
     dtype = np.dtype(dtype)
     return TEXT_ITEM_BYTES if dtype.kind in "OT" else max(dtype.itemsize, 1)
 
@@ -149,7 +157,7 @@ def exact_cast(values: np.ndarray, dtype: DTypeLike) -> tuple[np.ndarray, np.nda
 
 
 def as_text(value: str | bytes) -> str:
-    """Bytes that are not UTF-8 are read as Latin-1, which loses none of them."""
+    """Decodes text from a file. Bytes that are not UTF-8 are read as Latin-1, which loses none."""
     if isinstance(value, str):
         value = value.encode(errors="surrogateescape")
     try:

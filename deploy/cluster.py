@@ -96,7 +96,7 @@ public class Loopback {
 
 
 def fetch(engine: str) -> Path:
-    """A folder with the jars in `jars`, which is where Spark looks for them."""
+    """Fetches the engine's jars, and returns a folder that has them in `jars`, as Spark expects."""
     version = hashlib.sha256(repr((ARTIFACTS[engine], LOOPBACK)).encode()).hexdigest()[:8]
     home = TOOLS / f"{engine}-{version}"
     if not (complete := home / "RELEASE").exists():
@@ -172,7 +172,7 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def free_port() -> int:
-    """Below the ports that the system hands out, one of which could be taken before Java binds."""
+    """A free port below those that the system hands out, which could be taken before Java binds."""
     for port in _PORTS:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))

@@ -20,11 +20,11 @@ from pangeo_forge_recipes.patterns import (
 from pangeo_forge_runner.plugin import get_injections, get_injectionspecs_from_entrypoints
 from pangeo_forge_runner.recipe_rewriter import RecipeRewriter
 
-from beam_io import BeamIOError, recipes
+from beam_io import BeamIOError, SchemaConflict, recipes
 from beam_io.recipes import ConsolidateMetadata, OpenURLWithFSSpec, OpenWithXarray, StoreToZarr
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
-from tests.support import climate, repositories
+from tests.support import climate, repositories, serial
 from tests.support.runners import THREADS, pipeline
 
 
@@ -147,6 +147,56 @@ def test_grib_is_read_through_a_staged_copy(tmp_path, server, target):
     store = climate.stored(target)
     for day, file in enumerate(files):
         climate.assert_holds(store, xr.load_dataset(file, engine="cfgrib", indexpath=""), at=day)
+
+
+def write_by(recipe, parts, target, **options):
+    """Runs a recipe over files that hold the datasets, and opens what it wrote."""
+    files = [str(climate.save(part, target.parent / f"in/{n}.nc")) for n, part in enumerate(parts)]
+    elements = serial.Pipeline().create(files)
+    if recipe == "zarr":
+        opened = elements | OpenWithXarray()
+        writer = StoreToZarr(DIMS, target.name, str(target.parent), **options)
+    else:
+        opened = elements | recipes.OpenWithKerchunk()
+        writer = recipes.WriteCombinedReference(
+            target.name, ["time"], target_root=str(target.parent), **options
+        )
+    list(opened | writer)
+    if recipe == "zarr":
+        return climate.stored(target)
+    return xr.load_dataset(f"{target}/reference.json", engine="kerchunk")
+
+
+@pytest.mark.parametrize("recipe", ["zarr", "references"])
+class TestTheRemediesOfRefusals:
+    def test_overlap(self, recipe, target):
+        parts = [climate.maps(0, 4), climate.maps(2, 4) + 1]
+        with pytest.raises(SchemaConflict, match="overlap"):
+            write_by(recipe, parts, target)
+        expected = xr.concat([parts[0].isel(time=slice(2)), parts[1]], "time")
+        climate.assert_equal(write_by(recipe, parts, target, overlap="last"), expected)
+
+    def test_gaps(self, recipe, target):
+        parts = [climate.maps(0, 4), climate.maps(8, 4)]
+        with pytest.raises(SchemaConflict, match="gap"):
+            write_by(recipe, parts, target, gaps="error")
+        climate.assert_equal(write_by(recipe, parts, target), xr.concat(parts, "time"))
+
+    def test_missing(self, recipe, target):
+        parts = [climate.maps(0, 4, ("tas", "pr")), climate.maps(4, 4)]
+        with pytest.raises(SchemaConflict, match="missing"):
+            write_by(recipe, parts, target)
+        stored = write_by(recipe, parts, target, missing="fill")
+        climate.assert_equal(stored, xr.concat(parts, "time"))
+
+    def test_accept(self, recipe, target):
+        parts = [climate.maps(0, 4), climate.maps(4, 4)]
+        for part, method in zip(parts, ("mean", "maximum"), strict=True):
+            part.tas.attrs["cell_methods"] = f"time: {method}"
+        with pytest.raises(SchemaConflict, match="--accept meanings"):
+            write_by(recipe, parts, target)
+        stored = write_by(recipe, parts, target, accept=["meanings"])
+        xr.testing.assert_equal(stored, xr.concat(parts, "time"))
 
 
 DIMS = pattern_from_file_sequence(["a"], "time").combine_dim_keys

@@ -1,4 +1,8 @@
-"""The command line. Flags are named like the transforms' keywords. Nothing heavy is imported."""
+"""The command's flags. This imports nothing heavy, so that --help answers at once.
+
+A flag that is named like a keyword of the opener or the writer is passed on to it. Such a flag is
+None unless it is given, so that the transform's own default holds.
+"""
 
 import argparse
 import json
@@ -7,18 +11,6 @@ from typing import Any
 
 from beam_io.errors import InvalidArgument
 from beam_io.text import parse_size
-
-OPENER = (
-    *("materialize", "staging_dir", "staging_limit", "cache", "max_concurrency"),
-    *("from_name", "open_kwargs", "drop_variables", "samples", "x", "drop", "var_index"),
-)
-STEPS = ("variables", "sel", "rename", "apply")
-WRITER = (
-    *("zarr_format", "compressor", "max_memory", "if_exists", "icechunk", "scratch", "accept"),
-    *("concat_dim", "chunks", "shards", "encoding", "attrs", "overlap", "gaps", "missing"),
-    *("join", "label", "index_unique", "chunk_rows", "qc", "qc_vars", "percent_top"),
-    *("keep_cells", "min_cells", "genes", "new_genes", "shuffle"),
-)
 
 
 def _size(text: str) -> int:
@@ -79,10 +71,13 @@ def _mapping(text: str) -> dict[str, Any]:
 
 
 _Add = Callable[..., argparse.Action]
+_Section = Callable[[str], _Add]
+"""Starts a section of the help under a title, and returns its `add_argument`."""
 _COMPRESSORS = ("zstd", "lz4", "none")
 _JSON: dict[str, Any] = {"type": _mapping, "metavar": "JSON"}
 _SIZE: dict[str, Any] = {"type": _size, "metavar": "SIZE"}
 _NUMBER: dict[str, Any] = {"type": _positive, "metavar": "N"}
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _NAMES: dict[str, Any] = {"type": _names, "action": "extend"}
 _PAIRS: dict[str, Any] = {"type": _pairs, "action": "extend"}
 _SOURCES: dict[str, Any] = {"metavar": "SOURCE", "help": "a path, URL, glob, folder or @list.txt"}
@@ -123,14 +118,13 @@ def build_parser() -> argparse.ArgumentParser:
             **more,
         )
 
-    for name, summary, add_own in (
-        ("netcdf", "combine netCDF files into one Zarr store", _add_netcdf),
-        ("h5ad", "stack h5ad files into one AnnData Zarr store", _add_h5ad),
+    for name, summary in (
+        ("netcdf", "combine netCDF files into one Zarr store"),
+        ("h5ad", "stack h5ad files into one AnnData Zarr store"),
     ):
         usage = f"beam-io {name} SOURCE... --target URL [flags] [-- BEAM OPTIONS]"
         converter = command(name, summary, usage=usage, epilog=_AFTER_DASHES)
-        add_own(converter)
-        _add_running(converter)
+        _add_converter(name, _section_of(converter))
 
     add = command("report", "write one HTML page about a store").add_argument
     add("url", metavar="STORE", help="the target of a finished job")
@@ -151,33 +145,50 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _task(parser: argparse.ArgumentParser, title: str) -> _Add:
-    return parser.add_argument_group(title).add_argument
+def flags(command: str) -> dict[str, argparse.Action]:
+    """The arguments of "netcdf" or "h5ad", by the names of their keywords."""
+    parser, found = argparse.ArgumentParser(), {}
+
+    def add(*names: str, **details: Any) -> argparse.Action:
+        action = parser.add_argument(*names, **details)
+        found[action.dest] = action
+        return action
+
+    _add_converter(command, lambda title: add)
+    return found
 
 
-def _add_netcdf(parser: argparse.ArgumentParser) -> None:
-    add = _task(parser, "reading the files")
+def _section_of(parser: argparse.ArgumentParser) -> _Section:
+    return lambda title: parser.add_argument_group(title).add_argument
+
+
+def _add_converter(command: str, section: _Section) -> None:
+    (_add_netcdf if command == "netcdf" else _add_h5ad)(section)
+    _add_running(section)
+
+
+def _add_netcdf(section: _Section) -> None:
+    add = section("reading the files")
     add("sources", nargs="+", **_SOURCES)
     add("--from-name", metavar="PATTERN", help="fields of the name, like sst_{time:%%Y%%m%%d}.nc")
     add("--drop-variables", **_NAMES, metavar="A,B", help="variables to leave out")
     add("--open-kwargs", **_JSON, help="decoding options of xarray.open_dataset")
 
-    add = _add_target(parser)
+    add = _add_target(section)
     add(
         "--virtual",
-        action="store_true",
-        default=None,
+        **_SWITCH,
         help="as references to the files: .json, .parquet, or with --icechunk",
     )
     add("--attrs", **_JSON, help="attributes to set on the store")
 
-    add = _task(parser, "selecting and computing, in this order")
+    add = section("selecting and computing, in this order")
     add("--variables", **_NAMES, metavar="A,B", help="keep these, and what they need")
     add("--sel", **_PAIRS, metavar="DIM=LABELS", help="like lat=30:60,time=2001-03:2001-06")
     add("--rename", **_PAIRS, metavar="OLD=NEW", help="variables or dimensions")
     add("--apply", metavar="MODULE:FUNCTION", help="a function from a dataset to a dataset")
 
-    add = _task(parser, "joining the files")
+    add = section("joining the files")
     add(
         "--concat-dim", **_NAMES, metavar="DIM", help="default: the one unlimited or time dimension"
     )
@@ -193,7 +204,7 @@ def _add_netcdf(parser: argparse.ArgumentParser) -> None:
         help="for a variable that some files lack (default: error)",
     )
 
-    add = _task(parser, "chunking and compressing")
+    add = section("chunking and compressing")
     add(
         "--chunks",
         type=_chunks,
@@ -204,8 +215,8 @@ def _add_netcdf(parser: argparse.ArgumentParser) -> None:
     add("--encoding", **_JSON, help='like {"tas": {"dtype": "float32"}}')
 
 
-def _add_h5ad(parser: argparse.ArgumentParser) -> None:
-    add = _task(parser, "reading the files")
+def _add_h5ad(section: _Section) -> None:
+    add = section("reading the files")
     add("sources", nargs="*", **_SOURCES)
     add("--samples", metavar="SHEET", help="a CSV or TSV file: a path column, and columns for obs")
     add("--from-name", metavar="PATTERN", help="fields of the name, like {donor}_{tissue}.h5ad")
@@ -213,9 +224,9 @@ def _add_h5ad(parser: argparse.ArgumentParser) -> None:
     add("--drop", **_NAMES, metavar="A,B", help="like raw,obsm,layers/scaled,obs/doublet")
     add("--var-index", metavar="COLUMN", help="the column of var that names the genes")
 
-    _add_target(parser)
+    _add_target(section)
 
-    add = _task(parser, "stacking the files")
+    add = section("stacking the files")
     add("--label", metavar="COLUMN", help="add an obs column that names each cell's file")
     add("--index-unique", metavar="SEPARATOR", help="add the file's label to each cell's name")
     add(
@@ -226,21 +237,22 @@ def _add_h5ad(parser: argparse.ArgumentParser) -> None:
     add("--genes", metavar="FILE", help="store exactly these genes, listed one a line")
     add("--new-genes", choices=["error", "add", "drop"], help="in an append (default: error)")
 
-    add = _task(parser, "measuring and filtering")
-    add("--qc", action="store_true", default=None, help="add scanpy's count metrics")
+    add = section("measuring and filtering")
+    add("--qc", **_SWITCH, help="add scanpy's count metrics")
     add("--qc-vars", **_JSON, help="""patterns of gene names, like {"mt": "^MT-"}""")
     add("--percent-top", type=_numbers, metavar="N,N", help="the share of counts in the top genes")
     add("--keep-cells", metavar="EXPRESSION", help="like 'n_genes_by_counts >= 200'")
     add("--min-cells", **_NUMBER, help="keep the genes that this many kept cells have")
 
-    add = _task(parser, "laying out for training")
+    add = section("laying out for training")
     add("--shuffle", type=_seed, metavar="SEED", help="store the cells in a random order")
     add("--chunk-rows", **_NUMBER, help="cells per chunk of a matrix")
     add("--compressor", choices=_COMPRESSORS, help="default: zstd, or lz4 with --shuffle")
 
 
-def _add_target(parser: argparse.ArgumentParser) -> _Add:
-    add = _task(parser, "writing the store")
+def _add_target(section: _Section) -> _Add:
+    """Adds the section on the target, and returns the function that adds more flags to it."""
+    add = section("writing the store")
     add("--target", required=True, metavar="URL", help="where to write it")
     add(
         "--if-exists",
@@ -249,17 +261,12 @@ def _add_target(parser: argparse.ArgumentParser) -> _Add:
     )
     add("--accept", **_NAMES, metavar="WORD", help="go on in spite of the refusal that names it")
     add("--zarr-format", type=int, choices=[3, 2], help="default: 3")
-    add(
-        "--icechunk",
-        action="store_true",
-        default=None,
-        help="as a commit in an Icechunk repository",
-    )
+    add("--icechunk", **_SWITCH, help="as a commit in an Icechunk repository")
     return add
 
 
-def _add_running(parser: argparse.ArgumentParser) -> None:
-    add = _task(parser, "reaching buckets and servers")
+def _add_running(section: _Section) -> None:
+    add = section("reaching buckets and servers")
     add(
         "--storage-options",
         **_JSON,
@@ -269,7 +276,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     add("--max-concurrency", **_NUMBER, help="the most requests to the origin at one time")
     add("--cache", metavar="URL", help="a shared place, so that the origin is fetched only once")
 
-    add = _task(parser, "bounding memory and disk")
+    add = section("bounding memory and disk")
     add("--max-memory", **_SIZE, help="the budget of one worker process")
     add(
         "--materialize",
@@ -284,7 +291,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
         help="a shared place for a second pass (default: beside the target)",
     )
 
-    add = _task(parser, "running")
+    add = section("running")
     add(
         "--dry-run",
         action="store_true",
@@ -293,8 +300,3 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     add("--workers", **_NUMBER, help="worker processes (default: this machine's cores)")
     add("--wait", action="store_true", help="follow a Dataflow job to its end")
     add("--json", action="store_true", help="print the plan and the result as JSON")
-
-
-def keywords(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    """The flags that were given, so that the transforms' own defaults hold for the rest."""
-    return {name: value for name in names if (value := getattr(args, name, None)) is not None}

@@ -49,6 +49,7 @@ class Console:
         self._progress.close()
 
     def carried(self, flags: Iterable[str]) -> None:
+        """Says which flags were taken from the existing store."""
         names = listed((f"--{name.replace('_', '-')}" for name in flags), 10)
         print(f"Reads the files like the store's, with its {names}.", file=STDERR, flush=True)
 
@@ -81,6 +82,7 @@ class Console:
         print(f"To open it:\n\n    {self._opening_line(result)}\n")
 
     def _opening_line(self, result: WriteResult) -> str:
+        """The Python code that opens the result."""
         virtual = getattr(self._args, "virtual", False)
         before, store = "", repr(result.target)
         if result.snapshot is not None:
@@ -96,6 +98,7 @@ class Console:
 
 
 def _repository_line(target: str, virtual: bool) -> str:
+    """The Python code that opens a session on an Icechunk repository."""
     scheme, _, rest = target.partition("://")
     bucket, _, prefix = rest.partition("/")
     kind = "s3" if scheme.startswith("s3") else "gcs"

@@ -1,9 +1,8 @@
-"""Submitting a conversion to Dataflow, with the package taken care of."""
+"""Submitting a conversion to Dataflow, along with this package for its workers."""
 
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
@@ -13,6 +12,7 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 
+from beam_io.cli.pipeline import Conversion
 from beam_io.cli.wait import DataflowJob
 from beam_io.cli.wheel import build_wheel
 from beam_io.cli.worker_sizes import size_workers
@@ -24,14 +24,11 @@ from beam_io.storage.source import Source, Staging
 from beam_io.text import listed
 from beam_io.transforms import graph_secrets
 
-if TYPE_CHECKING:
-    from beam_io.cli.convert import Conversion
-
 SAMPLE = 256
-"""The sources that are checked and measured at launch. The workers check them all."""
+"""The number of sources that are checked and measured at launch. The workers check them all."""
 
 
-def refuse_local_places(conversion: "Conversion") -> None:
+def refuse_local_places(conversion: Conversion) -> None:
     """Refuses what workers could not reach, and credentials that would go with the job."""
     args = conversion.args
     places = [("source", source.removeprefix("@")) for source in conversion.listed]
@@ -48,8 +45,9 @@ def _refuse(local: list[str]) -> None:
         )
 
 
-def submit(conversion: "Conversion", options: PipelineOptions) -> DataflowJob | None:
-    """None under a Flex Template, where the service submits the job that this writes."""
+def submit(conversion: Conversion, options: PipelineOptions) -> DataflowJob | None:
+    """Submits the job. Under a Flex Template it only writes it for the service, and returns
+    None."""
     cloud, setup = options.view_as(GoogleCloudOptions), options.view_as(SetupOptions)
     if missing := [f"--{name}" for name in ("project", "region") if not getattr(cloud, name)]:
         raise InvalidArgument(f"Dataflow needs {' and '.join(missing)} after the --.")
@@ -68,7 +66,8 @@ def submit(conversion: "Conversion", options: PipelineOptions) -> DataflowJob | 
     return DataflowJob(result, pipeline.runner.dataflow_client, cloud.project, cloud.region)
 
 
-def _sample(conversion: "Conversion") -> list[Source]:
+def _sample(conversion: Conversion) -> list[Source]:
+    """Checks and pins up to `SAMPLE` of the sources."""
     args = conversion.args
     urls = _spread(listing.list_files(_spread(conversion.listed), args.storage_options))
     found = checks.pin_sources(

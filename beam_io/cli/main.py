@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The command's entry point, which runs a subcommand and turns errors into exit statuses."""
 
 import argparse
 import contextlib
@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _without_secrets(argument: str) -> str:
-    """A misspelt flag leaves its value among the unknown arguments, and that may be a key."""
+    """Redacts an unknown argument. A misspelt flag leaves its value there, which may be a key."""
     from beam_io.storage.secrets import redact_if_in_doubt
 
     return redact_if_in_doubt(re.sub(r"\{.*", "{...}", argument, flags=re.DOTALL))

@@ -10,7 +10,7 @@ from beam_io.events import Kind, Phase
 from beam_io.text import count, format_size
 
 STDERR = sys.stderr
-"""The real one, which is redirected while another runner works."""
+"""The real stderr, since `sys.stderr` is redirected while one of Beam's runners works."""
 _UNITS: dict[Phase, str] = {
     "Checking": "file",
     "Opening": "file",
@@ -30,7 +30,7 @@ class _Work:
 
 
 class Progress:
-    """A bar on a terminal. Elsewhere, a plain line at each tenth, at most every few seconds.
+    """Shows progress: a bar on a terminal, and elsewhere a line at each tenth, seconds apart.
 
     Phases are shown one at a time, in the order in which their work was announced.
     """

@@ -12,6 +12,7 @@ import psutil
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
+    """Silences a runner's writes to stderr, and at the end stops the processes that it started."""
     # Beam prints the traceback of a worker's error before it raises it. The workers' threads
     # outlive the job, and print more as the runner hangs up on them.
     sys.stderr = _MainThreadOnly(sys.stderr)
@@ -27,6 +28,8 @@ def contained() -> Iterator[None]:
 
 
 class _MainThreadOnly(io.TextIOBase):
+    """A stream that drops what other threads than the main one write."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 

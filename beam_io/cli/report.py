@@ -21,7 +21,7 @@ def is_installed() -> bool:
 def write_report(
     store: str, output: str | None, options: Mapping[str, object] | None = None
 ) -> tuple[Path, list[str]]:
-    """The file that was written, and the warnings in it."""
+    """Writes the page, and returns its path and the warnings in it."""
     if not is_installed():
         raise InvalidArgument(f"A report needs Jinja2 and matplotlib.\nRun: {INSTALL}")
     from beam_io.report.page import render
@@ -46,6 +46,7 @@ def _default_name(store: Location) -> str:
 
 
 def _checked(output: str, store: Location) -> Path:
+    """The path for the page, unless writing there could harm the store or another file."""
     if "://" in output:
         raise InvalidArgument("--output is a file on this machine. Give a path, not a URL.")
     path = Path(output).expanduser().absolute()
@@ -60,7 +61,7 @@ def _checked(output: str, store: Location) -> Path:
 
 
 def _may_overwrite(path: Path) -> bool:
-    """Only an earlier report, or what holds nothing, such as an empty file or a pipe."""
+    """Whether the path is an earlier report, or holds nothing, like an empty file or a pipe."""
     try:
         if not path.is_file():
             return True

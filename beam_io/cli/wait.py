@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 10.0
 _POLLS_FOR_THE_CAUSE = 5
-"""A job's messages can arrive after its last state."""
+"""How often to ask for a failed job's messages, which can arrive after its last state."""
 
 
 @dataclass(frozen=True)
 class DataflowJob:
+    """A job that has been submitted."""
+
     result: "DataflowPipelineResult"
     client: "DataflowApplicationClient"
     project: str
@@ -83,6 +85,8 @@ class DataflowJob:
         )
 
     def _cause(self, state: str) -> errors.BeamIOError:
+        """The error for a job that ended in `state`. It is a step's own, if the messages
+        quote one."""
         reports: list[str] = []
         for _ in range(_POLLS_FOR_THE_CAUSE if state == PipelineState.FAILED else 0):
             reports = list(self._error_messages())

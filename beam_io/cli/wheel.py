@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 import beam_io
 
 _EXTRAS = ("s3", "azure", "grib", "icechunk", "references")
-"""All that a job may use. The image installs the same."""
+"""The extras that a worker may need. The image installs the same."""
 
 
 def build_wheel(folder: Path) -> Path:
@@ -42,7 +42,7 @@ def build_wheel(folder: Path) -> Path:
 
 
 def pinned_requirements() -> list[str]:
-    """The package's own, and those of the extras for workers that are installed."""
+    """The requirements of the package and of its workers' extras, at the installed versions."""
     pins = {}
     for requirement in map(Requirement, importlib.metadata.requires("beam-io") or ()):
         marker = requirement.marker

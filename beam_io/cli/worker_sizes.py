@@ -15,19 +15,19 @@ from beam_io.errors import InvalidArgument
 from beam_io.text import GiB, MiB
 
 _CORES = 2
-"""Of the machine that we choose. Dataflow runs one process on each."""
+"""The cores of the machine that we choose. Dataflow runs one process on each."""
 _USUAL_CORES = 4
-"""Of a machine that the service chooses."""
+"""The cores of a machine that the service chooses."""
 _SYSTEM_DISK_GB = 25
 _INFLATION = 4
 """How much larger than its file a dataset is assumed to be once loaded."""
 _SSD = "compute.googleapis.com/projects//zones//diskTypes/pd-ssd"
 _HAS_STANDARD_DISK = re.compile(r"(custom|n1|n2d?|e2|c2d?|t2[ad])-")
-"""Newer families take no standard disk, and not all of them take this SSD."""
+"""The machine families with a standard disk. Not all the newer ones take this SSD."""
 
 
 def size_workers(args: argparse.Namespace, largest: int, options: PipelineOptions) -> None:
-    """Sets what the user has not. `largest` is the size of the largest source that was sampled."""
+    """Sets the machine and disk options that the user has not, for sources of `largest` bytes."""
     _size_memory(args, largest, options)
     workers = options.view_as(WorkerOptions)
     if workers.disk_size_gb is None:

@@ -1,4 +1,8 @@
-"""The options of the AnnData writer."""
+"""The options of the AnnData writer.
+
+To add one, give `Options` a field and `WriteToAnnDataZarr` a keyword of the same name. Then run
+tests/test_options.py, which says what to add where for the manifest, the command and the templates.
+"""
 
 import collections
 import numbers
@@ -6,11 +10,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
+from beam_io.engine.refusals import accepted_words
 from beam_io.errors import InvalidArgument
 from beam_io.storage import listing
-from beam_io.text import check_choice, check_positive, listed
+from beam_io.text import check_choices, check_positive, listed
 
 Join = Literal["outer", "inner"]
 NewGenes = Literal["error", "add", "drop"]
@@ -28,42 +33,87 @@ Acceptable = Literal[
 
 @dataclass(frozen=True)
 class Options:
-    """They compare equal to what a manifest gives back, so they hold lists and plain integers."""
+    """The checked options. They hold lists and plain integers, to equal what a manifest gives back.
+
+    A field whose type is a `Literal` is checked against it. Other checks go in `__post_init__`.
+    """
 
     join: Join = "outer"
+    """Whether the store keeps every gene, column and layer, or those that all inputs have."""
     label: str | None = None
+    """The name of an obs column that says which input each cell came from."""
     index_unique: str | None = None
+    """The separator with which each cell's name gets its input's label as a suffix."""
     chunk_rows: int | None = None
+    """The number of cells in a chunk of a matrix."""
     qc: bool = False
+    """Whether scanpy's count metrics are added to obs and var."""
     qc_vars: dict[str, str] | None = None
+    """The names of groups of genes, each with the regular expression that finds them."""
     percent_top: list[int] | None = None
+    """The numbers of top genes whose share of a cell's counts is measured."""
     keep_cells: str | None = None
+    """A pandas expression over obs and the metrics, which is true of the cells to keep."""
     min_cells: int | None = None
+    """The number of kept cells that must have a gene for it to be kept."""
     genes: list[str] | None = None
+    """The store's genes, in their order."""
     new_genes: NewGenes = "error"
+    """What an append does with genes that the store lacks."""
     shuffle: int | None = None
+    """The seed for a random order of the cells."""
     accept: Sequence[str] = ()
+    """The words of the refusals to let through."""
     sharded: bool = True
+    """Whether matrices may be sharded, which follows from the writer's `zarr_format`."""
     max_memory: int | None = None
+    """The budget of one worker process, in bytes."""
 
     def __post_init__(self) -> None:
-        check_choice(self.join, Join, "join")
-        check_choice(self.new_genes, NewGenes, "new_genes")
+        check_choices(self)
         if not isinstance(separator := self.index_unique, str | None):
             raise InvalidArgument(f'index_unique={separator!r} must be a separator, like "-".')
 
+    @classmethod
+    def of(
+        cls,
+        *,
+        chunk_rows: int | None,
+        qc: bool,
+        qc_vars: Mapping[str, str] | None,
+        percent_top: Iterable[int] | None,
+        min_cells: int | None,
+        genes: Iterable[str] | str | os.PathLike[str] | None,
+        shuffle: int | None,
+        accept: Iterable[str],
+        **others: Any,
+    ) -> Self:
+        """Parses the options as users give them. `others` are fields as they are."""
+        groups, sizes = _patterns(qc_vars), _top_sizes(percent_top)
+        return cls(
+            chunk_rows=_positive(chunk_rows, "chunk_rows"),
+            qc=bool(qc or groups or sizes),
+            qc_vars=groups,
+            percent_top=sizes,
+            min_cells=_positive(min_cells, "min_cells"),
+            genes=_gene_list(genes),
+            shuffle=_seed(shuffle),
+            accept=accepted_words(accept, Acceptable),
+            **others,
+        )
+
     @property
     def more_metrics(self) -> bool:
-        """More than the six that `qc` gives."""
+        """Whether more metrics are asked for than the six that `qc` gives."""
         return bool(self.qc_vars or self.percent_top)
 
 
-def positive(value: int | None, option: str) -> int | None:
+def _positive(value: int | None, option: str) -> int | None:
     check_positive(value, option)
     return None if value is None else int(value)
 
 
-def seed(shuffle: object) -> int | None:
+def _seed(shuffle: object) -> int | None:
     if shuffle is None:
         return None
     whole = isinstance(shuffle, numbers.Integral) and not isinstance(shuffle, bool)
@@ -72,12 +122,12 @@ def seed(shuffle: object) -> int | None:
     return number
 
 
-def top_sizes(percent_top: Iterable[int] | int | None) -> list[int] | None:
+def _top_sizes(percent_top: Iterable[int] | int | None) -> list[int] | None:
     sizes = list(percent_top) if isinstance(percent_top, Iterable) else [percent_top]
-    return sorted(set(filter(None, (positive(size, "percent_top") for size in sizes)))) or None
+    return sorted(set(filter(None, (_positive(size, "percent_top") for size in sizes)))) or None
 
 
-def patterns(qc_vars: Mapping[str, str] | None) -> dict[str, str] | None:
+def _patterns(qc_vars: Mapping[str, str] | None) -> dict[str, str] | None:
     example = 'Write it like {"mt": "^MT-"}.'
     if not isinstance(qc_vars, Mapping | None):
         raise InvalidArgument(f"{qc_vars=} must map names to regular expressions. {example}")
@@ -96,8 +146,8 @@ def patterns(qc_vars: Mapping[str, str] | None) -> dict[str, str] | None:
     return dict(qc_vars) if qc_vars else None
 
 
-def gene_list(genes: Iterable[str] | str | os.PathLike[str] | None) -> list[str] | None:
-    """From the names, or from a text file with one on each line."""
+def _gene_list(genes: Iterable[str] | str | os.PathLike[str] | None) -> list[str] | None:
+    """The genes, from a list of names or from a text file with one on each line."""
     if genes is None:
         return None
     names = _read_genes(genes) if isinstance(genes, str | os.PathLike) else list(genes)

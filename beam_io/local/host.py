@@ -5,14 +5,12 @@ which saves seconds. They connect through Unix sockets in a private folder, wher
 every interface. And they are watched: Beam would wait forever for one that died, and would report
 a failed step only once the other workers had finished theirs.
 
-This takes changes to the whole process, so it runs only in one of our own.
+This takes changes to the whole process (beam_patches.py), so it runs only in one of our own.
 """
 
 import contextlib
-import functools
 import gc
 import importlib
-import itertools
 import logging
 import multiprocessing
 import os
@@ -23,25 +21,22 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
-from urllib.parse import quote
 
-import grpc
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability import python_urns
 from apache_beam.portability.api import beam_runner_api_pb2
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import (
     GrpcWorkerHandler,
     WorkerHandler,
 )
 
 from beam_io import errors
-from beam_io.local import worker
+from beam_io.local import beam_patches, worker
 from beam_io.local.worker import Message, Run
 from beam_io.storage.secrets import scrub
 
@@ -71,21 +66,22 @@ def serve() -> NoReturn:
 
 @contextlib.contextmanager
 def started(workers: int) -> Iterator["Host"]:
+    """Starts the workers, with this process as their host, and kills them at the end."""
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with _private_folder(None) as folder, _private_folder(None if short else "/tmp") as sockets:
         worker.settle_in(folder)
-        # Beam builds an argument parser for each look at its options, hundreds for our graph.
-        # A view follows the options that it is of, so one will do.
-        PipelineOptions.view_as = functools.cache(PipelineOptions.view_as)
         with _workers(workers, folder, sockets) as idle:
             yield Host(idle, sockets)
 
 
 @dataclass(frozen=True)
 class Host:
+    """The workers of this process, which are ready for one run."""
+
     workers: dict[Connection, BaseProcess]
-    """Each with the connection on which it is called, and reports."""
+    """Each worker, under the connection on which it gets its run and sends its messages."""
     sockets: str
+    """The folder for the Unix sockets."""
 
     def run(
         self, run: Run, deliver: Callable[[Message], None], callers: Sequence[Connection] = ()
@@ -114,8 +110,8 @@ class Host:
 
 
 def _drive(run: Run) -> list[bytes]:
-    runner = FnApiRunner()
-    runner._num_workers = run.workers  # Beam reads the option only where it is given a Pipeline.
+    """Runs the pipeline to its end, and returns its serialised metrics."""
+    runner = beam_patches.runner_for(run.workers)
     options = PipelineOptions.from_dictionary(run.options)
     result = runner.run_via_runner_api(
         beam_runner_api_pb2.Pipeline.FromString(run.pipeline), options
@@ -128,6 +124,7 @@ def _hear(
     workers: dict[Connection, BaseProcess],
     deliver: Callable[[Message], None],
 ) -> None:
+    """Passes on a worker's next message. It raises if that is a failure, or if the worker died."""
     try:
         message = connection.recv()
     except (EOFError, OSError):
@@ -140,10 +137,12 @@ def _hear(
 
 
 def _failure(report: str) -> Exception:
+    """The exception for a failed step's traceback."""
     return errors.from_report(report) or RuntimeError(scrub(report))
 
 
 def death(who: str, pid: int | None, code: int) -> errors.JobFailed:
+    """The error for a process that ended with `code` while the job ran."""
     how = (
         f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     )
@@ -167,6 +166,7 @@ def _private_folder(parent: str | None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _workers(count: int, folder: str, sockets: str) -> Iterator[dict[Connection, BaseProcess]]:
+    """Forks or spawns the workers, and gives each process under its connection."""
     # Only Linux forks safely, and only before gRPC and fsspec have started their threads.
     # Icechunk starts its own as it is imported, and Python does not count those.
     alone = threading.active_count() == 1 and "icechunk" not in sys.modules
@@ -190,24 +190,8 @@ def _workers(count: int, folder: str, sockets: str) -> Iterator[dict[Connection,
 
 
 def _connect(idle: list[Connection], sockets: str, run: Run) -> None:
-    """Makes FnApiRunner use these workers. What it takes for a port is the name of a socket."""
-    ports, tcp_server = itertools.count(1), grpc.server
-
-    def address(port: int) -> str:
-        return f"unix:{quote(sockets)}/{port}"
-
-    def unix_server(threads: Executor, options: Sequence[tuple[str, int]]) -> grpc.Server:
-        server = tcp_server(threads, options=options)
-        listen = server.add_insecure_port
-
-        def listen_on_socket(_: str) -> int:
-            listen(address(port := next(ports)))
-            return port
-
-        server.add_insecure_port = listen_on_socket
-        return server
-
-    grpc.server = unix_server
+    """Makes FnApiRunner use these workers, where it would start its own."""
+    address = beam_patches.serve_on_unix_sockets(sockets)
 
     @WorkerHandler.register_environment(python_urns.SUBPROCESS_SDK, bytes)
     class Handler(GrpcWorkerHandler):

@@ -20,7 +20,7 @@ _SERVE = (
 
 
 class HostProcess:
-    """If it gets no run, it ends with this object."""
+    """A host in a new interpreter. If it never gets a run, it ends with this object."""
 
     def __init__(self) -> None:
         self._inherited = _inherited()
@@ -35,13 +35,13 @@ class HostProcess:
 
     @property
     def is_as_new(self) -> bool:
-        """Whether one that started now would be no different."""
+        """Whether it is alive, and has the folder and environment that a new one would inherit."""
         return self._inherited == _inherited() and self._process.poll() is None
 
     def run(
         self, run: Run, modules: Sequence[str], deliver: Callable[[Message], None]
     ) -> Sequence[bytes]:
-        """The host imports `modules` before it forks its workers."""
+        """Runs the pipeline and returns its metrics. The host imports `modules` before it forks."""
         self._unused.detach()
         try:
             self._connection.send((run, modules))

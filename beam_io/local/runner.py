@@ -22,6 +22,7 @@ from beam_io.text import GiB
 
 
 def worker_count(workers: int | None) -> int:
+    """The number asked for, or else one for each core as far as memory allows."""
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise InvalidArgument(f"workers must be a whole number from 1 up, not {workers!r}.")
     affordable = max(machine.memory_limit() // GiB - 1, 1)
@@ -29,6 +30,8 @@ def worker_count(workers: int | None) -> int:
 
 
 class _Runner(PipelineRunner, ABC):
+    """Serialises a pipeline for a host. The subclasses differ in where the host is."""
+
     workers: int
 
     def default_environment(self, options: PipelineOptions) -> Environment:
@@ -91,8 +94,10 @@ class LocalRunner(_Runner):
 
 
 class HostedRunner(_Runner):
-    """For a process that is the host itself, which saves importing Beam twice. It must end with
-    `os._exit`, since the threads of a failed run never do."""
+    """The runner for a process that is the host itself, which saves importing Beam twice.
+
+    That process must end with `os._exit`, since the threads of a failed run never do.
+    """
 
     def __init__(self, started: host.Host) -> None:
         self.workers, self._started = len(started.workers), started
@@ -102,6 +107,7 @@ class HostedRunner(_Runner):
 
 
 def _deliver(message: Message) -> None:
+    """Passes a worker's event or log record to this process's listener or loggers."""
     if not isinstance(message, logging.LogRecord):
         events.emit(*message)
     elif (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):

@@ -14,16 +14,16 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
 from apache_beam.portability.api import endpoints_pb2
-from apache_beam.runners.worker import sdk_worker, sdk_worker_main
+from apache_beam.runners.worker import sdk_worker_main
 
 from beam_io import events
+from beam_io.local import beam_patches
 
 Message = tuple[events.Kind, object] | logging.LogRecord
 """What a worker tells the caller. It may also send the host the traceback of a failed step."""
@@ -33,6 +33,8 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 @dataclass(frozen=True)
 class Run:
+    """A serialised pipeline, with all else that a host and its workers need to run it."""
+
     pipeline: bytes
     options: dict[str, object]
     workers: int
@@ -40,6 +42,7 @@ class Run:
 
 
 def work(connection: Connection, host: int, folder: str, sockets: str) -> None:
+    """The main function of a worker process. `host` is the process id of its parent."""
     threading.Thread(target=_end_with, args=(host, folder, sockets), daemon=True).start()
     settle_in(folder)
     _tune()
@@ -61,22 +64,16 @@ def work(connection: Connection, host: int, folder: str, sockets: str) -> None:
 
 
 def _serve(run: Run, name: str, address: str, send: Callable[[Message | str], None]) -> None:
-    class WatchedWorker(sdk_worker.SdkWorker):
-        def process_bundle(self, *request: object) -> object:
-            if _GLIBC:
-                # The last stage's messages leave holes in the heap, too small for a task's buffers.
-                _GLIBC.malloc_trim(0)
-            try:
-                return super().process_bundle(*request)
-            except BaseException:
-                try:
-                    send(traceback.format_exc())
-                finally:
-                    # The host ends this process. Raising on would make Beam print the traceback.
-                    threading.Event().wait()
-                raise
+    """Runs Beam's SDK harness against the host's control server at `address`."""
 
-    sdk_worker.SdkWorker = WatchedWorker
+    def failed(report: str) -> None:
+        try:
+            send(report)
+        finally:
+            # The host ends this process. Raising on would make Beam print the traceback.
+            threading.Event().wait()
+
+    beam_patches.watch_bundles(_trim_heap, failed)
     events.listen(lambda kind, detail: send((kind, detail)))
     logging.disable(logging.CRITICAL)
     _, harness, _ = sdk_worker_main.create_harness(
@@ -96,7 +93,7 @@ def _serve(run: Run, name: str, address: str, send: Callable[[Message | str], No
 
 
 def settle_in(folder: str) -> None:
-    """For the host too. Its temporary files go where they are removed with the run."""
+    """Prepares a worker or the host, whose temporary files go to the run's own `folder`."""
     tempfile.tempdir = folder
     # Beam's threads complain when the process at their other end is stopped.
     threading.excepthook = lambda _: None
@@ -117,12 +114,19 @@ def _tune() -> None:
     _tune_malloc(_M_MMAP_MAX, 0)
 
 
+def _trim_heap() -> None:
+    if _GLIBC:
+        # The last stage's messages leave holes in the heap, too small for a task's buffers.
+        _GLIBC.malloc_trim(0)
+
+
 def _tune_malloc(option: int, value: int) -> None:
     if _GLIBC:
         _GLIBC.mallopt(option, value)
 
 
 def _end_with(host: int, *folders: str) -> None:
+    """Waits until the host has died, then removes the run's folders and ends this process."""
     while os.getppid() == host:
         time.sleep(0.1)
     for folder in folders:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,25 +23,28 @@ from beam_io.netcdf.combine.schema import make_schema
 from beam_io.netcdf.combine.update.comparison import Answer
 from beam_io.netcdf.combine.update.recognition import recognise
 from beam_io.netcdf.combine.update.verdicts import Recognised
-from beam_io.netcdf.description import (
-    Acceptable,
-    DatasetDescription,
-    Encoding,
-    Gaps,
-    Missing,
-    Options,
-    Overlap,
-)
+from beam_io.netcdf.description import DatasetDescription
+from beam_io.netcdf.options import Acceptable, Encoding, Options
 from beam_io.netcdf.read.describing import describe, to_json
-from beam_io.text import check_choice
 from beam_io.values import JSON
+
+_ALWAYS_RECORDED = (
+    *("concat_dims", "chunks", "shards", "encoding", "attrs"),
+    *("overlap", "gaps", "missing"),
+)
+"""Other options are recorded only if they are set, so a new one changes no other job's manifest."""
 
 
 @dataclass(frozen=True)
 class DatasetCombiner:
+    """Joins the netCDF code to the engine: each method hands one stage of planning to its
+    module."""
+
     options: Options
     chunk_rule: ChunkRule | None = None
+    """A recipe's function that chooses the chunks from the combined dataset."""
     updates: bool = False
+    """Whether sources may overwrite steps that the store has."""
     name = "netcdf"
     stay_lazy = (
         "Open the files staged and compute with beam_io.Apply, which leaves them to the writer."
@@ -55,15 +58,10 @@ class DatasetCombiner:
         shards: ChunkOption = None,
         encoding: Encoding | None = None,
         attrs: Mapping[str, object] | None = None,
-        overlap: Overlap = "error",
-        gaps: Gaps = "warn",
-        missing: Missing = "error",
         accept: Iterable[str] = (),
+        **others: Any,
     ) -> Self:
-        """Checks the options as users give them."""
-        check_choice(overlap, Overlap, "overlap")
-        check_choice(gaps, Gaps, "gaps")
-        check_choice(missing, Missing, "missing")
+        """Parses the options as users give them. `others` are fields of `Options` as they are."""
         dims = concat_dim if isinstance(concat_dim, list | tuple) else [concat_dim]
         dims = [] if concat_dim is None else dims
         if not all(isinstance(dim, str) and dim and "/" not in dim for dim in dims):
@@ -72,18 +70,28 @@ class DatasetCombiner:
             root = json.loads(to_json(dict(attrs or {})))
         except (TypeError, ValueError):
             raise InvalidArgument("attrs must map names to values that JSON can hold.") from None
-        chunking = parse_chunking(chunks, "chunks"), parse_chunking(shards, "shards")
-        names, requests = tuple(map(str, dims)), parse_requests(encoding or {})
-        words = accepted_words(accept, Acceptable)
-        return cls(Options(names, *chunking, requests, root, overlap, gaps, missing, words))
+        options = Options(
+            concat_dims=tuple(map(str, dims)),
+            chunks=parse_chunking(chunks, "chunks"),
+            shards=parse_chunking(shards, "shards"),
+            encoding=parse_requests(encoding or {}),
+            attrs=root,
+            accept=tuple(accepted_words(accept, Acceptable)),
+            **others,
+        )
+        return cls(options)
 
     def updating(self) -> Self:
         return replace(self, updates=True)
 
     def settings(self) -> Mapping[str, JSON]:
-        given = asdict(self.options)
-        if not self.options.accept:
-            del given["accept"]
+        """The options as the manifest records them."""
+        defaults = asdict(Options())
+        given = {
+            name: value
+            for name, value in asdict(self.options).items()
+            if name in _ALWAYS_RECORDED or value != defaults[name]
+        }
         given["encoding"] = {
             name: {key: np.dtype(v) if key == "dtype" else v for key, v in request.items()}
             for name, request in self.options.encoding.items()

@@ -1,1 +1,1 @@
-"""The PTransforms. Wiring only: the work is done by plain functions in the other folders."""
+"""The PTransforms. They only wire together plain functions from the other folders."""

@@ -1,4 +1,4 @@
-"""Apply."""
+"""`Apply`, which runs a user's xarray function lazily on each dataset."""
 
 import functools
 import pickle

@@ -1,4 +1,4 @@
-"""CheckStorage, and the same checks as the first step of each opener."""
+"""`CheckStorage`, and `PinSources`, which runs the same checks as each opener's first step."""
 
 import itertools
 import os
@@ -85,7 +85,8 @@ class CheckStorage(beam.PTransform):
 
 
 class PinSources(beam.PTransform):
-    """Gives lists of `(element, source)`, but only once no source has failed its check."""
+    """Pins each element's source, and emits lists of `(element, source)` if none failed its
+    check."""
 
     def __init__(
         self,
@@ -109,7 +110,7 @@ class PinSources(beam.PTransform):
 
 
 def split_element(element: object) -> tuple[object, object]:
-    """(key, source). A bare source is its own key."""
+    """The element's key and its URL or file. A bare URL is its own key."""
     if isinstance(element, tuple | list):
         if len(element) != 2:
             raise InvalidArgument(f"Expected a URL or (key, URL), but got {len(element)} items.")
@@ -128,6 +129,7 @@ def _pin(
     target: Location | None,
     mount: Mount | None,
 ) -> Iterator[Send]:
+    """Checks a batch of URLs, and sends the pinned sources as "good" and the faults as "bad"."""
     if target is not None:
         if mount is not None:
             mount.check(target)
@@ -146,7 +148,8 @@ def _pin(
 
 
 def _groups(pinned: Pinned) -> Iterator[Pinned]:
-    """Small files go to an opener together, so that it can fetch them at once."""
+    """Cuts the sources into the groups that an opener gets, so that it fetches small files
+    at once."""
     most = min(max(len(pinned) // 8, 1), _OPENED_AT_ONCE)
     group: Pinned = []
     size = 0
@@ -161,6 +164,9 @@ def _groups(pinned: Pinned) -> Iterator[Pinned]:
 
 
 def _report(_: bytes, pinned: list[Sent]) -> Iterator[Batch]:
-    """Does the work of `Share`, so the sources that go on are of the try that had no fault."""
+    """Raises for all the faults at once, or else passes the pinned sources on.
+
+    It also does the work of `Share`, so the sources that go on come from the try that had no fault.
+    """
     checks.raise_for(list(all_items(batch for to, batch in pinned if to == "bad")))
     return (batch for _, batch in pinned)

@@ -1,6 +1,7 @@
-"""The one graph that both writers and Rechunk run.
+"""The one graph that the writers and Rechunk run.
 
-Beam builds its graph before any schema is known, so the graph is fixed and the plan is data.
+Beam builds its graph before any schema is known, so the graph is fixed and the plan is data. `run`
+wires it, and the function of each step follows in the order in which the steps run.
 """
 
 import collections
@@ -27,7 +28,7 @@ from beam_io.limits import LIMITS
 from beam_io.manifest.sources import KnownSources
 from beam_io.storage import download_meter
 from beam_io.text import count
-from beam_io.transforms.pickling import InParts
+from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
     Batch,
     Group,
@@ -48,21 +49,25 @@ Keyed = tuple[Any, Any] | list[Any]
 """The Beam type of `(key, data)`."""
 _PASSES = ("first", "second")
 _PLANNING = "planning"
-"""The key of the batches that say what the descriptions will take, before those are unpacked."""
+"""The key of the batches that hold the memory needed to plan each input, which is checked first."""
 
 
 class Outputs(NamedTuple):
+    """The two ends of the graph. Rechunk emits the first, and a writer the second."""
+
     elements: beam.PCollection
-    """What the second pass gives."""
+    """The elements that the second pass emits."""
     results: beam.PCollection
-    """What the last step gives."""
+    """The results that the last step emits."""
 
 
 def display_data(operation: Operation) -> dict[str, str]:
+    """The options that are set, for a runner's page about the job."""
     return {name: str(value) for name, value in operation.combiner.settings().items() if value}
 
 
 def run(elements: beam.PCollection, operation: Operation) -> Outputs:
+    """Wires the steps from `(key, data)` elements to the operation's result."""
     begin = start(elements.pipeline)
     download_meter.take("receipt")  # What this process downloaded before is no part of this job.
 
@@ -100,6 +105,7 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
 
 
 def _ask_and_answer(blocks: beam.PCollection, questions: beam.PCollection, name: str = "") -> Any:
+    """Wires the steps in which workers read blocks to answer the planner's questions."""
     asked = blocks | f"Ask{name}" >> Step(_ask, questions, outputs=("blocks",))
     outputs = "answers", "blocks", "receipts"
     return (
@@ -110,7 +116,10 @@ def _ask_and_answer(blocks: beam.PCollection, questions: beam.PCollection, name:
 
 
 class _Describe:
-    """Counts the loaded values that this worker sends, and turns to scratch once they are many."""
+    """Turns each input into a description for the planner, and blocks for the tasks.
+
+    It counts the loaded values that this worker sends, and turns to scratch once they are many.
+    """
 
     def __init__(self, operation: Operation) -> None:
         self._operation, self._loaded = operation, 0
@@ -141,6 +150,7 @@ class _Describe:
         yield from _downloads()
 
     def _is_known(self, source: Input) -> bool:
+        """Whether the store that this job continues already has the input, unchanged."""
         if (target := self._operation.target) is None or target.if_exists not in CONTINUING:
             return False
         self._known = self._known or KnownSources(target.known_sources())
@@ -149,6 +159,7 @@ class _Describe:
         return at is not None and bool(self._known.records[at].view)
 
     def _carried(self, block: Block) -> Block:
+        """The block as it will travel, which may be with its loaded values moved to scratch."""
         if not isinstance(block.values, InMemory):
             return block
         self._loaded += block.values.nbytes
@@ -159,12 +170,14 @@ class _Describe:
 
 
 def _downloads() -> Iterator[Send]:
+    """A receipt for the bytes that this process has downloaded since the last such receipt."""
     if size := download_meter.take("receipt"):
         yield Send("receipts", Receipt(downloaded=size))
 
 
 @contextlib.contextmanager
 def _planning(operation: Operation) -> Iterator[None]:
+    """The context of a planner's step. If it refuses the job, loaded values leave scratch."""
     budget = Budget(operation.max_memory)
     budget.announce()
     try:
@@ -189,6 +202,7 @@ def _review(descriptions: list[Batch]) -> tuple[list[Description], tuple[Note, .
 
 
 def _recognise(_: bytes, operation: Operation, descriptions: list[Batch]) -> Iterator[Send]:
+    """Compares the inputs with the existing store, and asks about those that may have changed."""
     target, combiner, known = operation.target, operation.combiner, None
     assert target is not None
     with _planning(operation):
@@ -208,6 +222,7 @@ def _draft(
     recognised: Sequence[Batch] = (),
     compared: Sequence[Batch] = (),
 ) -> Iterator[Send]:
+    """Orders the inputs, refuses conflicts, and asks what their descriptions do not tell."""
     # The job's name is drawn a step before any side effect, so a retried step knows its own work.
     name = name_job(launch)
     with _planning(operation):
@@ -224,6 +239,7 @@ def _draft(
 
 
 def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
+    """Sends on the parts of blocks that the planner asked about, grouped by topic."""
     (questions, wanted), parts = only(asked), 0
     for block in items(batch) if questions else ():
         for topic, part in (
@@ -238,6 +254,7 @@ def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
 
 
 def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
+    """Reads the blocks of each topic, and sends the answers and any blocks that result."""
     topics: dict[str, list[Block]] = collections.defaultdict(list)
     for topic, block in items(group):
         topics[topic].append(block)
@@ -253,6 +270,7 @@ def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
 
 
 def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterator[Send]:
+    """Makes the schema from the draft and the answers, plans the tasks, and claims the target."""
     with _planning(operation):
         ((begun, draft, notes),) = items(batch)
         schema = operation.combiner.schema(draft, shared(answers))
@@ -268,12 +286,17 @@ def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterat
 
 
 def _to_pass(assignment: Assignment) -> Send:
+    """Addresses an assignment to the pass, and the batch of tasks, that it belongs to."""
     light = assignment.piece is None or assignment.piece.values.light
     return Send(_PASSES[assignment.task.stage - 1], assignment, assignment.batch, light=light)
 
 
 def _place(batch: Batch, jobs: list[Batch], asked: list[Batch] | None) -> Iterator[Send]:
-    """With `asked`, only the blocks that are not waiting for an answer."""
+    """Cuts blocks into pieces, and sends each piece to its tasks.
+
+    With `asked`, it leaves out the blocks that were asked about, since those come from the Answer
+    step.
+    """
     job: Job = only(jobs)
     questions = asked and only(asked)[0]
     for block in items(batch):
@@ -283,6 +306,7 @@ def _place(batch: Batch, jobs: list[Batch], asked: list[Batch] | None) -> Iterat
 
 
 def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
+    """Runs a batch of tasks, and sends on their receipts and their pieces for the second pass."""
     for output in only(jobs).run(items(group)):
         if isinstance(output, Receipt):
             add("bytes_written", output.written)
@@ -294,5 +318,6 @@ def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
 
 
 def _finish(batch: Batch, *receipts: Sequence[Batch]) -> Iterable[object]:
+    """Ends the job with all the receipts. For a writer, this is the commit."""
     (finish,) = items(batch)
     return finish(receipt for batches in receipts for receipt in all_items(batches))

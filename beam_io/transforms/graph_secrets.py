@@ -37,7 +37,7 @@ def is_being_submitted() -> bool:
 
 
 def refuse_secrets(*held: object) -> None:
-    """Looks at all that pickling these objects would put in the graph."""
+    """Raises if pickling these objects would put a credential in the graph."""
     inspector = _Inspector(io.BytesIO())
     inspector.dump(held)
     if inspector.found:
@@ -63,6 +63,8 @@ def created_before(elements: object, checked: type[beam.PTransform]) -> Iterator
 
 
 class _Inspector(cloudpickle.Pickler):
+    """Walks objects by pickling them, and notes in `found` where it meets a credential."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.found: list[str] = []

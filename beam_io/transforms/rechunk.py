@@ -1,4 +1,4 @@
-"""Rechunk."""
+"""`Rechunk`, which runs the writers' graph but emits datasets in place of a store."""
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from beam_io.errors import InvalidArgument
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.compute import periods
 from beam_io.netcdf.compute.rechunking import Rechunking
-from beam_io.netcdf.description import Gaps, Missing, Overlap
+from beam_io.netcdf.options import Gaps, Missing, Overlap
 from beam_io.storage.location import Location
 from beam_io.text import check_choice, optional_size
 from beam_io.transforms import graph

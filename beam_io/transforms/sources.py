@@ -1,4 +1,4 @@
-"""ListFiles, OpenNetCDF and OpenH5AD."""
+"""`ListFiles`, `OpenNetCDF` and `OpenH5AD`, with which a pipeline starts."""
 
 import json
 import logging
@@ -86,18 +86,22 @@ def _announce(files: int) -> None:
 
 
 def _spread(elements: Sequence[object]) -> Iterator[Send]:
-    """Neighbours stay together: they will mostly fill the same chunks."""
+    """Sends the elements in batches of neighbours, since those will mostly fill the same chunks."""
     size = grid.ceil_div(len(elements), _MOST_BATCHES)
     return (Send("urls", element, number // size) for number, element in enumerate(elements))
 
 
 def _numbered(_: bytes, urls: Sequence[str]) -> Iterator[Send]:
+    """Sends the files of a sample sheet, each with its row number as its key."""
     _announce(len(urls))
     return _spread(list(enumerate(urls)))
 
 
 class Open(beam.PTransform):
-    """`check_name` may refuse a source by its name. It sees them all before any is downloaded."""
+    """The base of the openers. It checks and pins all sources, and then calls `opener` on groups.
+
+    `check_name` may refuse a source by its name. It sees them all before any is downloaded.
+    """
 
     def __init__(
         self,
@@ -192,6 +196,8 @@ class OpenNetCDF(Open):
 def open_datasets(
     sources: Sequence[Source], access: Access, options: OpenOptions, pattern: NamePattern | None
 ) -> Iterator[xr.Dataset]:
+    """The `Opener` for netCDF. The fields of `pattern` become scalar coordinates."""
+
     def named(dataset: xr.Dataset) -> xr.Dataset:
         if pattern is None:
             return dataset

@@ -6,7 +6,6 @@ a file costs the shuffle tens of bytes rather than thousands.
 """
 
 import collections
-import dataclasses
 import functools
 import io
 import itertools
@@ -23,31 +22,37 @@ from apache_beam.transforms.window import GlobalWindows
 from beam_io.errors import InvalidArgument
 from beam_io.storage import download_meter
 from beam_io.text import MiB
-from beam_io.transforms import graph_secrets
+from beam_io.transforms import graph_secrets, planner_memory
 
 Batch = tuple[Hashable, bytes]
 """A key, and the compressed pickles of items."""
 Grouped = tuple[Hashable, Iterable[bytes]]
+"""A key, and the bytes of all the batches that have it."""
 Sent = tuple[str, Batch]
 """A batch, after the name of the output that it is for."""
 
 NAMESPACE = "beam_io"
 _HELD_BYTES = 2 * MiB
-_SHARED_ITEMS = 1024
-_COMPARED = 16
+"""A step sends its batches once it holds this many bytes of pickles."""
+_HELD_REPORTS = 1024
+"""It also sends them once it holds this many reports, which are not yet pickled."""
 _LIGHT_ITEMS = 32
+"""This many light items are pickled together."""
 
 
 class Send(NamedTuple):
-    """Yielded by a step, it puts an item in the output `to`. All else goes to the main one."""
+    """A step yields this to put `item` in a batch for the output `to`, under `key`.
+
+    Anything else that it yields goes to the main output as it is.
+    """
 
     to: str
     item: object
     key: Hashable = None
     share: bool = False
-    """The item is a report whose large parts other reports may repeat."""
+    """The item is a report, whose parts other reports may repeat (see planner_memory.py)."""
     light: bool = False
-    """The item pins no values, so it may wait for others. Pickling many at once is faster."""
+    """The item holds no large array, so it may wait to be pickled with others, which is faster."""
 
 
 class Step(beam.PTransform):
@@ -101,6 +106,7 @@ class Share(Step):
 
 
 def _split(_: bytes, sent: Iterable[Sent]) -> Iterator[TaggedOutput]:
+    """Sends each batch to the output that it names."""
     return itertools.starmap(TaggedOutput, sent)
 
 
@@ -118,6 +124,8 @@ class Group(beam.PTransform):
 
 
 class _StepFn(beam.DoFn):
+    """Runs a step's function, and gathers what it sends into batches of about `_HELD_BYTES`."""
+
     def __init__(
         self,
         function: Callable[..., Iterable[object]],
@@ -139,10 +147,11 @@ class _StepFn(beam.DoFn):
         self._empty()
 
     def _empty(self) -> None:
-        # Items are held as bytes, which pin no larger array. Reports stay, to share their parts.
+        # Items are held as bytes, which keep no larger array alive.
+        # Reports stay, to share their parts.
         self._pickles: dict[tuple[str, Hashable], list[bytes]] = collections.defaultdict(list)
         self._reports: dict[tuple[str, Hashable], list[object]] = collections.defaultdict(list)
-        self._parts: dict[Hashable, Any] = {}
+        self._parts: planner_memory.Parts = {}
         self._waiting: list[Send] = []
         self._size = 0
 
@@ -154,8 +163,9 @@ class _StepFn(beam.DoFn):
                 yield output
                 continue
             if output.share:
-                self._reports[output.to, output.key].append(_shared(output.item, self._parts))
-                self._size += _HELD_BYTES // _SHARED_ITEMS
+                report = planner_memory.interned_report(output.item, self._parts)
+                self._reports[output.to, output.key].append(report)
+                self._size += _HELD_BYTES // _HELD_REPORTS
             else:
                 self._waiting.append(output)
                 if not output.light or len(self._waiting) == _LIGHT_ITEMS:
@@ -185,6 +195,7 @@ class _StepFn(beam.DoFn):
             self._size += len(data)
 
     def _release(self) -> Iterator[Sent]:
+        """Compresses all that is held into one batch for each output and key, and forgets it."""
         self._pickle_waiting()
         pickles = self._pickles
         for place, reports in self._reports.items():
@@ -211,30 +222,12 @@ def all_items(batches: Iterable[Batch]) -> Iterator[Any]:
 
 
 def shared(batches: Iterable[Batch]) -> list[Any]:
-    """The reports in the batches, with the parts that many of them have held once.
-
-    The sender has done that within each batch. So only a batch's first reports are compared with
-    other batches, and the rest follow them wherever they have the very same part.
-    """
-    parts: dict[Hashable, Any] = {}
-    reports = []
-    for batch in batches:
-        some = list(items(batch))
-        leading = [part for report in some[:_COMPARED] for part in _parts_of(report).values()]
-        leading += [item for part in leading if type(part) is tuple for item in part]
-        held = {id(part): _interned(part, parts) for part in leading}
-        for report in some:
-            for name, part in _parts_of(report).items():
-                if id(part) in held:
-                    object.__setattr__(report, name, held[id(part)])
-                elif type(part) is tuple and not held.keys().isdisjoint(map(id, part)):
-                    object.__setattr__(report, name, tuple(map(held.get, map(id, part), part)))
-        reports += some
-    return reports
+    """The reports in the batches, with each part that many of them repeat held once."""
+    return planner_memory.merged(list(items(batch)) for batch in batches)
 
 
 def only(batches: Sequence[Batch]) -> Any:
-    """The one item, which all steps in this process share. Each would keep its own copy."""
+    """The one item in a side input, unpickled once for all the steps in this process."""
     (batch,) = batches
     return _cached(batch)
 
@@ -244,34 +237,16 @@ def _cached(batch: Batch) -> Any:
     return next(items(batch))
 
 
-def _shared(report: Any, parts: dict[Hashable, Any]) -> Any:
-    """An equal report, made of the tuples and dataclasses in `parts` where it can be."""
-    own = _parts_of(report).items()
-    changes = {name: found for name, part in own if (found := _interned(part, parts)) is not part}
-    return dataclasses.replace(report, **changes) if changes else report
-
-
-def _parts_of(report: Any) -> dict[str, Any]:
-    # Which input it is about is the one part that no other report has.
-    return {name: getattr(report, name) for name in report.__dataclass_fields__ if name != "input"}
-
-
-def _interned(part: Any, parts: dict[Hashable, Any]) -> Any:
-    if type(part) is not tuple and not hasattr(part, "__dataclass_fields__"):
-        return part
-    if (found := parts.get(part)) is None:
-        is_tuple = type(part) is tuple
-        found = tuple(_interned(p, parts) for p in part) if is_tuple else _shared(part, parts)
-        parts[found] = found
-    return found
-
-
 def capped(name: str, max_concurrency: int | None) -> Hashable:
-    """A key to group by. Each group runs in one thread, so their number caps the requests."""
+    """A key for the work on `name`, of which there are at most `max_concurrency`.
+
+    Each group runs in one thread, so their number caps the requests.
+    """
     return zlib.crc32(name.encode(errors="replace")) % max_concurrency if max_concurrency else name
 
 
 def add(counter: str, amount: int = 1) -> None:
+    """Adds to one of the counters that a runner shows for the job."""
     if amount:
         beam.metrics.Metrics.counter(NAMESPACE, counter).inc(amount)
 
@@ -285,6 +260,10 @@ def refuse_dask(runner: str) -> None:
 
 
 def start(pipeline: beam.Pipeline) -> beam.PCollection:
-    """One element, for a step that runs once. Every graph here has one, and so has branches."""
+    """A PCollection of one element, for a step that runs once.
+
+    Every graph here starts such a branch, so this is also where a runner that cannot run branches
+    is refused.
+    """
     refuse_dask(type(pipeline.runner).__name__)
     return pipeline | "Start" >> beam.Impulse()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
-from beam_io.netcdf.description import Gaps, Missing, Overlap
+from beam_io.netcdf.options import Gaps, Missing, Overlap
 from beam_io.netcdf.virtual.combiner import ReferenceCombiner
 from beam_io.targets.kerchunk.choosing import reference_target
 from beam_io.text import optional_size

@@ -8,15 +8,13 @@ from typing import Any
 import apache_beam as beam
 
 from beam_io.engine.combiner import Combiner
-from beam_io.engine.refusals import accepted_words
 from beam_io.engine.target import IfExists, Target, WriteResult
 from beam_io.engine.writing import Writing
 from beam_io.errors import InvalidArgument
-from beam_io.h5ad import options
-from beam_io.h5ad.options import Join, NewGenes
+from beam_io.h5ad.options import Join, NewGenes, Options
 from beam_io.netcdf.combine.chunking import ChunkOption
 from beam_io.netcdf.combiner import DatasetCombiner
-from beam_io.netcdf.description import Encoding, Gaps, Missing, Overlap
+from beam_io.netcdf.options import Encoding, Gaps, Missing, Overlap
 from beam_io.targets.codec import Compressor, ZarrFormat
 from beam_io.targets.stores import choose_target
 from beam_io.targets.version_check import check_stack
@@ -28,6 +26,8 @@ from beam_io.transforms.check_storage import Place
 @beam.typehints.with_input_types(graph.Keyed)
 @beam.typehints.with_output_types(WriteResult)
 class Write(beam.PTransform):
+    """The base of the writers. It runs the graph with a format's combiner and a target."""
+
     def __init__(
         self,
         combiner: Combiner[Any, Any, Any],
@@ -115,7 +115,15 @@ class WriteToZarr(Write):
             raise InvalidArgument("Zarr 2 has no shards. Drop shards, or use zarr_format=3.")
         super().__init__(
             DatasetCombiner.of(
-                concat_dim, chunks, shards, encoding, attrs, overlap, gaps, missing, accept
+                concat_dim=concat_dim,
+                chunks=chunks,
+                shards=shards,
+                encoding=encoding,
+                attrs=attrs,
+                overlap=overlap,
+                gaps=gaps,
+                missing=missing,
+                accept=accept,
             ),
             choose_target(target, zarr_format, compressor, if_exists, storage_options, icechunk),
             scratch,
@@ -184,28 +192,27 @@ class WriteToAnnDataZarr(Write):
         from beam_io.h5ad.combiner import AtlasCombiner
 
         budget = optional_size(max_memory, "max_memory")
-        qc_vars, percent_top = options.patterns(qc_vars), options.top_sizes(percent_top)
-        checked = options.Options(
+        options = Options.of(
             join=join,
             label=label,
             index_unique=index_unique,
-            chunk_rows=options.positive(chunk_rows, "chunk_rows"),
-            qc=bool(qc or qc_vars or percent_top),
+            chunk_rows=chunk_rows,
+            qc=qc,
             qc_vars=qc_vars,
             percent_top=percent_top,
             keep_cells=keep_cells,
-            min_cells=options.positive(min_cells, "min_cells"),
-            genes=options.gene_list(genes),
+            min_cells=min_cells,
+            genes=genes,
             new_genes=new_genes,
-            shuffle=options.seed(shuffle),
-            accept=accepted_words(accept, options.Acceptable),
+            shuffle=shuffle,
+            accept=accept,
             sharded=zarr_format == 3,
             max_memory=budget,
         )
         if compressor is None:
             compressor = "zstd" if shuffle is None else "lz4"
         super().__init__(
-            AtlasCombiner(checked),
+            AtlasCombiner(options),
             choose_target(target, zarr_format, compressor, if_exists, storage_options, icechunk),
             scratch,
             budget,

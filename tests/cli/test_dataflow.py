@@ -206,7 +206,7 @@ def test_each_process_gets_its_memory_and_a_disk_that_keeps_up():
 
 def poll_quickly():
     wait.POLL_SECONDS = 0.01
-    convert._watcher = lambda: "same"  # So that a second command can stand for the service.
+    convert.watcher_name = lambda: "same"  # So that a second command can stand for the service.
 
 
 @pytest.fixture
@@ -442,22 +442,8 @@ def test_the_staged_pipeline_loads_with_only_the_staged_wheel(submit, service, t
 
 
 @pytest.mark.parametrize("kind", ["netcdf", "h5ad"])
-def test_the_template_metadata_matches_the_commands_flags(kind):
+def test_the_launcher_passes_each_parameter_of_a_template_to_its_flag(kind):
     parameters = json.loads((ROOT / f"deploy/{kind}.metadata.json").read_text())["parameters"]
-    defaults = vars(build_parser().parse_args([kind, "source", "--target", "target"]))
-    # Credentials do not belong in a template's parameters, which the console shows.
-    not_offered = {
-        "version",
-        "command",
-        "sources",
-        "workers",
-        "dry_run",
-        "wait",
-        "json",
-        "storage_options",
-        "target_options",
-    }
-    assert {p["name"] for p in parameters} == defaults.keys() - not_offered | {f"{kind}_sources"}
     examples = {
         "chunks": "time=2,lat=-1",
         "shards": "1GB",

@@ -29,11 +29,14 @@ def test_phases_are_shown_in_turn_with_the_time_left(monkeypatch):
     ]
 
 
-def test_a_filtering_job_completes_the_work_that_it_announces(tmp_path, target, monkeypatch):
+def test_a_filtering_job_completes_the_work_that_it_announces(tmp_path, target):
     files = cells.save_all([cells.sample("a"), cells.sample("b")], tmp_path / "in")
     heard = collections.defaultdict(list)
-    monkeypatch.setattr(events, "_listener", lambda kind, detail: heard[kind].append(detail))
-    serial.h5ad(files, target, keep_cells="total_counts > 0")
+    events.listen(lambda kind, detail: heard[kind].append(detail))
+    try:
+        serial.h5ad(files, target, keep_cells="total_counts > 0")
+    finally:
+        events.listen(None)
     for phase in ("Reading", "Committing"):
         expected, done = (
             sum(n for own, n in heard[kind] if own == phase) for kind in ("expect", "advance")

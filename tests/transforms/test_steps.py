@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
 
-from beam_io.transforms.pickling import InParts
+from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import Group, Send, Step, all_items, items, shared
 from beam_io.values import Packed
 from tests.support import serial
