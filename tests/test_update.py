@@ -470,3 +470,79 @@ def test_any_sequence_of_updates_gives_what_xarray_does(archive, monkeypatch, se
         archive.holds(everything.drop_duplicates("time", keep="last").sortby("time"))
     assert archive.is_current(**options)
     assert main(["verify", str(archive.target)]) == 0
+
+
+def labelled(dataset, **attrs):
+    return dataset.assign(tas=dataset.tas.assign_attrs(attrs)).assign_attrs(attrs)
+
+
+def labels(archive):
+    stored = repositories.dataset(archive.target)
+    own = {key: value for key, value in stored.tas.attrs.items() if key not in maps().tas.attrs}
+    assert own == stored.attrs
+    return own
+
+
+def test_attributes_follow_the_reissues_while_all_files_are_listed(archive):
+    for start in (0, 3):
+        archive.put(f"f{start}", labelled(maps(start), status="draft", warning="do not cite"))
+    archive.update()
+    archive.put("f0", labelled(maps(0) + 1, status="final", doi="10.1/x"))
+    archive.update()
+    assert labels(archive) == {"warning": "do not cite", "doi": "10.1/x"}
+    archive.put("f3", labelled(maps(3), status="final"))
+    archive.update()
+    assert labels(archive) == {"status": "final", "doi": "10.1/x"}
+    for start in (0, 3):
+        archive.put(f"f{start}", labelled(maps(start), status="draft"))
+    archive.update()
+    assert labels(archive) == {"status": "draft"}
+    assert archive.is_current()
+
+
+def test_listed_files_do_not_relabel_the_steps_of_one_that_has_left(archive):
+    archive.put("a", labelled(maps(0), status="draft", warning="do not cite"))
+    archive.update()
+    archive.remove("a")
+    for start in (3, 6):
+        archive.put(f"f{start}", labelled(maps(start), status="final"))
+        archive.update()
+        assert labels(archive) == {"warning": "do not cite"}
+
+
+@pytest.mark.parametrize("icechunk", [True, False])
+def test_attrs_are_set_though_no_file_has_changed(archive, icechunk):
+    dataset, options = archive.put("a", maps()), {"icechunk": icechunk, "if_exists": "append"}
+    for version in (1, 2):
+        archive.update(attrs={"version": version}, **options)
+    stored = (repositories.dataset if icechunk else climate.stored)(archive.target)
+    assert_equal(stored, dataset)
+    assert stored.attrs == {"version": 2}
+    assert not icechunk or archive.is_current(attrs={"version": 2})
+    later = archive.put("b", maps(3))
+    archive.update(**options)
+    stored = (repositories.dataset if icechunk else climate.stored)(archive.target)
+    assert_equal(stored, overlaid(dataset, later))
+
+
+def test_a_resume_does_not_take_a_withdrawn_variable_for_stored(archive):
+    options = {"if_exists": "resume", "missing": "fill"}
+    archive.put("a", maps(0, names=("tas", "pr")))
+    both = archive.put("b", maps(3, names=("tas", "pr")))
+    archive.update(**options)
+    archive.put("b", both)
+    archive.update(**options)
+    assert len(archive.commits) == 1
+    archive.put("b", both.drop_vars("pr"))
+    with pytest.raises(TargetConflict, match="are changed"):
+        archive.update(**options)
+
+
+def test_a_touched_file_withdraws_no_steps_that_it_never_had(archive):
+    daily, sparse = archive.put("a", maps(0, 5)), maps(0, 5, ("pr",)).isel(time=[0, 2, 4])
+    for _ in range(2):
+        archive.put("b", sparse)
+        archive.update(missing="fill")
+    archive.holds(daily, sparse)
+    archive.put("b", sparse.isel(time=[0, 2]))
+    assert "no longer gives 'pr'" in archive.refusal(missing="fill")

@@ -97,30 +97,51 @@ def _mark(owner: str, key: str, value: JSON) -> str:
 
 def continued_attrs(
     draft: DatasetDraft, existing: ExistingDataset, stored: Stored, changes: AttrsByName
-) -> tuple[AttrsByName, AttrsByName]:
-    """For an append: the changes to each variable's attributes, and each group's attributes.
+) -> tuple[AttrsByName, AttrsByName, list[str]]:
+    """For an append: the changes to each variable's attributes, each group's attributes, and which
+    are `inherited` then.
 
-    What earlier files said and the new ones contradict is taken away, as in a new store.
+    What earlier files said and the new ones contradict is taken away, as in a new store. If all
+    the store's files are listed, it says just what they agree on. What the user has set or deleted
+    stays so.
     """
-    marks = set(existing.state.inherited)
+    marks, update = set(existing.state.inherited), draft.update
+    is_current = update is not None and not (update.unrevised or update.later_only)
     kept: list[str] = []
     checked = {*RANGES, "calendar", "coordinates", *projection_keys(draft.concat)}
 
-    def stale(
-        owner: str, attrs: Mapping[str, JSON], new: Iterable[Attrs], settled: Collection[str]
+    def revised(
+        owner: str,
+        attrs: Mapping[str, JSON],
+        new: Iterable[Attrs],
+        agreed: Mapping[str, JSON] | None,
+        settled: Collection[str],
     ) -> dict[str, JSON]:
-        own = tuple((key, json.dumps(value)) for key, value in attrs.items())
-        keys = [k for k in merge_attrs([own, *new])[1] if k in attrs.keys() - checked - {*settled}]
-        false = [key for key in keys if _mark(owner, key, attrs[key]) in marks]
-        kept.extend(f"{owner.rstrip('/')}:{key}".lstrip(":") for key in keys if key not in false)
-        return dict.fromkeys(false)
+        def marked(some: Mapping[str, JSON]) -> dict[str, str]:
+            free = (key for key in some if key not in checked and key not in settled)
+            return {key: _mark(owner, key, some[key]) for key in free}
+
+        own, had = tuple((key, json.dumps(value)) for key, value in attrs.items()), marked(attrs)
+        doubted = [key for key in merge_attrs([own, *new])[1] if key in had]
+        kept.extend(f"{owner.rstrip('/')}:{k}".lstrip(":") for k in doubted if had[k] not in marks)
+        gained: dict[str, JSON] = {}
+        if is_current and agreed is not None:
+            true = marked(agreed)
+            doubted = [key for key in had if had[key] != true.get(key)]
+            free = (key for key in true if key not in had or had[key] in marks)
+            gained = {key: agreed[key] for key in free if true[key] not in marks}
+        false = [key for key in doubted if had[key] in marks]
+        marks.difference_update(had[key] for key in false)
+        marks.update(marked(gained).values())
+        return dict.fromkeys(false) | gained
 
     variables, left_out = dict(changes), []
     for name, held in ((n, held) for n, held in draft.variables.items() if stored[n].axes):
-        old = existing.variables[name]
-        own = stored_meanings([old, *held.variants], draft.concat + draft.followers)
-        own |= stale(name, existing.arrays[name].attrs, (v.attrs for v in held.variants), own)
-        own = {key: value for key, value in own.items() if old.attr(key) is not None}
+        old, attrs = existing.variables[name], existing.arrays[name].attrs
+        meanings = stored_meanings([old, *held.variants], draft.concat + draft.followers)
+        new, settled = (v.attrs for v in held.variants), {*meanings, *changes[name]}
+        own = {key: value for key, value in meanings.items() if old.attr(key) is not None}
+        own |= revised(name, attrs, new, draft.agreed.get(name), {*settled, *old.coding.attrs})
         left_out += [f"{name}:{key}" for key, value in own.items() if value is None]
         variables[name] = own | changes[name]
     _note_left_out(draft, "variable", left_out)
@@ -129,13 +150,14 @@ def continued_attrs(
     for group in draft.groups:
         if (path := draft.path(group) if group else "") in groups:
             given = {} if group else draft.options.attrs
-            own = stale(f"{path}/", groups[path], {f.attrs_of(group) for f in draft.files}, given)
-            left_out += [f"{group}:{key}".lstrip(":") for key in own]
+            kinds = {file.attrs_of(group) for file in draft.files}
+            own = revised(f"{path}/", groups[path], kinds, draft.agreed.get(f"{group}/"), given)
+            left_out += [f"{group}:{key}".lstrip(":") for key in own if own[key] is None]
             groups[path] = changed(groups[path], own) | dict(given)
     _note_left_out(draft, "global", left_out)
     if kept:
         draft.findings.note(f"The store keeps its {listed(kept)}, which new files give otherwise.")
-    return variables, groups
+    return variables, groups, sorted(marks)
 
 
 def _note_left_out(draft: DatasetDraft, kind: str, names: list[str]) -> None:

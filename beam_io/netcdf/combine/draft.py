@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from beam_io.cached import cached_property
 from beam_io.engine.combiner import Findings
 from beam_io.engine.layout import safe_name
+from beam_io.engine.same_method import OTHER_FUNCTION
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.combine.after_steps import (
     check_reductions,
@@ -13,13 +14,13 @@ from beam_io.netcdf.combine.after_steps import (
     without_support_that_the_store_lacks,
     without_untrue_attrs,
 )
-from beam_io.netcdf.combine.attributes import GRID_NAMES
+from beam_io.netcdf.combine.attributes import GRID_NAMES, merge_attrs
 from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.dimensions import concat_dims, moving_dims, single_times
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.fingerprints import DatasetQuestions, Question
-from beam_io.netcdf.combine.meanings import check_meanings
+from beam_io.netcdf.combine.meanings import check_meanings, stored_meanings
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.placement import place_files
 from beam_io.netcdf.combine.probe import OverlapProbe
@@ -43,6 +44,7 @@ from beam_io.netcdf.combine.variants import (
 from beam_io.netcdf.description import DatasetDescription, Options, base_name
 from beam_io.netcdf.recoding import Adjustment
 from beam_io.text import listed, one_slip_apart, unknown_name
+from beam_io.values import JSON
 
 _GRID_UNITS = ("degrees_n", "degrees_e", "degree_n", "degree_e", "degreen", "degreee")
 
@@ -64,6 +66,8 @@ class DatasetDraft:
     """Of the store, once the files are in it."""
     variables: dict[str, Variants] = field(default_factory=dict)
     asked: dict[str, Question] = field(default_factory=dict)
+    agreed: dict[str, dict[str, JSON]] = field(default_factory=dict)
+    """By variable or "group/", what all of a continued store's files say, if all are listed."""
     _holders: dict[Holders, Holders] = field(default_factory=dict)
     _covers: dict[tuple[Holders, tuple[str, ...]], Cover] = field(default_factory=dict)
 
@@ -213,6 +217,8 @@ def make_draft(
     check_global_projection(files + ([store] if store else []), growing, findings)
     if existing is not None:
         existing.check(draft.variables, draft.sizes, files, growing, findings)
+    if update and update.lists_all and OTHER_FUNCTION not in options.accept:
+        draft.agreed = _agreed_attrs(every, growing)
     findings.raise_conflicts()
 
     draft.axes = place_files(files, draft.concat, draft.followers, options, findings, update)
@@ -228,6 +234,20 @@ def make_draft(
         if (question := _question(draft, held, name in mixed)) is not None:
             draft.asked[name] = question
     return draft
+
+
+def _agreed_attrs(
+    every: list[DatasetDescription], growing: Sequence[str]
+) -> dict[str, dict[str, JSON]]:
+    """Without those that say what the numbers mean, which have rules of their own."""
+    files = without_untrue_attrs(without_empty_variables(every), Findings())
+    groups = {group for file in files for group, _ in file.groups} | {""}
+    agreed = {f"{g}/": merge_attrs(file.attrs_of(g) for file in files)[0] for g in groups}
+    for name, held in gather(files).items():
+        attrs = merge_attrs(variant.attrs for variant in held.variants)[0]
+        meanings = stored_meanings(list(held.variants), growing)
+        agreed[name] = {key: value for key, value in attrs.items() if key not in meanings}
+    return agreed
 
 
 def _check_not_emptied(files: Sequence[DatasetDescription], findings: Findings) -> None:

@@ -86,6 +86,13 @@ class Located:
                 return replace(self, positions={dim: old[old >= new[0]]})
         return None
 
+    def narrowed_to(self, equal: "Located", extent: Extent) -> "Located":
+        """An extent may span other files' steps. A file with its values tells which it had."""
+        dim, none = extent.dim, np.empty(0, int)
+        own = np.intersect1d(self.positions.get(dim, none), equal.positions.get(dim, none))
+        is_all = own.size and own.size == extent.steps
+        return replace(self, positions=self.positions | {dim: own}) if is_all else self
+
     def steps(self) -> list[tuple[str, int]]:
         return [(dim, at) for dim, own in self.positions.items() for at in own.tolist()]
 

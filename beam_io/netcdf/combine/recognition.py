@@ -140,15 +140,14 @@ class _FirstLook:
         update, spans = self.update, one.located.positions.items()
         if update.overwrites or update.overlap != "first" or not (self.continues and spans):
             return False
+        if not all(0 <= own[0] < own[-1] == update.axes[dim].size for dim, own in spans):
+            return False
         others = [*(o.located for o in self.unchanged), *(self.unclaimed[a] for a in one.earlier)]
         return all(
-            0 <= own[0] < own[-1] == update.axes[dim].size
-            and all(
-                own[0] > other.positions[dim][:1].max(initial=-1)
-                for other in others
-                if dim in other.positions
-            )
+            own[0] > other.positions[dim][:1].max(initial=-1)
             for dim, own in spans
+            for other in others
+            if dim in other.positions
         )
 
     def _compare(self, one: Listed) -> None:

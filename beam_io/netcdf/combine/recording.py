@@ -49,6 +49,17 @@ def recorded(layout: Layout, draft: DatasetDraft, stored: Mapping[str, StoreVari
     )
 
 
+def without_files(draft: DatasetDraft) -> Layout:
+    """A job with no file to weigh may still renew the sources' records, or set `attrs`."""
+    idle = Layout({}, (), (), tuple(draft.findings.notes))
+    if (update := draft.update) is None:
+        return idle
+    groups, kept = dict(update.existing.groups), list(update.kept.values())
+    if repr(root := {**groups[""], **draft.options.attrs}) != repr(groups[""]):
+        return replace(idle, groups=groups | {"": root}, kept=kept)
+    return replace(idle, kept=kept) if update.refreshes else idle
+
+
 def _extents(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> Iterator[Extent | None]:
     if draft.existing is not None:
         growing = draft.existing.growing_in(draft.existing.variables.values())

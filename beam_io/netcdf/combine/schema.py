@@ -32,7 +32,7 @@ from beam_io.netcdf.combine.encodings import (
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.fingerprints import Answers
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
-from beam_io.netcdf.combine.recording import recorded
+from beam_io.netcdf.combine.recording import recorded, without_files
 from beam_io.netcdf.combine.simulations import recorded_simulations
 from beam_io.netcdf.combine.variables import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants, report_calendars
@@ -45,8 +45,7 @@ def make_schema(
 ) -> Schema[DatasetPlacement]:
     findings, existing, update = draft.findings, draft.existing, draft.update
     if not draft.files:
-        kept = list(update.kept.values()) if update and update.refreshes else None
-        return Schema(Layout({}, (), (), tuple(findings.notes), kept=kept), DatasetPlacement({}))
+        return Schema(without_files(draft), DatasetPlacement({}))
     if draft.probe is not None:
         findings.conflict(*draft.probe.conflict(answers))
         findings.raise_conflicts()
@@ -76,13 +75,13 @@ def make_schema(
         arrays, chunks = new_arrays(draft, stored, attrs, groups[""], chunk_rule)
         state = _state(draft, stored, inherited(draft, attrs, groups))
     else:
-        changes, groups = continued_attrs(draft, existing, stored, changes)
+        changes, groups, marks = continued_attrs(draft, existing, stored, changes)
         arrays = [
             continued(draft, existing, name, v, changes.get(name, {}), covers[name].overwritten)
             for name, v in stored.items()
             if v.axes
         ]
-        chunks, state = {}, existing.state
+        chunks, state = {}, structs.replace(existing.state, inherited=marks)
         if draft.options.encoding:
             findings.note("The store keeps its encodings, whatever the encoding option says.")
     state = structs.replace(

@@ -37,6 +37,8 @@ class Update:
     """The sources that stay in the manifest, by their place in it."""
     refreshes: bool = False
     """The manifest changes even if no value does."""
+    lists_all: bool = False
+    """The listed files give every step and variable that the store took from any file."""
     drafted: set[str] = field(default_factory=set)
     recorded: set[str] = field(default_factory=set)
     """Those of them that are among `kept` as they are."""

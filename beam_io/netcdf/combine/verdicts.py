@@ -78,11 +78,8 @@ class Recognised:
             )
         update = self.settle(answers)
         held = {one.id for one in self.listed if one.record is not None} | update.equal.keys()
-        unlisted = {own.name for own in update.kept.values()} - {
-            one.located.name for one in self.listed
-        }
         all_held = all(one.id in held and not one.differing for one in self.listed)
-        return all_held and not unlisted and not update.findings.conflicts
+        return all_held and update.lists_all and not update.findings.conflicts
 
     def settle(self, answers: Sequence[Answer]) -> Update:
         assert self.update is not None
@@ -111,6 +108,7 @@ class _Verdicts:
             update.promised += [one.located.within(self.axes) for one in drafted]
         self._retire(drafted)
         update.kept = {at: record for at, record in enumerate(self.records) if record}
+        update.lists_all = self._lists_all()
         if again := [
             one.located.name for one in drafted if one.id in update.equal.keys() - update.recorded
         ]:
@@ -119,6 +117,13 @@ class _Verdicts:
                 f"version already: {listed(again, 3)}."
             )
         return update
+
+    def _lists_all(self) -> bool:
+        files = [one.located for one in self.listed]
+        if {own.name for own in self.update.kept.values()} - {file.name for file in files}:
+            return False
+        given = Holders(self.axes, files)
+        return all(given.covers(old) for old in self.unclaimed.values() if old.positions)
 
     def _differing(self, one: Listed, located: Located) -> Iterator[tuple[str, np.ndarray]]:
         for name, asked in one.compared.items():
@@ -250,6 +255,8 @@ class _Verdicts:
             update.equal[one.id] = len(self.records) + len(update.equal)
         for at in one.earlier:
             record, old = self.found.known.records[at], self.unclaimed[at]
+            if record.extent and not one.differing:
+                old = self.unclaimed[at] = old.narrowed_to(own, record.extent)
             if one.id in update.equal and record.seen_as(now) == record and not record.outdated:
                 update.recorded.add(one.id)
                 continue
