@@ -188,6 +188,24 @@ def test_the_mean_of_the_current_month_follows_its_days(archive):
     archive.holds(overlaid(*days).resample(time="MS").mean())
 
 
+def test_periods_that_count_from_another_first_file_are_refused(archive):
+    def append():
+        files = serial.Pipeline().create(sorted(map(str, archive.folder.glob("*.nc"))))
+        periods = files | beam_io.OpenNetCDF() | beam_io.Rechunk({"time": "4D"}, partial="drop")
+        means = periods | beam_io.Apply(lambda ds: ds.resample(time="4D").mean())
+        return list(means | beam_io.WriteToZarr(archive.target, if_exists="append"))
+
+    days = [archive.put(f"f{day}", issue(day, 2)) for day in (0, 2)]
+    append()
+    days += [archive.put(f"f{day}", issue(day, 2)) for day in (4, 6)]
+    archive.remove("f0")
+    with pytest.raises(SchemaConflict, match="2000-01-03 is out of phase"):
+        append()
+    archive.remove("f2")
+    append()
+    assert_equal(climate.stored(archive.target), overlaid(*days).resample(time="4D").mean())
+
+
 def test_a_file_may_go_back_to_the_very_version_that_it_had(archive):
     original, path = archive.put("a", issue(0, 3)), archive.folder / "a.nc"
     archive.update()

@@ -1,11 +1,14 @@
-"""The rule that a value which a step has reduced is never replaced by one made from fewer steps."""
+"""The rules for continuing a store of reduced values, such as means, once early files are gone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from beam_io.engine.combiner import Findings
-from beam_io.manifest.sources import Extent
+from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.combine.updates import REBUILD
 from beam_io.netcdf.description import DatasetDescription
+from beam_io.netcdf.periods import Rule
 from beam_io.text import count
 
 
@@ -51,3 +54,23 @@ def gives_way(
         if fewer:
             return True
     return False
+
+
+def check_in_phase(
+    files: Iterable[DatasetDescription], stored: Sequence[SourceRecord], findings: Findings
+) -> None:
+    """Periods such as "5D" count from the first step listed, which may have moved since."""
+    one = next((one for file in files for one in file.reductions if one.period), None)
+    starts = [s.extent.reduced_from[0] for s in stored if s.extent and s.extent.reduced_from]
+    if one is None or (period := one.period) is None or not starts:
+        return
+    from_the_first = one.steps.at(np.unique([min(starts), one.steps.ticks[0]]))
+    if one.steps.ticks[0] > min(starts) and (
+        from_the_first.bins(Rule(period.frequency)).labels[-1] != period.label
+    ):
+        findings.conflict(
+            f"Periods of {period.frequency!r} count from the first step that is listed, and that "
+            f"of {period.name} is out of phase with the store's.",
+            f"List files from the start of one of the store's periods on. Or {REBUILD.lower()}.",
+            "per-file-reduction",
+        )

@@ -17,7 +17,7 @@ from beam_io.errors import SchemaConflict
 from beam_io.manifest.sources import KnownSources, contradictions
 from beam_io.netcdf.combine.comparison import ComparisonBuilder
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.combine.partial_periods import gives_way
+from beam_io.netcdf.combine.partial_periods import check_in_phase, gives_way
 from beam_io.netcdf.combine.positions import Holders, is_stored, locate_files, locate_sources
 from beam_io.netcdf.combine.unordered import Place, Places
 from beam_io.netcdf.combine.updates import Update
@@ -116,6 +116,7 @@ class _FirstLook:
     def _changed(self) -> Iterator[Listed]:
         """The new and the changed files, but for those that the store has from more steps."""
         changed = [one for one in self.listed if one.record is None]
+        check_in_phase((one.file for one in changed), self.known.records, self.update.findings)
         by_step = collections.defaultdict(list)
         for at, old in self.unclaimed.items() if any(o.file.reductions for o in changed) else ():
             for step in old.steps():
