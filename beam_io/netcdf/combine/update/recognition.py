@@ -17,7 +17,7 @@ from beam_io.errors import SchemaConflict
 from beam_io.manifest.sources import KnownSources, contradictions
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.update.comparison import ComparisonBuilder
-from beam_io.netcdf.combine.update.partial_periods import gives_way
+from beam_io.netcdf.combine.update.partial_periods import check_in_phase, gives_way
 from beam_io.netcdf.combine.update.positions import Holders, is_stored, locate_files, locate_sources
 from beam_io.netcdf.combine.update.rules import Update
 from beam_io.netcdf.combine.update.unordered import Place, Places
@@ -116,6 +116,7 @@ class _FirstLook:
     def _changed(self) -> Iterator[Listed]:
         """The new and the changed files, but for those that the store has from more steps."""
         changed = [one for one in self.listed if one.record is None]
+        check_in_phase((one.file for one in changed), self.known.records, self.update.findings)
         by_step = collections.defaultdict(list)
         for at, old in self.unclaimed.items() if any(o.file.reductions for o in changed) else ():
             for step in old.steps():
@@ -140,15 +141,14 @@ class _FirstLook:
         update, spans = self.update, one.located.positions.items()
         if update.overwrites or update.overlap != "first" or not (self.continues and spans):
             return False
+        if not all(0 <= own[0] < own[-1] == update.axes[dim].size for dim, own in spans):
+            return False
         others = [*(o.located for o in self.unchanged), *(self.unclaimed[a] for a in one.earlier)]
         return all(
-            0 <= own[0] < own[-1] == update.axes[dim].size
-            and all(
-                own[0] > other.positions[dim][:1].max(initial=-1)
-                for other in others
-                if dim in other.positions
-            )
+            own[0] > other.positions[dim][:1].max(initial=-1)
             for dim, own in spans
+            for other in others
+            if dim in other.positions
         )
 
     def _compare(self, one: Listed) -> None:
