@@ -8,7 +8,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import Literal, TypedDict
 
 import fsspec
 import xxhash
@@ -17,12 +17,10 @@ from fsspec import AbstractFileSystem
 from beam_io.cached import cached_property
 from beam_io.errors import BeamIOError, InvalidArgument, SourceChanged
 from beam_io.storage import faults
+from beam_io.storage.base_location import BaseLocation
 from beam_io.storage.faults import Fault
 from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.text import MiB
-
-if TYPE_CHECKING:
-    from beam_io.storage.location import Location
 
 Options = Mapping[str, object]
 Span = tuple[int, int] | None
@@ -87,7 +85,7 @@ class NoRanges(BeamIOError):
     """The server answered a request for a range with the whole file."""
 
 
-def changed(location: "Location", detail: str) -> SourceChanged:
+def changed(location: BaseLocation, detail: str) -> SourceChanged:
     return SourceChanged(
         f"{location.name} changed while the job was reading it ({detail}).\n"
         "Run the job again once the file has settled, or set cache to keep a fixed copy."
@@ -126,7 +124,7 @@ class Backend:
     folder_pattern = "**/*"
     """What a folder that is given as a source stands for."""
 
-    def __init__(self, location: "Location") -> None:
+    def __init__(self, location: BaseLocation) -> None:
         self.location = location
 
     def options(self) -> Options:
@@ -152,7 +150,7 @@ class Backend:
     def _opened(self) -> tuple[AbstractFileSystem, str]:
         return self.open()
 
-    def renews_credentials(self, fault: Fault, since: float) -> bool:
+    def renews_credentials(self, detail: str, since: float) -> bool:
         """Whether a request that began at that time, and was refused, should be made again."""
         return False
 
@@ -239,7 +237,7 @@ class Backend:
             else:
                 yield name, Entry(info["size"])
 
-    def at(self, path: str) -> "Location":
+    def at(self, path: str) -> BaseLocation:
         return replace(self.location, url=self.url_of(path))
 
     def _list(self, path: str) -> list[_Info]:

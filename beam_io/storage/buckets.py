@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 from urllib.parse import quote
 
 from fsspec import AbstractFileSystem
@@ -35,7 +36,6 @@ _RENEWAL_SECONDS = 60
 _ARCHIVES = ("GLACIER", "DEEP_ARCHIVE", "ARCHIVE_ACCESS", "DEEP_ARCHIVE_ACCESS")
 """Where S3 answers HEAD for an object, but not GET."""
 _connecting = threading.RLock()
-_renewed: dict[type, float] = {}
 _failed: dict[type, tuple[float, Options, Exception]] = {}
 
 
@@ -52,12 +52,15 @@ class Bucket(Backend, abc.ABC):
     is_bucket = True
     threads = 32
     version_mark: re.Pattern[str]
+    """Matches the end of a URL that names one version of an object."""
+    renewed_at: ClassVar[float] = -math.inf
+    """The time at which this process last dropped the service's filesystems, to log in again."""
 
     @abc.abstractmethod
     def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> _Page: ...
 
     @abc.abstractmethod
-    def _found_no_credentials(self, fault: Fault) -> bool: ...
+    def _found_no_credentials(self, detail: str) -> bool: ...
 
     def open(self) -> tuple[AbstractFileSystem, str]:
         """Threads that arrive together share one lookup of credentials, and its failure."""
@@ -78,14 +81,14 @@ class Bucket(Backend, abc.ABC):
         """Not kept, so that renewed credentials reach a folder that is already open."""
         return self.open()[0]
 
-    def renews_credentials(self, fault: Fault, since: float) -> bool:
+    def renews_credentials(self, detail: str, since: float) -> bool:
         # fsspec keeps a filesystem for good, even if its lookup of credentials failed.
         with _connecting, contextlib.suppress(Exception):
             due = min(since, time.monotonic() - _RENEWAL_SECONDS)
-            if _renewed.get(type(self), -math.inf) < due and self._found_no_credentials(fault):
+            if self.renewed_at < due and self._found_no_credentials(detail):
                 self.fs.clear_instance_cache()
-                _renewed[type(self)] = time.monotonic()
-        return _renewed.get(type(self), -math.inf) >= since
+                type(self).renewed_at = time.monotonic()
+        return self.renewed_at >= since
 
     def make_parent(self, path: str) -> None:
         """A prefix needs no making."""
@@ -178,7 +181,7 @@ class GCS(Bucket):
         }
         return _Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
 
-    def _found_no_credentials(self, fault: Fault) -> bool:
+    def _found_no_credentials(self, detail: str) -> bool:
         credentials = self.fs.credentials
         return credentials.token is None and credentials.method == "anon"
 
@@ -253,8 +256,8 @@ class S3(Bucket):
         prefixes = [item["Prefix"] for item in page.get("CommonPrefixes", [])]
         return _Page(objects, prefixes, page.get("NextContinuationToken"))
 
-    def _found_no_credentials(self, fault: Fault) -> bool:
-        return "Unable to locate credentials" in fault.detail
+    def _found_no_credentials(self, detail: str) -> bool:
+        return "Unable to locate credentials" in detail
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from beam_io.errors import StorageCheckFailed
 from beam_io.storage import faults, machine
+from beam_io.storage.base_location import BaseLocation
 from beam_io.storage.conditional import InBucket, conditional
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import Folder, open_folder
@@ -69,7 +70,7 @@ def _is_zarr(location: Location, fault: Fault) -> bool:
     return False
 
 
-def zarr_source(location: Location) -> Fault:
+def zarr_source(location: BaseLocation) -> Fault:
     return Fault.at(location, "unusable", "it is a Zarr store; sources are netCDF or h5ad files")
 
 

@@ -220,9 +220,10 @@ class _Azure(InBucket):
         return self._send(key, lambda name: sync(self._backend.fs.loop, send, name))
 
 
-_BY_BACKEND = {"GCS": _GCS, "S3": _S3, "Azure": _Azure}
+BY_BACKEND = {"GCS": _GCS, "S3": _S3, "Azure": _Azure}
+"""The class for each `Backend` whose service takes conditions, by that backend's name."""
 
 
 def conditional(folder: Folder) -> Conditional:
     # By name, since a job on local files does not import those backends.
-    return _BY_BACKEND.get(type(folder.location.backend).__name__, Conditional)(folder)
+    return BY_BACKEND.get(type(folder.location.backend).__name__, Conditional)(folder)

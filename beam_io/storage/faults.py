@@ -5,17 +5,15 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import tenacity
 
 from beam_io.errors import BeamIOError, StorageCheckFailed
 from beam_io.storage import service_errors
+from beam_io.storage.base_location import BaseLocation
 from beam_io.storage.secrets import scrub
 from beam_io.text import listed
-
-if TYPE_CHECKING:
-    from beam_io.storage.location import Location
 
 T = TypeVar("T")
 Kind = Literal["missing", "forbidden", "unavailable", "unusable"]
@@ -56,7 +54,7 @@ class Fault(StorageCheckFailed):
     @classmethod
     def at(
         cls,
-        location: "Location",
+        location: BaseLocation,
         kind: Kind,
         detail: str,
         pause: float = 0,
@@ -79,7 +77,7 @@ def kind_of_status(status: int) -> Kind:
     return "unavailable" if passing else "unusable"
 
 
-def refusal(location: "Location", status: int, reason: str, pause: float = 0) -> Fault:
+def refusal(location: BaseLocation, status: int, reason: str, pause: float = 0) -> Fault:
     """The fault for an answer with that status, in which the service gave that reason."""
     # A bucket answers 409 to one of two writes that race, and asks for it to be sent again.
     raced = status == 409 and location.backend.is_bucket
@@ -88,7 +86,7 @@ def refusal(location: "Location", status: int, reason: str, pause: float = 0) ->
     return Fault.at(location, kind, detail, pause, service_errors.remedy_for(reason))
 
 
-def _shown(text: str, location: "Location") -> str:
+def _shown(text: str, location: BaseLocation) -> str:
     return scrub(text, location.full_url, location.options)[:_LONGEST_REASON].rstrip(".")
 
 
@@ -112,7 +110,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _as_fault(error: Exception, location: "Location") -> Fault:
+def _as_fault(error: Exception, location: BaseLocation) -> Fault:
     if status := status_of(error):
         return refusal(location, status, service_errors.of_errors(_chain(error)))
     root = list(_chain(error))[-1]
@@ -145,7 +143,7 @@ def _is_network_trouble(error: BaseException) -> bool:
     )
 
 
-def attempt(location: "Location", operation: Callable[[], T]) -> T:
+def attempt(location: BaseLocation, operation: Callable[[], T]) -> T:
     """Run a storage operation once. A library's error becomes a Fault with no secret in it."""
     began = time.monotonic()
     try:
@@ -154,7 +152,7 @@ def attempt(location: "Location", operation: Callable[[], T]) -> T:
         raise
     except Exception as error:
         fault = _as_fault(error, location)
-    if fault.kind == "forbidden" and location.backend.renews_credentials(fault, began):
+    if fault.kind == "forbidden" and location.backend.renews_credentials(fault.detail, began):
         fault = Fault.at(location, "unavailable", f"{fault.detail}, with no credentials found")
     # Raised outside the handler, so that the original, which may quote a token, is not attached.
     raise fault
@@ -182,7 +180,7 @@ def retrying(operation: Callable[[], T]) -> T:
     )(operation)
 
 
-def with_retries(location: "Location", operation: Callable[[], T]) -> T:
+def with_retries(location: BaseLocation, operation: Callable[[], T]) -> T:
     """`attempt`, retried."""
     return retrying(lambda: attempt(location, operation))
 

@@ -4,15 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from html.parser import HTMLParser
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 from beam_io.storage.backend import Child
+from beam_io.storage.base_location import BaseLocation
 from beam_io.storage.faults import Fault
 from beam_io.storage.secrets import DATA_SUFFIX, redact, without_session
-
-if TYPE_CHECKING:
-    from beam_io.storage.location import Location
 
 _INDEX = re.compile(r"Index of |Directory listing|Parent Directory|href=.\.\./[\"']", re.IGNORECASE)
 _LOGIN = re.compile(r"type=.?password|<title>[^<]*\b(log|sign)[ -]?[io]n\b", re.IGNORECASE)
@@ -30,7 +27,7 @@ class Page:
     """What a Link header gives as the next page."""
 
 
-def children(folder: "Location", fetch: Callable[[str], Page]) -> list[Child]:
+def children(folder: BaseLocation, fetch: Callable[[str], Page]) -> list[Child]:
     """What the folder's page, and each that follows it by rel="next", link to below the folder."""
     page = fetch(folder.url)
     homes, first = _homes(folder, page.url), page.url
@@ -60,7 +57,7 @@ def children(folder: "Location", fetch: Callable[[str], Page]) -> list[Child]:
     return [c for c in found.values() if not (c.is_folder and urlsplit(c.path).path in pages)]
 
 
-def _next_page(folder: "Location", first: str, url: str, fetch: Callable[[str], Page]) -> Page:
+def _next_page(folder: BaseLocation, first: str, url: str, fetch: Callable[[str], Page]) -> Page:
     asked, to = urlsplit(folder.url), urlsplit(url)
     if to[:2] == (asked.scheme, asked.netloc.rpartition("@")[2]):
         url = to._replace(netloc=asked.netloc).geturl()  # With the user and the password.
@@ -91,11 +88,11 @@ def is_cut_short(text: str) -> bool:
     return bool(re.search("<html", text, re.I)) and not re.search("</html", text, re.I)
 
 
-def not_an_index(page: "Location") -> Fault:
+def not_an_index(page: BaseLocation) -> Fault:
     return Fault.at(page, "unusable", "its page lists no files, and may be a login or error page")
 
 
-def _homes(folder: "Location", final_url: str) -> list[list[str]]:
+def _homes(folder: BaseLocation, final_url: str) -> list[list[str]]:
     """Where the folder's files may lie."""
     asked, final = _home(folder.url), _home(final_url)
     # A redirect may lead to the folder's new place. One that leads up, or to a page, does not.

@@ -4,7 +4,7 @@ import functools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from urllib.parse import urlencode
 
 from fsspec import AbstractFileSystem
@@ -12,7 +12,8 @@ from fsspec import AbstractFileSystem
 from beam_io.errors import InvalidArgument
 from beam_io.storage import faults
 from beam_io.storage.backend import Backend, Disk, Options, Pin
-from beam_io.storage.secrets import has_broken_password, redact, redact_if_in_doubt
+from beam_io.storage.base_location import BaseLocation
+from beam_io.storage.secrets import has_broken_password, redact
 
 _BACKENDS = {
     **dict.fromkeys(("file", "local"), "backend:Disk"),
@@ -29,15 +30,8 @@ def _backend_of(scheme: str) -> type[Backend]:
     return pkgutil.resolve_name("beam_io.storage." + _BACKENDS.get(scheme, "backend:Backend"))
 
 
-@dataclass(frozen=True, repr=False)
-class Location:
-    url: str
-    """An absolute path, or a URL that may hold credentials. Print `name` instead."""
-    options: Options = field(default_factory=dict, hash=False)
-    filesystem: AbstractFileSystem | None = field(default=None, hash=False)
-    """A filesystem that the URL alone cannot recreate. `url` is then a path in it."""
-    secrets: str = ""
-    """More of the query, which is no part of the name."""
+class Location(BaseLocation):
+    """A path or URL, with the options for reaching it. It is a frozen value, and opens nothing."""
 
     @classmethod
     def of(cls, where: object, options: Options | None = None) -> "Location":
@@ -115,25 +109,6 @@ class Location:
                 f"secrets are query parameters, and {self.name} is no HTTP URL. Use open_kwargs."
             )
         return replace(self, secrets=urlencode(secrets))
-
-    @property
-    def name(self) -> str:
-        return redact(self.address)
-
-    @property
-    def cautious_name(self) -> str:
-        """For a place that may not exist. It also hides what only might be a password."""
-        return redact_if_in_doubt(self.address)
-
-    @property
-    def address(self) -> str:
-        """The path or the whole URL, with any credentials."""
-        return self.url if self.filesystem is None else self.filesystem.unstrip_protocol(self.url)
-
-    @property
-    def full_url(self) -> str:
-        joint = "&" if "?" in self.url else "?"
-        return self.url + joint + self.secrets if self.secrets else self.url
 
     def __repr__(self) -> str:
         return f"Location({self.name!r})"

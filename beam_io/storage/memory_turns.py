@@ -33,7 +33,7 @@ def reserved(size: int) -> Iterator[None]:
         with (folder / "queue").open("w") as queue:
             fcntl.flock(queue, fcntl.LOCK_EX)
             while (taken := _taken(folder)) and taken + size > machine.memory_share(processes=1):
-                _wait()
+                time.sleep(0.02)
             fcntl.flock(held.enter_context(slot.open("w")), fcntl.LOCK_EX)
             held.callback(slot.unlink, missing_ok=True)
             fcntl.flock(queue, fcntl.LOCK_UN)  # A child forked meanwhile would keep it locked.
@@ -52,7 +52,3 @@ def _taken(folder: Path) -> int:
             except BlockingIOError:
                 taken += int(slot.suffix[1:])
     return taken
-
-
-def _wait() -> None:
-    time.sleep(0.02)

@@ -164,7 +164,7 @@ def _flock(real, file, mode):
     while not mode & (fcntl.LOCK_NB | fcntl.LOCK_UN):
         with contextlib.suppress(BlockingIOError):
             return real(file, mode | fcntl.LOCK_NB)
-        current().world.give_way()
+        current().world.pass_turn()
     return real(file, mode)
 
 
@@ -207,7 +207,7 @@ def installed(root, target):
         _for_workers(ThreadPoolExecutor, "shutdown")(_shutdown),
         _for_workers(swap, "_rename_exchange")(_exchange),
         _for_workers(fcntl, "flock")(_flock),
-        _for_workers(time, "sleep")(lambda _, seconds: current().world.give_way()),
+        _for_workers(time, "sleep")(lambda _, seconds: current().world.pass_turn()),
         *repository.patches(target, _for_workers, Call),
         # Processes die here, not machines. And a seed must give the same plan on any machine.
         mock.patch.object(durability, "sync_tree", lambda root: None),

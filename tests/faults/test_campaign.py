@@ -90,7 +90,7 @@ def test_the_campaign_catches_a_write_with_no_precondition(site, monkeypatch):
     monkeypatch.setattr(Late, "release_within", lambda *_: None)
     with monkeypatch.context() as patch:
         patch.setattr(site, "memo", {})
-        patch.setattr(conditional, "_BY_BACKEND", {})
+        patch.setattr(conditional, "BY_BACKEND", {})
         patch.setattr(checks, "needed_marks", lambda _: marks.Marked())
         assert any(stalling_from_the_end(n).result == "WRONG STORE" for n in range(1, 20))
 
@@ -163,7 +163,7 @@ def test_a_try_of_prepare_that_stalls_anywhere_spares_the_store(site):
         steps = results.pipeline.steps
         steps["Answer"].once()
         world.spawn(Process(), copy.copy(steps["Prepare"]).again)
-        world.give_way()
+        world.pass_turn()
         list(results)
 
     for calls in itertools.count(0, 3):

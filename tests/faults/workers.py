@@ -97,9 +97,9 @@ class World:
                 self._steps_left = next(self._turns, math.inf)
             self._steps_left -= 1
             if self._steps_left < 0:
-                self.give_way()
+                self.pass_turn()
 
-    def give_way(self):
+    def pass_turn(self):
         me, self._steps_left = current(), None
         if len(self._live) > 1:
             self.faults.switched()
@@ -158,7 +158,7 @@ class Pipeline(serial.Pipeline):
         job = worker.process
         if world.faults.duplicates():
             world.spawn(Process(job), twin)
-            world.give_way()
+            world.pass_turn()
         for left in reversed(range(self._tries)):
             world.step()
             worker.process = Process(job)

@@ -1,6 +1,7 @@
 """Folders, and what the buckets' libraries do that no emulator shows."""
 
 import json
+import math
 import time
 
 import gcsfs
@@ -90,7 +91,7 @@ def lookups(server, monkeypatch):
     default.count, server.before = 0, before
     monkeypatch.setattr(google.auth, "default", default)
     monkeypatch.setattr(gcsfs.credentials.GoogleCredentials, "tokens", {})
-    monkeypatch.setattr(buckets, "_renewed", {})
+    monkeypatch.setattr(buckets.GCS, "renewed_at", -math.inf)
     return default
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,7 +25,8 @@ class Crowd:
     def __init__(self, monkeypatch):
         self._said, self._leave = queue.SimpleQueue(), threading.Event()
         self._pool, self._futures = ThreadPoolExecutor(8), []
-        monkeypatch.setattr(memory_turns, "_wait", lambda: self._stay("waits"))
+        clock = SimpleNamespace(sleep=lambda _: self._stay("waits"))
+        monkeypatch.setattr(memory_turns, "time", clock)
 
     def _stay(self, word):
         if not self._leave.is_set():

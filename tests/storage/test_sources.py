@@ -20,6 +20,7 @@ from beam_io.limits import LIMITS
 from beam_io.storage import cache, copies, listing
 from beam_io.storage.backend import Pin
 from beam_io.storage.faults import Fault
+from beam_io.storage.folder import intercepting
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import redact
 from beam_io.storage.source import Origin, Source, Staging
@@ -354,23 +355,21 @@ def test_a_damaged_cache_entry_is_fetched_again(archive, tmp_path, server, targe
     archive.assert_stored(target)
 
 
-def test_a_second_attempt_leaves_the_cached_copy_that_the_first_pinned(
-    archive, tmp_path, server, monkeypatch
-):
+def test_a_second_attempt_leaves_the_cached_copy_that_the_first_pinned(archive, tmp_path, server):
     (source,) = serial.pinned(server.urls(archive.files[:1]))
-    place, find, first = Location.of(tmp_path / "cache"), cache._find, []
+    place, first = Location.of(tmp_path / "cache"), []
 
-    def overtaken(*arguments):
+    def overtaken(call):
         """The other attempt does all its work just after this one's last look."""
-        found = find(*arguments)
-        if copies.is_staged(source):
-            monkeypatch.setattr(cache, "_find", find)
-            first.append(cache.cached(source, place))
+        found = call.proceed()
+        if call.operation == "get" and not first and copies.is_staged(source):
+            with intercepting(lambda call: call.proceed()):
+                first.append(cache.cached(source, place))
         return found
 
     copies.discard(source)
-    monkeypatch.setattr(cache, "_find", overtaken)
-    second = cache.cached(source, place)
+    with intercepting(overtaken):
+        second = cache.cached(source, place)
     assert copies.is_sound(first[0])
     assert second == first[0]
     assert len(list((tmp_path / "cache").rglob("data*"))) == 1

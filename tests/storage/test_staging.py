@@ -110,7 +110,7 @@ def test_a_copy_leaves_the_page_cache_after_its_last_use_but_stays_staged(
     assert len(server.gets()) == 2
 
 
-def test_a_file_is_kept_open_for_its_next_part_and_gives_way_to_the_next_file(sources):
+def test_a_file_is_kept_open_for_its_next_part_and_is_closed_for_the_next_file(sources):
     opened = []
     first, second = sources(2, limit=SIZE)
     with keeping_open():
