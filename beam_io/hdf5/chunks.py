@@ -22,22 +22,23 @@ from beam_io.text import KiB, MiB
 from beam_io.values import as_text, item_bytes, native
 
 MIN_TUNED_CHUNK = 4 * KiB
-"""For smaller chunks, the cost per chunk in Python outweighs the faster inflate."""
+"""For chunks smaller than this, the cost per chunk in Python outweighs the faster inflate."""
 _LIBRARY_BYTES = 8 * MiB
 _UNSHUFFLED_AT_ONCE = 2**16
-"""Values. So many stay in the processor's cache."""
+"""The number of values that are unshuffled at once, which fit in the processor's cache."""
 _BLOSC_SHUFFLED, _BLOSC_UNSPLIT = 0x01, 0x10
 _DEFLATE, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 _decode = np.frompyfunc(as_text, 1, 1)
 
-# Importing hdf5plugin is not enough, since it gives way to the filters that netCDF4 puts on HDF5's
-# path. Their zstd refuses data that was written at the default level.
+# Importing hdf5plugin is not enough, since the filters that netCDF4 puts on HDF5's path then come
+# first. Their zstd refuses data that was written at the default level.
 for _name in hdf5plugin.FILTERS:
     with contextlib.suppress(RuntimeError):  # The caller has a dataset open that uses it.
         hdf5plugin.register(_name)
 
 
 def read_into(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
+    """Fills `out`, which has the region's shape, with that region of the dataset."""
     if not grid.volume(region):
         return
     if (deflated := _Deflated.of(dataset)) is None:
@@ -51,7 +52,7 @@ def read_into(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
 
 
 def _cuts(span: tuple[int, int], size: int) -> Iterator[tuple[int, slice, slice]]:
-    """Along one axis: where each chunk starts, its part of the span, and that part's place.
+    """Yields each chunk's start along one axis, its part of the span, and that part's place.
 
     `grid.split` would take half as long again as inflating does, for anndata's small chunks.
     """
@@ -68,7 +69,7 @@ def read(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def loaded_type(dataset: h5py.Dataset) -> np.dtype:
-    """Strings of either kind become text."""
+    """Returns the dtype that values are read as: in native byte order, and `object` for strings."""
     return np.dtype(object) if dataset.dtype.kind == "S" else native(dataset.dtype)
 
 
@@ -87,7 +88,7 @@ def _read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) -
 
 
 class _Deflated:
-    """The chunks of a dataset that libdeflate suits."""
+    """Reads the raw chunks of a dataset, and inflates them with libdeflate."""
 
     def __init__(
         self, raw: h5py.h5d.DatasetID, chunks: Shape, dtype: np.dtype, shuffled: bool
@@ -99,6 +100,7 @@ class _Deflated:
 
     @classmethod
     def of(cls, dataset: h5py.Dataset) -> "_Deflated | None":
+        """Returns None for a dataset whose filters, type or chunk size call for h5py."""
         properties = dataset.id.get_create_plist()
         if properties.get_layout() != h5py.h5d.CHUNKED:
             return None
@@ -113,7 +115,10 @@ class _Deflated:
         return cls(dataset.id, chunks, dtype, len(filters) == 2) if large else None
 
     def read(self, corner: Shape, part: tuple[slice, ...], view: np.ndarray) -> bool:
-        """False for a chunk that is unwritten or not as expected, which the library then judges."""
+        """Copies a part of the chunk at `corner` into `view`.
+
+        It returns False for a chunk that is unwritten or not as expected, which h5py then judges.
+        """
         shape, dtype = self.chunks, self._dtype
         try:
             skipped, data = self._id.read_direct_chunk(corner, out=self._buffer)

@@ -1,7 +1,8 @@
 """Reading an HDF5 file once for all files that have the same bytes where it was read.
 
-What HDF5 makes of a file depends only on the bytes that it reads. So a reading that was traced on
-one file holds for another that has those bytes, and comparing them takes microseconds.
+What HDF5 makes of a file depends only on the bytes that it reads. A trace is a record of those
+bytes. A result that was traced on one file holds for another that has the same ones, and comparing
+them takes microseconds.
 """
 
 import contextlib
@@ -23,13 +24,15 @@ _SUPERBLOCK = re.compile(
       | ([\x02\x03]\x08.{18}) (.{8}) (.{8}) .{4} )""",
     re.VERBOSE | re.DOTALL,
 )
-"""Version 0, or 2 and 3 with their checksum, around the file's size. Addresses have 8 bytes."""
+"""A superblock of version 0, 2 or 3 with 8-byte addresses, split around the file's size."""
 
 
 class _Superblock(NamedTuple):
+    """The header at the start of an HDF5 file."""
+
     length: int
     fields: bytes
-    """All but the file's size and the checksum, which differ from file to file."""
+    """Its bytes without the file's size and the checksum, which differ from file to file."""
     file_size: int
 
     @classmethod
@@ -41,18 +44,18 @@ class _Superblock(NamedTuple):
 
 
 class Traces:
-    """Each kind of reading is traced on the first file that it is asked of."""
+    """Remembers each kind of reading from the first file, and reuses it for files that match."""
 
     def __init__(self) -> None:
         self.worthwhile = False
-        """Set once there are files enough to repay a trace."""
+        """Whether to trace at all. The caller sets it once there are files enough to repay that."""
         self._traces: dict[Hashable, tuple[_Trace | None, object]] = {}
         self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
 
     def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
-        """`read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`.
+        """Returns `read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`.
 
-        Files share the result, so the caller must copy whatever it changes or hands to users.
+        Files share the result, so the caller must copy whatever it changes or gives to users.
         """
         if not (self.worthwhile and file.path) or (superblock := self._superblock(file)) is None:
             return read(file)
@@ -68,6 +71,8 @@ class Traces:
 
 @dataclass(frozen=True)
 class _Trace:
+    """The bytes that one reading took from a file: its superblock's fields, and other ranges."""
+
     fields: bytes
     ranges: tuple[tuple[int, bytes], ...]
     end: int
@@ -76,7 +81,10 @@ class _Trace:
     def of(
         cls, file: File, superblock: _Superblock, read: Callable[[File], object], result: bytes
     ) -> "_Trace | None":
-        """On a fresh handle, since HDF5 would not read again what it has cached."""
+        """Traces `read`, or returns None if it does not give the pickled `result` again.
+
+        It uses a fresh handle, since HDF5 would not read again what it has cached.
+        """
         stream = _Tracing(file.stream)
         try:
             with contextlib.closing(File(cast(BinaryIO, stream), file.name)) as traced:
@@ -99,7 +107,7 @@ class _Trace:
 
 
 def _joined(ranges: Iterable[tuple[int, bytes]]) -> tuple[tuple[int, bytes], ...]:
-    """Those that touch become one, and so cost one read."""
+    """Merges ranges that touch, so that they cost one read."""
     joined: list[tuple[int, bytes]] = []
     for at, data in sorted(ranges):
         if joined and at <= (end := joined[-1][0] + len(joined[-1][1])):
@@ -110,6 +118,8 @@ def _joined(ranges: Iterable[tuple[int, bytes]]) -> tuple[tuple[int, bytes], ...
 
 
 class _Tracing(io.RawIOBase):
+    """A stream that records the offset and the bytes of each read."""
+
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self.ranges: list[tuple[int, bytes]] = []

@@ -1,1 +1,1 @@
-"""Pinned sources, staged copies, targets, and the checks on all three."""
+"""Bytes, wherever they lie: locations, listing, pinned reads, staging, folders and checks."""

@@ -13,19 +13,21 @@ from beam_io.text import check_positive, parse_size
 
 
 def pinned(where: object) -> Source | None:
-    """The source behind a file that an earlier transform has checked."""
+    """Returns the source behind a file that an earlier transform has pinned, if it is one."""
     source = getattr(where, "pinned", None)
     return source if isinstance(source, Source) else None
 
 
 @dataclass(frozen=True)
 class Access:
+    """The options by which an opener reaches, stages and caches its sources."""
+
     storage_options: Options = field(default_factory=dict, repr=False)
     staging: Staging = field(default_factory=Staging)
     cache: Location | None = None
     max_concurrency: int | None = None
     ranged: bool = False
-    """Large files are never staged."""
+    """Whether large files are always read by range, and so never staged."""
 
     @classmethod
     def of(
@@ -53,7 +55,11 @@ class Access:
         )
 
     def pin(self, wheres: Sequence[object], stages: bool) -> list[Source | Fault]:
-        """Check the sources, and if it `stages`, that this worker could hold the largest."""
+        """Pins each source, or gives the fault that prevents it.
+
+        With `stages`, it also checks that this worker has room for the largest and can write the
+        cache.
+        """
         new = [Location.of(where, self.storage_options) for where in wheres if not pinned(where)]
         checked = iter(checks.pin_sources(new, self.staging, self.max_concurrency))
         found = [
@@ -73,12 +79,12 @@ class Access:
         return found
 
     def _cache_for(self, source: Source) -> Location:
-        """storage_options are the sources'. They suit a cache only in the same kind of store."""
+        """Returns the cache, with the sources' options if it is in the same kind of storage."""
         assert self.cache is not None
         return self.cache.with_options_of(replace(source.location, options=self.storage_options))
 
     def ready(self, sources: Sequence[Source], whole: bool) -> Iterator[Source]:
-        """Each source in turn, cached if asked, with the next ones on their way meanwhile.
+        """Yields each source once it is cached and staged as needed, while the next are fetched.
 
         Unless `whole`, large files are not staged, since only their headers will be read.
         """

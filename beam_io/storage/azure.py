@@ -15,7 +15,7 @@ class Azure(Backend):
         return {"use_listings_cache": False, **limits, **super().options()}
 
     def url_of(self, path: str) -> str:
-        """A path begins with its container, which a URL may also give as `container@account`."""
+        """Keeps a URL's `container@account`, where a listed path has only the container."""
         if named := re.match(r"\w+://[^/]+@[^/]+", self.location.url):
             return f"{named[0]}/{path.partition('/')[2]}"
         return super().url_of(path)

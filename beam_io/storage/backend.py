@@ -24,12 +24,13 @@ from beam_io.text import MiB
 
 Options = Mapping[str, object]
 Span = tuple[int, int] | None
+"""The start and stop of a range of bytes, or None for the whole file."""
 Mode = Literal["create", "overwrite"]
 
 
 @dataclass(frozen=True)
 class Pin:
-    """One version of a file."""
+    """What identifies one version of a file, so that every read can ask for that version."""
 
     size: int | None
     version: str
@@ -37,18 +38,20 @@ class Pin:
     checksum: tuple[str, str] | None = None
     """The algorithm and the hex digest that the store gives."""
     ranges: bool = True
-    """False when parts of the file are known to be unreadable on their own."""
+    """Whether parts of the file may be readable on their own. False is certain."""
     nonce: str = ""
-    """Stands in for a missing version, so that no job trusts a copy that an earlier one left."""
+    """A random stand-in for a missing version, so that no job trusts an earlier job's copy."""
     stamp: int | None = field(default=None, compare=False)
-    """On a disk, a hash of the inode and the change time. Another machine may see another."""
+    """A hash of the inode and change time of a file on a disk. Machines may see different ones."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What a listing says of one object."""
+
     size: int
     crc32c: int | None = None
-    """If the store lists one."""
+    """The object's checksum, if the store lists one."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ class Child:
     """A file or folder that a listing shows."""
 
     name: str
-    """Relative to the folder listed. An index page may link further down than one level."""
+    """The path from the listed folder. An index page may link further down than one level."""
     path: str
     is_folder: bool
     real: str
-    """The same for all paths that lead to it."""
+    """The path with its links resolved, which is the same for all paths that lead to it."""
     is_link: bool = False
 
 
@@ -69,7 +72,7 @@ class Route:
     """What a client other than fsspec must be told to reach a bucket, apart from credentials."""
 
     endpoint: str = ""
-    """Empty for the service's own."""
+    """The URL of the server, or an empty string for the service's own."""
     region: str = ""
     anonymous: bool = False
     requester_pays: bool = False
@@ -86,6 +89,7 @@ class NoRanges(BeamIOError):
 
 
 def changed(location: BaseLocation, detail: str) -> SourceChanged:
+    """Returns the error for a source that is no longer the version that was pinned."""
     return SourceChanged(
         f"{location.name} changed while the job was reading it ({detail}).\n"
         "Run the job again once the file has settled, or set cache to keep a fixed copy."
@@ -93,13 +97,13 @@ def changed(location: BaseLocation, detail: str) -> SourceChanged:
 
 
 def stamp_of(numbers: Iterable[int | None]) -> int | None:
-    """One number that changes with any of these, and that a float in JSON holds exactly."""
+    """Returns one number that changes with any of these, and that a JSON float holds exactly."""
     known = [number for number in numbers if number is not None]
     return xxhash.xxh3_64_intdigest(repr(known).encode()) >> 11 if known else None
 
 
 def timeout() -> float:
-    """Seconds that a network call may stay silent."""
+    """Returns the seconds that a network call may stay silent."""
     return float(os.environ.get("BEAM_IO_TIMEOUT", 30))
 
 
@@ -108,7 +112,7 @@ def has_wildcard(text: str) -> bool:
 
 
 def split_glob(path: str) -> tuple[str, str]:
-    """The folders before the first wildcard, with their last slash, and the rest."""
+    """Splits a path after the last slash before its first wildcard."""
     end = re.split(r"[*?\[]", path)[0].rfind("/") + 1
     return path[:end], path[end:]
 
@@ -119,19 +123,21 @@ class Backend:
     is_bucket = False
     is_web = False
     package = "its fsspec package"
+    """What the user is told to install if the filesystem is missing."""
     threads = 1
-    """How many folders are listed at once."""
+    """The number of folders that are listed at once."""
     folder_pattern = "**/*"
-    """What a folder that is given as a source stands for."""
+    """The glob that is searched in a folder that is given as a source."""
 
     def __init__(self, location: BaseLocation) -> None:
         self.location = location
 
     def options(self) -> Options:
-        """The user's options, over defaults that turn timeouts on and listing caches off."""
+        """Returns the user's options, over defaults with timeouts and without listing caches."""
         return self.location.options
 
     def open(self) -> tuple[AbstractFileSystem, str]:
+        """Returns the filesystem, and the location's path within it."""
         if self.location.filesystem is not None:
             return self.location.filesystem, self.location.url
         try:
@@ -151,13 +157,14 @@ class Backend:
         return self.open()
 
     def renews_credentials(self, detail: str, since: float) -> bool:
-        """Whether a request that began at that time, and was refused, should be made again."""
+        """Says whether a request made at `since`, and refused with `detail`, should be repeated."""
         return False
 
     def route(self) -> Route:
         return Route()
 
     def stat(self) -> Pin:
+        """Returns the file's current version, without reading its body."""
         fs, path = self.open()
         if (info := fs.info(path))["type"] == "directory":
             raise self._is_a_folder()
@@ -175,7 +182,7 @@ class Backend:
         return Pin(info["size"], version, ranges=False)
 
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
-        """A range of the pinned version, or with None all of it."""
+        """Yields the bytes of a range of the pinned version, or with None all of them."""
         if span:
             raise NoRanges
         fs, path = self.open()
@@ -184,7 +191,7 @@ class Backend:
         self.check_unchanged(pin)
 
     def check_unchanged(self, pin: Pin) -> None:
-        """For stores that cannot pin a request: the size and modification time still hold."""
+        """Checks the size and modification time, for stores that cannot pin a request."""
         now = faults.unless_missing(lambda: faults.attempt(self.location, self.stat))
         if now is None:
             raise changed(self.location, "it is gone, or this worker cannot see it")
@@ -204,23 +211,23 @@ class Backend:
         self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
 
     def is_one_file(self) -> bool:
-        """Whether the location is plainly no folder and no pattern. It asks no server."""
+        """Says whether the location is plainly no folder and no pattern. It asks no server."""
         return not has_wildcard(self.location.url) and bool(DATA_SUFFIX.search(self.location.url))
 
     def search(self) -> tuple[str, str | None] | None:
-        """The folder to list, and the glob below it if there is one. None for a plain name."""
+        """Returns the folder to list and any glob below it, or None for a plain name."""
         fs, path = self._opened
         if fs.isdir(path):
             return path, None
         return split_glob(path) if has_wildcard(path) and not fs.isfile(path) else None
 
     def url_of(self, path: str) -> str:
-        """A listed path, in the user's own spelling of the scheme, the host and any chained URL."""
+        """Returns a listed path's URL, with the scheme, host and chain as the user spelt them."""
         before, _, after = self.location.url.partition(self._opened[1].rstrip("/"))
         return before + path + after.lstrip("/")
 
     def children(self, path: str, start: str = "") -> list[Child]:
-        """All that a folder holds, with retries. Names without that start may be left out."""
+        """Lists a folder, with retries. Names that do not begin with `start` may be left out."""
         found = []
         for info in self._list(path):
             inside, kind = info["name"].rstrip("/"), info["type"]
@@ -229,7 +236,7 @@ class Backend:
         return found
 
     def objects(self, path: str) -> Iterator[tuple[str, Entry]]:
-        """Every object below a folder, with retries, by its path from there."""
+        """Yields every object below a folder by its path from there, with retries."""
         for info in self._list(path):
             name = info["name"].rstrip("/").rpartition("/")[2]
             if info["type"] == "directory":
@@ -238,6 +245,7 @@ class Backend:
                 yield name, Entry(info["size"])
 
     def at(self, path: str) -> BaseLocation:
+        """Returns the location of a listed path, with the same options."""
         return replace(self.location, url=self.url_of(path))
 
     def _list(self, path: str) -> list[_Info]:
@@ -246,8 +254,8 @@ class Backend:
         found = faults.with_retries(self.at(path), lambda: self.fs.ls(path, detail=True))
         return [info for info in found if info["name"].strip("/") != path.strip("/")]
 
-    def _over(self, option: str, **defaults: object) -> Options:
-        """An option that is itself a mapping, with defaults for what the user left out."""
+    def _with_defaults(self, option: str, **defaults: object) -> Options:
+        """Returns an option that is itself a mapping, with defaults for what the user left out."""
         given = self.location.options.get(option)
         return {option: {**defaults, **given} if isinstance(given, Mapping) else defaults}
 
@@ -256,6 +264,8 @@ class Backend:
 
 
 class Disk(Backend):
+    """A filesystem that is mounted on this machine."""
+
     def stat(self) -> Pin:
         info = os.stat(self.location.url)
         if stat.S_ISDIR(info.st_mode):

@@ -34,36 +34,46 @@ from beam_io.storage.faults import Fault
 PAGE = 1000
 _RENEWAL_SECONDS = 60
 _ARCHIVES = ("GLACIER", "DEEP_ARCHIVE", "ARCHIVE_ACCESS", "DEEP_ARCHIVE_ACCESS")
-"""Where S3 answers HEAD for an object, but not GET."""
+"""The storage classes in which S3 answers HEAD for an object, but not GET."""
 _connecting = threading.RLock()
 _failed: dict[type, tuple[float, Options, Exception]] = {}
 
 
 @dataclass(frozen=True)
 class _Page:
+    """One answer to a request for a listing."""
+
     objects: dict[str, Entry]
     prefixes: list[str]
     next_token: str | None
 
 
 class Bucket(Backend, abc.ABC):
-    """Lists page by page, since gcsfs and s3fs gather a whole listing before they return it."""
+    """What GCS and S3 have in common.
+
+    It lists page by page, since gcsfs and s3fs gather a whole listing before they return it.
+    """
 
     is_bucket = True
     threads = 32
-    version_mark: re.Pattern[str]
+    version_suffix: re.Pattern[str]
     """Matches the end of a URL that names one version of an object."""
     renewed_at: ClassVar[float] = -math.inf
     """The time at which this process last dropped the service's filesystems, to log in again."""
 
     @abc.abstractmethod
-    def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> _Page: ...
+    def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> _Page:
+        """Requests one page of a listing, once."""
 
     @abc.abstractmethod
-    def _found_no_credentials(self, detail: str) -> bool: ...
+    def _found_no_credentials(self, detail: str) -> bool:
+        """Says whether a refusal came about because the library found no credentials to send."""
 
     def open(self) -> tuple[AbstractFileSystem, str]:
-        """Threads that arrive together share one lookup of credentials, and its failure."""
+        """Opens the filesystem.
+
+        Threads that arrive together share one lookup of credentials, and its failure.
+        """
         asked = time.monotonic()
         with _connecting:
             if failure := _failed.get(type(self)):
@@ -78,7 +88,7 @@ class Bucket(Backend, abc.ABC):
 
     @property
     def fs(self) -> AbstractFileSystem:
-        """Not kept, so that renewed credentials reach a folder that is already open."""
+        """The filesystem. It is not kept, so that renewed credentials reach an open folder."""
         return self.open()[0]
 
     def renews_credentials(self, detail: str, since: float) -> bool:
@@ -94,7 +104,7 @@ class Bucket(Backend, abc.ABC):
         """A prefix needs no making."""
 
     def is_one_file(self) -> bool:
-        return bool(self.version_mark.search(self.location.url)) or super().is_one_file()
+        return bool(self.version_suffix.search(self.location.url)) or super().is_one_file()
 
     def url_of(self, path: str) -> str:
         return f"{self.location.url.partition('://')[0]}://{path}"
@@ -115,7 +125,7 @@ class Bucket(Backend, abc.ABC):
             yield from ((key[len(own) :], entry) for key, entry in page.objects.items())
 
     def _pages(self, path: str, start: str, delimiter: str) -> Iterator[tuple[str, _Page]]:
-        """Each page with the folder's own prefix. A page is retried by itself."""
+        """Yields the folder's own prefix with each page. Each page is retried by itself."""
         bucket, _, own = (path if path.endswith("/") else path + "/").partition("/")
         token = None
         while True:
@@ -127,7 +137,7 @@ class Bucket(Backend, abc.ABC):
 
 
 class GCS(Bucket):
-    version_mark = re.compile(r"(#|\?generation=)[0-9]+$")
+    version_suffix = re.compile(r"(#|\?generation=)[0-9]+$")
 
     def options(self) -> Options:
         return {"use_listings_cache": False, "requests_timeout": http.limits(), **super().options()}
@@ -151,7 +161,7 @@ class GCS(Bucket):
             yield fs.cat_file(path, start=start, end=stop, generation=pin.version)
 
     def _read_encoded(self, fs: AbstractFileSystem, url: str) -> Iterator[bytes]:
-        """As a stream, since gcsfs would inflate the object whole."""
+        """Streams an object that is stored gzipped, since gcsfs would inflate it all at once."""
         headers = {"Accept-Encoding": "gzip"}
         fs.credentials.apply(headers)
         if payer := fs.requester_pays:
@@ -191,11 +201,13 @@ def _crc32c(text: str | None) -> int | None:
 
 
 class S3(Bucket):
-    version_mark = re.compile(r"\?versionId=")
+    version_suffix = re.compile(r"\?versionId=")
     package = "beam-io's s3 extra"
 
     def options(self) -> Options:
-        config = self._over("config_kwargs", connect_timeout=timeout(), read_timeout=timeout())
+        config = self._with_defaults(
+            "config_kwargs", connect_timeout=timeout(), read_timeout=timeout()
+        )
         return {"use_listings_cache": False, **super().options(), **config}
 
     def stat(self) -> Pin:
@@ -262,7 +274,7 @@ class S3(Bucket):
 
 @functools.lru_cache(maxsize=256)
 def _region(fs: AbstractFileSystem, bucket: str) -> str | None:
-    """S3 names it even to a caller who may not list the bucket."""
+    """Returns a bucket's region, which S3 names even to a caller who may not list the bucket."""
     try:
         answer = fs.call_s3("head_bucket", Bucket=bucket)
     except OSError as error:

@@ -21,12 +21,12 @@ from beam_io.values import digest
 
 FORMAT = "v1"
 VERSION = 2
-"""Of an entry. Version 1 does not name its data, which is then `data`."""
+"""The version of entry.json. Version 1 does not name its data, which is then `data`."""
 _DATA = r"data(-[0-9a-f]+)?"
 
 
 def cached(source: Source, cache: Location) -> Source:
-    """The same bytes as a source in the cache, which is filled first if need be."""
+    """Returns a source for the same bytes in the cache, which it fills first if need be."""
     if not source.remote:
         return source
     # The name hides parts of the query, any of which might be what selects the file.
@@ -38,12 +38,14 @@ def cached(source: Source, cache: Location) -> Source:
 
 
 def is_entry(path: str, names: Iterable[str]) -> bool:
-    """Whether a folder that holds these names is a cache's."""
+    """Says whether a folder that holds these names is one of a cache's entries."""
     ours = (re.fullmatch(rf"{_DATA}|entry\.json|.*\.tmp", name) for name in names)
     return bool(re.search(rf"/{FORMAT}/[0-9a-f]{{32}}/?$", path)) and all(ours)
 
 
 def _find(source: Source, place: Location) -> Source | None:
+    """Returns the cached source, or None if the entry is absent or damaged."""
+
     def find() -> Source | None:
         entry = json.loads(open_folder(place).get("entry.json") or b"")
         if not re.fullmatch(_DATA, name := "data" if entry["version"] == 1 else entry["data"]):
@@ -64,6 +66,7 @@ def _find(source: Source, place: Location) -> Source | None:
 
 
 def _fill(source: Source, place: Location) -> Source:
+    """Uploads the source and writes its entry. If workers race, they all use the first entry."""
     folder, name = open_folder(place), f"data-{uuid.uuid4().hex}"
     data = place / name
     with copies.staged(source) as copy:

@@ -24,20 +24,20 @@ from beam_io.storage.source import Origin, Source, Staging
 from beam_io.text import bulleted, count, format_size, natural
 
 _THREADS = 64
-_PATIENCE = 32
+_MOST_UNAVAILABLE = 32
 """After this many of a host's files are unavailable and none is found, the rest are not tried."""
 
 
 def pin_sources(
     locations: Sequence[Location], staging: Staging, max_concurrency: int | None = None
 ) -> list[Source | Fault]:
-    """Each location's current version, or why it has none. No file body is read."""
+    """Pins each location, or gives the fault that prevents it. It reads no file's body."""
     unavailable: collections.Counter[str] = collections.Counter()
     answered: set[str] = set()
 
     def pin(location: Location) -> Source | Fault:
         host = urlsplit(location.name).netloc if location.remote else ""
-        if unavailable[host] >= _PATIENCE and host not in answered:
+        if unavailable[host] >= _MOST_UNAVAILABLE and host not in answered:
             return Fault.at(location, "unavailable", "not tried, as its host is down")
         try:
             found = location.pin()
@@ -59,7 +59,7 @@ def pin_sources(
 
 
 def _is_zarr(location: Location, fault: Fault) -> bool:
-    """Whether what could not be pinned as a file is a store."""
+    """Says whether what could not be pinned as a file is a Zarr store."""
     if fault.kind not in ("missing", "unusable") or "?" in location.url:
         return False
     if location.remote and DATA_SUFFIX.search(location.url):
@@ -71,11 +71,12 @@ def _is_zarr(location: Location, fault: Fault) -> bool:
 
 
 def zarr_source(location: BaseLocation) -> Fault:
+    """Returns the fault for a Zarr store that was given as a source."""
     return Fault.at(location, "unusable", "it is a Zarr store; sources are netCDF or h5ad files")
 
 
 def raise_for(found: Sequence[Fault]) -> None:
-    """One error that names every bad source."""
+    """Raises one error that names every bad source, if there is any."""
     if not found:
         return
     kinds = collections.Counter(sorted(fault.kind for fault in found))
@@ -90,7 +91,7 @@ def raise_for(found: Sequence[Fault]) -> None:
 
 
 def check_writable(location: Location, role: str) -> None:
-    """Write an object, read it back and delete it. Nothing is left behind."""
+    """Writes an object, reads it back and deletes it. `role` names the place in the error."""
     if location.backend.is_web:
         raise StorageCheckFailed(
             f"The {role} {location.name} cannot be written over HTTP.\nUse a path, gs:// or s3://."
@@ -148,7 +149,7 @@ def check_copies(location: Location) -> None:
 
 
 def needed_marks(location: Location) -> Marked:
-    """Finds out which late changes the storage cannot make fail. Jobs must wait for those."""
+    """Finds out which late changes the storage cannot make fail, and so need marker files."""
     if not isinstance(objects := conditional(folder := open_folder(location)), InBucket):
         return Marked(commits=location.remote, tasks=location.remote)
     what, remedy = "answer a probe", "Check that this account may write, read and delete there."
@@ -166,7 +167,10 @@ def needed_marks(location: Location) -> Marked:
 
 @contextlib.contextmanager
 def _proving(folder: Folder, ability: str, remedy: str) -> Iterator[str]:
-    """Gives a key for a probe, which it removes."""
+    """Gives a key for a probe and deletes it afterwards.
+
+    A fault becomes an error that says which ability the storage lacks.
+    """
     key = PROBE_PREFIX + uuid.uuid4().hex
     try:
         yield key
@@ -183,6 +187,7 @@ def _proving(folder: Folder, ability: str, remedy: str) -> Iterator[str]:
 
 
 def check_scratch_room(location: Location, needed: int) -> None:
+    """Refuses a scratch folder on a disk that has fewer than `needed` bytes free."""
     if not location.remote:
         folder = _nearest_existing(location.url)
         if needed > (free := machine.free_space(folder, machine.is_in_memory(folder))):
@@ -234,6 +239,7 @@ class Mount:
     path: str
     boot_id: str
     identity: tuple[int, int]
+    """The folder's device and inode."""
     filesystem: str
     parent: tuple[int, int] | None
     """The identity of the folder above, on the same disk. A replace gives the target a new one."""
@@ -252,6 +258,7 @@ class Mount:
         return cls(path, machine.boot_id(), own, machine.filesystem_type(path), parent)
 
     def check(self, location: Location) -> None:
+        """Raises unless this worker sees the folder that the launcher saw."""
         here = self._of(self.path) if os.path.exists(self.path) else None
         if here is not None and here.boot_id == self.boot_id:
             replaced = self.path == location.url and self.parent and here.parent == self.parent
@@ -264,6 +271,7 @@ class Mount:
 
 
 def not_shared(location: Location, evidence: str) -> StorageCheckFailed:
+    """Returns the error for a worker that cannot see the target."""
     return StorageCheckFailed(
         f"Worker {machine.host()} cannot see {location.name}: {evidence}.\n"
         "Use a bucket, or a path that is shared and mounted on every worker."

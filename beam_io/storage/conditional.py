@@ -19,7 +19,10 @@ _NOT_IMPLEMENTED = 501
 
 
 class Conditional:
-    """Compares and then changes, which is safe only under the folder's lock."""
+    """Changes a folder's objects only if they are the expected version.
+
+    This class compares and then changes, which is safe only under the folder's lock.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -28,13 +31,16 @@ class Conditional:
         return None if (data := self._folder.get(key)) is None else digest(data)
 
     def put(self, key: str, data: bytes, version: str | None) -> bool:
-        """False if the object is another version by now."""
+        """Writes the object if it is still that version, and says whether it did."""
         if version is None:
             return self._folder.create(key, data)
         return self._overwrite(key, data, version)
 
     def delete(self, key: str, version: str) -> bool:
-        """False if the object is another version by now. It may also be false if it is gone."""
+        """Deletes the object if it is still that version, and says whether it did.
+
+        For an object that is already gone, the answer may be either.
+        """
         if unchanged := self.version(key) == version:
             self._folder.delete(key)
         return unchanged
@@ -46,7 +52,7 @@ class Conditional:
 
 
 class InBucket(Conditional):
-    """The service compares and changes in one step, however late the request arrives."""
+    """Has the service compare and change in one step, which is safe however late a request is."""
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
@@ -55,15 +61,21 @@ class InBucket(Conditional):
         self._root = f"{root.rstrip('/')}/" if root else ""
 
     def copy(self, source_key: str, key: str, version: str | None) -> str | None:
-        """The copy's version. None if the source is gone, or the object is another version."""
+        """Copies an object over `key` if that is still `version`, and returns the copy's version.
+
+        It returns None if the original is gone, or if `key` is another version.
+        """
         raise NotImplementedError
 
     def deletes_conditionally(self, probe: str) -> bool:
-        """Whether the service heeds a deletion's condition. It may cost the object `probe`."""
+        """Says whether the service heeds a deletion's condition. It may delete `probe` to see."""
         return True
 
     def _send(self, key: str, request: Callable[[str], T]) -> T | None:
-        """Makes a request about the key's name in the bucket. None if its condition fails."""
+        """Makes a request with the key's name in the bucket, with retries.
+
+        It returns None if the condition fails or the object is missing.
+        """
         location = self._folder.location / key
 
         def once() -> T | None:
@@ -149,7 +161,7 @@ class _S3(InBucket):
         return self.version(probe) is not None
 
     def _as_allowed(self, method: str, key: str, condition: dict[str, str], **more: object) -> Any:
-        """Not every service takes a condition on a copy or a deletion."""
+        """Makes the request with its condition, or without if the service does not take one."""
         try:
             return self._send(key, lambda name: self._call(method, name, **condition, **more))
         except Fault as fault:
@@ -163,7 +175,7 @@ class _S3(InBucket):
 
 
 class _Azure(InBucket):
-    """Through Azure's own client, since adlfs passes no condition on with a copy or a deletion."""
+    """Uses Azure's own client, since adlfs passes no condition on with a copy or a deletion."""
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
@@ -225,5 +237,6 @@ BY_BACKEND = {"GCS": _GCS, "S3": _S3, "Azure": _Azure}
 
 
 def conditional(folder: Folder) -> Conditional:
+    """Returns the safest way that the folder's storage has to make conditional changes."""
     # By name, since a job on local files does not import those backends.
     return BY_BACKEND.get(type(folder.location.backend).__name__, Conditional)(folder)

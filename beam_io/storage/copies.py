@@ -1,4 +1,4 @@
-"""From a pinned source to a verified file on this machine."""
+"""Turning a pinned source into a verified file on this machine."""
 
 import contextlib
 import gzip
@@ -27,7 +27,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 @contextlib.contextmanager
 def local_path(source: Source) -> Iterator[str]:
-    """A path that holds the pinned version, inflated if gzipped, while the context is open."""
+    """Gives a path that holds the pinned version, inflated if gzipped, until the context ends."""
     if source.gzipped:
         with derived(source, "inflated", lambda copy: _inflate(source, copy)) as path:
             yield path
@@ -47,7 +47,10 @@ def local_path(source: Source) -> Iterator[str]:
 
 @contextlib.contextmanager
 def derived(source: Source, purpose: str, produce: Callable[[NewCopy], None]) -> Iterator[str]:
-    """A file made from the source once per machine, and kept like a staged copy."""
+    """Gives the path of a file that `produce` makes from the source, once on each machine.
+
+    The file is kept like a staged copy. `purpose` tells it from others made from that source.
+    """
     key = digest(_key(source), purpose, source.seen)
     with staging.area(source.staging).hold(key, source.name, produce) as copy:
         yield copy.path
@@ -55,7 +58,7 @@ def derived(source: Source, purpose: str, produce: Callable[[NewCopy], None]) ->
 
 @contextlib.contextmanager
 def staged(source: Source) -> Iterator[Copy]:
-    """The source's bytes in the staging folder."""
+    """Gives the source's copy in the staging folder, and downloads it first if need be."""
     area = staging.area(source.staging)
     for last_try in (False, True):
         with area.hold(_key(source), source.name, lambda new: _download(source, new)) as copy:
@@ -68,7 +71,7 @@ def staged(source: Source) -> Iterator[Copy]:
 
 
 def is_sound(source: Source) -> bool:
-    """Whether the file holds the bytes that the source has seen."""
+    """Says whether the file still holds the bytes that were read from the source before."""
     if source.remote:
         with staged(source):
             return True
@@ -81,24 +84,24 @@ def is_staged(source: Source) -> bool:
 
 
 def discard(source: Source) -> None:
-    """Forget the staged copy, so that the next reader fetches the file afresh."""
+    """Removes the staged copy, so that the next reader fetches the file afresh."""
     if source.remote:
         staging.area(source.staging).discard(_key(source))
 
 
 def release(source: Source) -> None:
-    """Free the room of a sound copy, unless another process is still reading it."""
+    """Frees the room of a sound copy, unless another process is still reading it."""
     staging.area(source.staging).discard_if_idle(_key(source))
 
 
 def page_out(source: Source) -> None:
-    """Free the memory that a copy takes. It stays on the disk, for any later reader."""
+    """Frees the memory that a copy takes. It stays on the disk, for any later reader."""
     path = staging.area(source.staging).folder / _key(source)
     page_cache.write_behind(str(path), source.pin.size or 0)
 
 
 def bound_to_its_bytes(source: Source) -> Source:
-    """Stage the source, and return one that accepts no other bytes on any machine."""
+    """Stages the source, and returns one that accepts no other bytes on any machine."""
     with staged(source) as copy:
         return replace(source, seen=((0, copy.size, copy.digest),))
 
@@ -109,6 +112,7 @@ def _key(source: Source) -> str:
 
 
 def _agrees(source: Source, copy: Copy) -> bool:
+    """Says whether the copy matches every digest in `source.seen`."""
     for start, stop, expected in source.seen:
         found = copy.digest
         if (start, stop) != (0, copy.size):
@@ -120,7 +124,7 @@ def _agrees(source: Source, copy: Copy) -> bool:
 
 
 def read(location: Location, pin: Pin, span: Span) -> Iterator[bytes]:
-    """One attempt to read a range, or with None the whole file."""
+    """Yields the bytes of a range, or with None of the whole file. It makes only one attempt."""
     blocks = location.backend.read(pin, span)
     try:
         while (block := faults.attempt(location, lambda: next(blocks, None))) is not None:
@@ -133,7 +137,7 @@ def read(location: Location, pin: Pin, span: Span) -> Iterator[bytes]:
 
 
 def read_range(location: Location, pin: Pin, start: int, stop: int) -> bytes:
-    """Exactly these bytes of the pinned version, with retries. May raise NoRanges."""
+    """Returns exactly these bytes of the pinned version, with retries. It may raise `NoRanges`."""
 
     def once() -> bytes:
         data = b"".join(read(location, pin, (start, stop)))
@@ -145,6 +149,7 @@ def read_range(location: Location, pin: Pin, start: int, stop: int) -> bytes:
 
 
 def _download(source: Source, copy: NewCopy) -> None:
+    """Fills the copy, and checks it against the pin's size and checksum."""
     location, pin = source.location, source.pin
     copy.expect(pin.size or 0)
 

@@ -14,7 +14,7 @@ def add(size: int) -> None:
 
 
 def take(reader: str) -> int:
-    """The bytes downloaded since this reader last asked."""
+    """Returns the number of bytes downloaded since this reader last asked."""
     with _lock:
         before, _taken[reader] = _taken.get(reader, 0), _total
         return _total - before

@@ -26,7 +26,11 @@ def flush(path: str | os.PathLike[str]) -> None:
 
 
 def sync_tree(root: str) -> None:
-    """Few files are flushed one by one, which leaves scratch and staged copies in memory."""
+    """Flushes all that lies under a folder.
+
+    A few files are flushed one by one, since syncing the whole filesystem would also write out
+    scratch and staged copies.
+    """
     os.stat(root)
     inside = (os.path.join(at, name) for at, _, files in os.walk(root) for name in (*files, ""))
     if len(paths := list(itertools.islice(inside, _FEW_FILES))) < _FEW_FILES:

@@ -17,6 +17,7 @@ from beam_io.text import listed
 
 T = TypeVar("T")
 Kind = Literal["missing", "forbidden", "unavailable", "unusable"]
+"""Why an operation failed. Only `unavailable` may pass, and so is retried."""
 
 REMEDIES: dict[Kind, str] = {
     "missing": "Check the spelling of what is missing, or take it off the list.",
@@ -60,6 +61,7 @@ class Fault(StorageCheckFailed):
         pause: float = 0,
         remedy: str | None = None,
     ) -> "Fault":
+        """Builds the fault for a location. `pause` is the seconds that the server asks to wait."""
         name = location.cautious_name
         message = f"{name} is {kind} ({detail}).\n{remedy or REMEDIES[kind]}"
         return cls(message, kind, name, detail, pause)
@@ -78,7 +80,7 @@ def kind_of_status(status: int) -> Kind:
 
 
 def refusal(location: BaseLocation, status: int, reason: str, pause: float = 0) -> Fault:
-    """The fault for an answer with that status, in which the service gave that reason."""
+    """Returns the fault for an HTTP error, in which the service gave that reason."""
     # A bucket answers 409 to one of two writes that race, and asks for it to be sent again.
     raced = status == 409 and location.backend.is_bucket
     detail = f"HTTP {status}, {_shown(reason, location)}" if reason else f"HTTP {status}"
@@ -91,7 +93,7 @@ def _shown(text: str, location: BaseLocation) -> str:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an error. fsspec hides it in the cause."""
+    """Returns the HTTP status behind an error, which fsspec hides in the cause."""
     for link in _chain(error):
         # Google calls it `code`. aiohttp gives a cut body a `code` too, which is no status.
         module = type(link).__module__
@@ -111,6 +113,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _as_fault(error: Exception, location: BaseLocation) -> Fault:
+    """Sorts a library's error into a kind of fault, and takes the secrets out of its text."""
     if status := status_of(error):
         return refusal(location, status, service_errors.of_errors(_chain(error)))
     root = list(_chain(error))[-1]
@@ -144,7 +147,7 @@ def _is_network_trouble(error: BaseException) -> bool:
 
 
 def attempt(location: BaseLocation, operation: Callable[[], T]) -> T:
-    """Run a storage operation once. A library's error becomes a Fault with no secret in it."""
+    """Runs a storage operation once. A library's error becomes a `Fault` with no secret in it."""
     began = time.monotonic()
     try:
         return operation()
@@ -159,11 +162,12 @@ def attempt(location: BaseLocation, operation: Callable[[], T]) -> T:
 
 
 def attempts() -> int:
+    """Returns how often an operation is tried before its fault is raised."""
     return int(os.environ.get("BEAM_IO_ATTEMPTS", 6))
 
 
 def retrying(operation: Callable[[], T]) -> T:
-    """Run an operation, and again with growing pauses while its storage is unavailable."""
+    """Runs an operation, and repeats it with growing pauses while its storage is unavailable."""
     backoff = tenacity.wait_exponential(multiplier=0.4, max=30) + tenacity.wait_random(0, 0.2)
 
     def pause(state: tenacity.RetryCallState) -> float:
@@ -181,11 +185,12 @@ def retrying(operation: Callable[[], T]) -> T:
 
 
 def with_retries(location: BaseLocation, operation: Callable[[], T]) -> T:
-    """`attempt`, retried."""
+    """Runs a library's operation through `attempt`, and retries it as `retrying` does."""
     return retrying(lambda: attempt(location, operation))
 
 
 def unless_missing(operation: Callable[[], T]) -> T | None:
+    """Returns the operation's result, or None if what it asks for does not exist."""
     try:
         return operation()
     except Fault as fault:

@@ -38,6 +38,7 @@ _DIGESTS = {"crc32c": ("crc32c", 4), "md5": ("md5", 16), "sha-256": ("sha256", 3
 
 
 def limits() -> aiohttp.ClientTimeout:
+    """Returns timeouts that limit a connection's silence, but not the length of a download."""
     return aiohttp.ClientTimeout(sock_connect=timeout(), sock_read=timeout())
 
 
@@ -46,7 +47,7 @@ def range_header(span: Span) -> dict[str, str]:
 
 
 class _Request(aiohttp.ClientRequest):
-    """Quotes only what cannot be sent as it is. Any other change would break a signature."""
+    """A request that quotes only what cannot be sent as it is, so that a signed URL stays valid."""
 
     def __init__(self, method: str, url: URL, **options: object) -> None:
         def sendable(part: str) -> str:
@@ -68,17 +69,21 @@ class _Request(aiohttp.ClientRequest):
 
 
 async def _session(**options: Any) -> aiohttp.ClientSession:
-    """Like a browser, it sends a cookie back as it came, and also to a host with no name."""
+    """Opens a session that, like a browser, returns cookies unchanged and also to an IP address."""
     options.setdefault("cookie_jar", aiohttp.CookieJar(unsafe=True, quote_cookie=False))
     return aiohttp.ClientSession(**options)
 
 
 class HTTP(Backend):
+    """A web server. Its folders are listed from their index pages."""
+
     is_web = True
     folder_pattern = "*"
 
     def options(self) -> Options:
-        client = self._over("client_kwargs", requote_redirect_url=False, request_class=_Request)
+        client = self._with_defaults(
+            "client_kwargs", requote_redirect_url=False, request_class=_Request
+        )
         defaults = {"timeout": limits(), "encoded": True, "get_client": _session}
         return {**defaults, **super().options(), **client}
 
@@ -96,6 +101,7 @@ class HTTP(Backend):
             span = rest
 
     def _read_part(self, pin: Pin, span: Span) -> Generator[bytes, None, Span]:
+        """Yields the bytes of one answer, and returns the part of the range that it left out."""
         condition = {"If-Match": pin.version} if pin.version.startswith('"') else {}
         with _Response(self, "GET", range_header(span) | condition, read=True) as response:
             if response.status in (412, 416):
@@ -118,7 +124,7 @@ class HTTP(Backend):
             return (stop, span[1]) if span[0] < stop < span[1] else None
 
     def stream(self, headers: dict[str, str]) -> Iterator[bytes]:
-        """The whole body, for a URL that itself names the version."""
+        """Yields the whole body, for a URL that itself names the version."""
         with _Response(self, "GET", headers, read=True) as response:
             yield from response.checked().body()
 
@@ -160,16 +166,18 @@ class HTTP(Backend):
 
 
 def _is_pattern(url: str) -> bool:
-    """A star in a password is no wildcard."""
+    """Says whether the URL has a wildcard after its host. A star in a password is none."""
     return "*" in url.partition("://")[2].partition("/")[2]
 
 
 def _bare(version: str) -> str:
-    """Servers mark the ETag of a file that they compress on the way."""
+    """Returns an ETag without the signs that servers add when they compress a file on the way."""
     return re.sub(r'^W/|-gzip(?="$)', "", version)
 
 
 class _Response:
+    """One request on fsspec's event loop, and its answer. Only with `read` is the body fetched."""
+
     def __init__(self, http: HTTP, method: str, headers: dict[str, str], read: bool):
         self._location = http.location
         self._fs, url = http.open()
@@ -183,7 +191,7 @@ class _Response:
         self.encoded = self.headers.get("Content-Encoding", "identity").lower() != "identity"
 
     def link(self, relation: str) -> str | None:
-        """From the Link headers. aiohttp's own `links` would quote the URL anew."""
+        """Returns a URL from the Link headers. aiohttp's own `links` would quote it anew."""
         links = re.findall(r"<([^>]*)>([^<]*)", ",".join(self._response.headers.getall("Link", [])))
         wanted = rf';\s*rel\s*=\s*("([^"]*\s)?)?{relation}(?![\w-])'
         return next((url for url, about in links if re.search(wanted, about, re.I)), None)
@@ -250,6 +258,7 @@ class _Response:
             self._fs.loop.call_soon_threadsafe(self._response.release)
 
     def checked(self) -> "_Response":
+        """Returns this response, or raises the fault that its status stands for."""
         if self.status not in (200, 206):
             wait = self.headers.get("Retry-After", "")
             reason = service_errors.of_page(self._first.decode(errors="replace"))
@@ -258,6 +267,7 @@ class _Response:
         return self
 
     def pin(self) -> Pin:
+        """Returns the version of the file that the headers describe."""
         version = self.etag or self.modified
         if self.encoded or self.headers.get("x-goog-stored-content-encoding") == "gzip":
             # The checksum is of the compressed bytes, also where GCS inflates them on the way.

@@ -1,4 +1,4 @@
-"""Reading a web server's pages for a folder, and telling them from one that stands in their way."""
+"""Listing a web server's folder from its index pages, and telling those from login pages."""
 
 import re
 from collections.abc import Callable
@@ -13,31 +13,33 @@ from beam_io.storage.secrets import DATA_SUFFIX, redact, without_session
 
 _INDEX = re.compile(r"Index of |Directory listing|Parent Directory|href=.\.\./[\"']", re.IGNORECASE)
 _LOGIN = re.compile(r"type=.?password|<title>[^<]*\b(log|sign)[ -]?[io]n\b", re.IGNORECASE)
-_MOST_BARREN = 20
-"""So many pages in a row that add nothing are taken for a series without an end."""
+_MOST_EMPTY_PAGES = 20
+"""After this many pages in a row that add nothing, the series is taken to have no end."""
 _GIVE_A_LIST = "Name the files in a list, and give that as @list.txt."
 
 
 @dataclass(frozen=True)
 class Page:
+    """One page of a folder's index."""
+
     url: str
-    """After any redirects."""
+    """The page's URL after any redirects."""
     text: str
     next: str | None
-    """What a Link header gives as the next page."""
+    """The URL of the next page, if a Link header gives one."""
 
 
 def children(folder: BaseLocation, fetch: Callable[[str], Page]) -> list[Child]:
-    """What the folder's page, and each that follows it by rel="next", link to below the folder."""
+    """Lists the links below the folder on its page, and on those that follow by rel="next"."""
     page = fetch(folder.url)
-    homes, first = _homes(folder, page.url), page.url
+    prefixes, first = _prefixes(folder, page.url), page.url
     found: dict[str, Child] = {}
-    visited, barren = {folder.url}, 0
+    visited, empty = {folder.url}, 0
     while True:
         visited.add(page.url)
         links, before = _Links(page.text), len(found)
-        own = [c for link in links.found if (c := _child(folder.url, page.url, homes, link))]
-        if not own and page.url != first and _is_another_folder(page, links, homes):
+        own = [c for link in links.found if (c := _child(folder.url, page.url, prefixes, link))]
+        if not own and page.url != first and _is_another_folder(page, links, prefixes):
             break
         if not any(DATA_SUFFIX.search(child.name) for child in own) and (
             _LOGIN.search(page.text) or not (own or links.is_paged or _INDEX.search(page.text))
@@ -48,7 +50,7 @@ def children(folder: BaseLocation, fetch: Callable[[str], Page]) -> list[Child]:
         following = page.next or links.next
         if not following or (url := urldefrag(urljoin(page.url, following)).url) in visited:
             break
-        if (barren := 0 if len(found) > before else barren + 1) > _MOST_BARREN:
+        if (empty := 0 if len(found) > before else empty + 1) > _MOST_EMPTY_PAGES:
             raise Fault.at(folder, "unusable", "its index pages never end", remedy=_GIVE_A_LIST)
         visited.add(url)
         page = _next_page(folder, first, url, fetch)
@@ -58,6 +60,7 @@ def children(folder: BaseLocation, fetch: Callable[[str], Page]) -> list[Child]:
 
 
 def _next_page(folder: BaseLocation, first: str, url: str, fetch: Callable[[str], Page]) -> Page:
+    """Fetches a further page of an index that began at `first`, but not from another server."""
     asked, to = urlsplit(folder.url), urlsplit(url)
     if to[:2] == (asked.scheme, asked.netloc.rpartition("@")[2]):
         url = to._replace(netloc=asked.netloc).geturl()  # With the user and the password.
@@ -75,10 +78,10 @@ def _next_page(folder: BaseLocation, first: str, url: str, fetch: Callable[[str]
         raise Fault.at(folder, "unusable", detail, remedy=_GIVE_A_LIST) from None
 
 
-def _is_another_folder(page: Page, links: "_Links", homes: list[list[str]]) -> bool:
-    """Some sites lead by rel="next" from one folder to its neighbour."""
-    there = _home(page.url)
-    return all(there[: len(home)] != home for home in homes) and any(
+def _is_another_folder(page: Page, links: "_Links", prefixes: list[list[str]]) -> bool:
+    """Says whether the page lists a neighbouring folder, to which some sites lead by rel="next"."""
+    there = _prefix(page.url)
+    return all(there[: len(prefix)] != prefix for prefix in prefixes) and any(
         (child := _child(page.url, page.url, [there], link)) and DATA_SUFFIX.search(child.name)
         for link in links.found
     )
@@ -92,9 +95,9 @@ def not_an_index(page: BaseLocation) -> Fault:
     return Fault.at(page, "unusable", "its page lists no files, and may be a login or error page")
 
 
-def _homes(folder: BaseLocation, final_url: str) -> list[list[str]]:
-    """Where the folder's files may lie."""
-    asked, final = _home(folder.url), _home(final_url)
+def _prefixes(folder: BaseLocation, final_url: str) -> list[list[str]]:
+    """Returns the prefixes under which the folder's files may lie, as `_prefix` gives them."""
+    asked, final = _prefix(folder.url), _prefix(final_url)
     # A redirect may lead to the folder's new place. One that leads up, or to a page, does not.
     moved = re.fullmatch(r"[^?]*/(index\.html?)?", without_session(final_url)) is not None
     if moved and final != asked and final == asked[: len(final)]:
@@ -102,20 +105,21 @@ def _homes(folder: BaseLocation, final_url: str) -> list[list[str]]:
     return [final, asked] if moved else [asked]
 
 
-def _home(folder: str) -> list[str]:
-    """The host and the folders of a URL."""
+def _prefix(folder: str) -> list[str]:
+    """Splits a URL into its host and its folders."""
     url = urlsplit(folder)
     return [url.hostname or "", *map(unquote, url.path.split("/")[1:-1])]
 
 
-def _child(folder: str, base: str, homes: list[list[str]], link: str) -> Child | None:
+def _child(folder: str, base: str, prefixes: list[list[str]], link: str) -> Child | None:
+    """Returns what a link on the page at `base` leads to, or None if that is not in the folder."""
     try:
         url = urlsplit(link := urljoin(base, link))
     except ValueError:
         return None
-    for home in homes:
-        if _home(link)[: len(home)] == home:
-            path = url.path.split("/", len(home))[-1]
+    for prefix in prefixes:
+        if _prefix(link)[: len(prefix)] == prefix:
+            path = url.path.split("/", len(prefix))[-1]
             plain = without_session(path)
             name, is_folder = unquote(plain).rstrip("/"), plain.endswith("/")
             # Other links with a query sort the page.
@@ -126,7 +130,7 @@ def _child(folder: str, base: str, homes: list[list[str]], link: str) -> Child |
 
 
 class _Links(HTMLParser):
-    """A page's links. Those to the other pages of its series are not among the `found`."""
+    """The links of a page. `found` leaves out those to other pages of the same index."""
 
     def __init__(self, text: str) -> None:
         super().__init__()

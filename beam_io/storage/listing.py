@@ -1,4 +1,4 @@
-"""From what people name as sources (paths, globs, folders, lists) to the URLs of files."""
+"""Turning what people name as sources (paths, globs, folders, lists) into the URLs of files."""
 
 import glob
 import os
@@ -24,15 +24,15 @@ class Listing(list[str]):
 
 
 def absolute(pattern: object) -> str:
-    """The pattern as any process can read it, whatever its working folder."""
+    """Returns the pattern in a form that does not depend on the working folder."""
     if isinstance(pattern, str) and pattern.startswith("@"):
         return "@" + Location.of(pattern[1:]).url
     return Location.of(pattern).url
 
 
 def list_files(patterns: Iterable[str], options: Options | None = None) -> Listing:
-    """The files that the patterns name. A plain name is passed on, for the checks to judge."""
-    found, barren = Listing(), []
+    """Lists the files that the patterns name. A plain name is passed on for the checks to judge."""
+    found, unmatched = Listing(), []
     for pattern in patterns:
         entries = read_list(pattern[1:], options) if pattern.startswith("@") else [pattern]
         for entry in entries:
@@ -43,10 +43,10 @@ def list_files(patterns: Iterable[str], options: Options | None = None) -> Listi
             if not urls:
                 passed = listed(f"{item.name} as {item.reason}" for item in skipped)
                 name = location.cautious_name
-                barren.append(f"{name} (skipped {passed})" if passed else name)
-    if barren:
+                unmatched.append(f"{name} (skipped {passed})" if passed else name)
+    if unmatched:
         raise StorageCheckFailed(
-            f"No file matches {listed(barren, 20)}.\n"
+            f"No file matches {listed(unmatched, 20)}.\n"
             "Check the spelling. * stays within a folder, and ** also searches subfolders."
         )
     return found
@@ -55,7 +55,7 @@ def list_files(patterns: Iterable[str], options: Options | None = None) -> Listi
 def read_text(
     where: object, options: Options | None = None, remedy: str = "Save it as plain text in UTF-8."
 ) -> str:
-    """A text input at a path or URL, in UTF-8, Windows-1252, or UTF-16 with a byte order mark.
+    """Reads a text file in UTF-8, Windows-1252, or UTF-16 with a byte order mark.
 
     Line ends are left as they are. `remedy` ends the message for a file that is not text.
     """
@@ -76,7 +76,7 @@ def read_text(
 
 
 def read_list(url: str, options: Options | None = None) -> list[str]:
-    """The entries of a text file with one source per line."""
+    """Returns the entries of a text file that has one source on each line."""
     location = Location.of(url, options)
     text = read_text(location, remedy="Save a list as UTF-8. Drop the @ to convert a data file.")
     entries = [entry for line in re.split(r"[\r\n]+", text) if (entry := _entry(line))]
@@ -86,6 +86,7 @@ def read_list(url: str, options: Options | None = None) -> list[str]:
 
 
 def _entry(line: str) -> str:
+    """Returns the source that a line names, without quotes or comment, or an empty string."""
     line = line.strip().strip("\ufeff\u200b\x1a").strip()
     if line.startswith("#"):
         return ""
@@ -97,7 +98,10 @@ def _entry(line: str) -> str:
 
 
 def _resolve(entry: str, listing: Location) -> str:
-    """A relative path is tried in the working folder, and then beside the list."""
+    """Returns an entry's URL.
+
+    A relative path is tried in the working folder, and then beside the list.
+    """
     if "://" in entry or entry.startswith(("/", "~")):
         return Location.of(entry).url
     beside = f"{listing.url.partition('?')[0].rpartition('/')[0]}/{entry}"

@@ -26,7 +26,7 @@ _BACKENDS = {
 
 @functools.cache
 def _backend_of(scheme: str) -> type[Backend]:
-    """Imported on first use, which spares a job on local files the time to load aiohttp."""
+    """Imports a scheme's backend on first use, so that a job on local files never loads aiohttp."""
     return pkgutil.resolve_name("beam_io.storage." + _BACKENDS.get(scheme, "backend:Backend"))
 
 
@@ -35,7 +35,7 @@ class Location(BaseLocation):
 
     @classmethod
     def of(cls, where: object, options: Options | None = None) -> "Location":
-        """From a path, a URL, an fsspec file, or an object with `fs` and `root_path`."""
+        """Accepts a path, a URL, an fsspec file, or an object with `fs` and `root_path`."""
         if isinstance(where, Location):
             return where
         if (compression := getattr(where, "compression", None)) not in (None, "gzip"):
@@ -82,21 +82,24 @@ class Location(BaseLocation):
 
     @property
     def is_bucket_root(self) -> bool:
-        """Nothing can lie beside it."""
+        """Whether this is a whole bucket, so that nothing can lie beside it."""
         return self.backend.is_bucket and self.url.count("/") == 2
 
     def contains(self, name: str) -> bool:
-        """Whether the file or folder of that name lies inside, once links are followed."""
+        """Says whether the file or folder of that name lies inside, once links are followed."""
         resolve = str if self.remote else os.path.realpath
         return f"{resolve(name)}/".startswith(f"{resolve(self.name)}/")
 
     def with_options_of(self, other: "Location") -> "Location":
-        """Without options of its own, it takes those of a place in the same kind of store."""
+        """Takes the other's options, if this has none and is in the same kind of storage."""
         alike = type(self.backend) is type(other.backend) and not self.options
         return replace(self, options=other.options) if alike else self
 
     def accepts_options_for(self, sources: Sequence["Location"] | None, options: Options) -> bool:
-        """Whether the sources' options serve this target too. If they are unknown, in a bucket."""
+        """Says whether the sources' options serve this target too.
+
+        If the sources are unknown, they are taken to serve any bucket.
+        """
         if self.options or {"headers", "auth", "cookies", "ssl"} & options.keys():
             return False
         if sources is None:
@@ -104,6 +107,7 @@ class Location(BaseLocation):
         return {type(source.backend) for source in sources} <= {Disk, type(self.backend)}
 
     def with_query(self, secrets: Mapping[str, str]) -> "Location":
+        """Adds query parameters that are sent with each request and never shown."""
         if not self.backend.is_web:
             raise InvalidArgument(
                 f"secrets are query parameters, and {self.name} is no HTTP URL. Use open_kwargs."
@@ -117,9 +121,9 @@ class Location(BaseLocation):
         return replace(self, url=f"{self.url.rstrip('/')}/{part}")
 
     def open(self) -> tuple[AbstractFileSystem, str]:
-        """The filesystem, and the path within it."""
+        """Returns the filesystem, and the path within it."""
         return self.backend.open()
 
     def pin(self) -> Pin:
-        """The file's current version."""
+        """Returns the file's current version, with retries."""
         return faults.with_retries(self, self.backend.stat)

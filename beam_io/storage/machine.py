@@ -15,7 +15,7 @@ from beam_io.text import GiB
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs", "apfs", "hfs"}
-"""Filesystems that only one machine mounts."""
+"""The types of filesystem that only one machine mounts."""
 
 
 def host() -> str:
@@ -23,7 +23,7 @@ def host() -> str:
 
 
 def boot_id() -> str:
-    """The same for all processes and containers under one kernel."""
+    """Returns an identifier that is the same for all processes and containers under one kernel."""
     return _read(Path("/proc/sys/kernel/random/boot_id")) or host()
 
 
@@ -49,7 +49,10 @@ def memory_limit() -> int:
 
 
 def memory_share(processes: int | None = None) -> int:
-    """What one worker process may use. Runners start one per core, and keep about 1 GiB."""
+    """Returns the bytes that one worker process may use.
+
+    Runners start one process per core, and keep about 1 GiB for themselves.
+    """
     limit = memory_limit()
     return max((limit - GiB) // (processes or cores()), min(limit, GiB))
 
@@ -66,7 +69,7 @@ def is_in_memory(path: str) -> bool:
 
 
 def free_space(path: str, in_memory: bool) -> int:
-    """Bytes that can still be written. Files on a tmpfs may take half the memory limit."""
+    """Returns the bytes that can still be written. A tmpfs may take half the memory limit."""
     usage = shutil.disk_usage(path)
     if not in_memory:
         return usage.free
@@ -75,7 +78,7 @@ def free_space(path: str, in_memory: bool) -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and its ancestors, in version 1 or 2."""
+    """Yields the folders of this process's cgroup and its ancestors, in version 1 or 2."""
     for line in _read(OWN_CGROUPS).splitlines():
         _, controllers, own = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

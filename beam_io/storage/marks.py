@@ -1,9 +1,9 @@
-"""Marks: empty files by which a process tells all others that it is changing a folder.
+"""Marker files, by which a process tells all others that it is changing a folder.
 
-They stand in for locks and preconditions where the storage has neither. A process leaves its mark
-before it checks that it may act, and removes it once its requests are answered. So while no mark
-is there, no earlier request can still land. Nothing tells a killed process from a stalled one, and
-so a mark never expires: whoever knows that its job has stopped deletes it.
+They are empty, and stand in for locks and preconditions where the storage has neither. A process
+leaves its marker before it checks that it may act, and removes it once its requests are answered.
+So while no marker is there, no earlier request can still land. Nothing tells a killed process from
+a stalled one, and so a marker never expires: whoever knows that its job has stopped deletes it.
 """
 
 import contextlib
@@ -20,20 +20,23 @@ from beam_io.storage.location import Location
 from beam_io.text import listed
 
 PROBE_PREFIX = ".beam_io-probe-"
-"""Begins the name of each short-lived file at the top of a folder."""
+"""The start of the name of each short-lived file at the top of a folder."""
 _BUSY = f"{PROBE_PREFIX}busy-"
 _LOCK, _TASK = f"{_BUSY}lock-", f"{_BUSY}task-"
 
 
 class Marked(NamedTuple):
-    """The steps of a job whose late requests the storage could not stop."""
+    """The steps of a job that leave markers, since the storage cannot stop their late requests."""
 
     commits: bool = False
-    """And the step that claims the target."""
+    """Whether the commit, and the step that claims the target, leave one."""
     tasks: bool = False
+    """Whether each task that writes chunks leaves one."""
 
 
 class Markable(Protocol):
+    """The operations of a folder that marker files need."""
+
     location: Location
 
     def names(self, prefix: str = "") -> list[str]: ...
@@ -45,17 +48,17 @@ class Markable(Protocol):
 
 
 @contextlib.contextmanager
-def lock(folder: Markable, circle: str | None = None) -> Iterator[None]:
-    """Keeps out all others who ask for this.
+def lock(folder: Markable, scope: str | None = None) -> Iterator[None]:
+    """Locks the folder with a marker file, against all others who ask for this.
 
-    `circle` names the processes that share a real lock, which the caller holds. A mark from that
-    circle must therefore be a dead process's.
+    `scope` names the processes that share a real lock, which the caller holds. Another marker with
+    that scope must therefore be a dead process's, and is deleted.
     """
-    own = f"{_LOCK}{circle or 'none'}-"
+    own = f"{_LOCK}{scope or 'none'}-"
     for patient in _tries():
         with _marked(folder, own) as mine:
             others = [n for n in folder.names() if n.startswith(_LOCK) and n != mine]
-            for dead in [name for name in others if circle and name.startswith(own)]:
+            for dead in [name for name in others if scope and name.startswith(own)]:
                 folder.delete(dead)
                 others.remove(dead)
             if not others:
@@ -66,11 +69,12 @@ def lock(folder: Markable, circle: str | None = None) -> Iterator[None]:
 
 
 def task(folder: Markable) -> contextlib.AbstractContextManager[str]:
-    """For writers, of which any number may work at once."""
+    """Leaves a marker while a task writes. Any number of tasks may do so at once."""
     return _marked(folder, _TASK)
 
 
 def wait_for_tasks(folder: Markable) -> None:
+    """Waits until no task has a marker in the folder, and raises if that takes too long."""
     for patient in _tries():
         if not (others := [name for name in folder.names() if name.startswith(_TASK)]):
             return
@@ -80,6 +84,7 @@ def wait_for_tasks(folder: Markable) -> None:
 
 @contextlib.contextmanager
 def _marked(folder: Markable, prefix: str) -> Iterator[str]:
+    """Keeps a marker while the context is open, and for good if a request got no answer."""
     name, answered = prefix + uuid.uuid4().hex, True
     folder.touch(name)
     try:
@@ -96,7 +101,10 @@ def _marked(folder: Markable, prefix: str) -> Iterator[str]:
 
 
 def _tries() -> Iterator[bool]:
-    """False for the last. The pauses differ, so that two who have met do not meet again."""
+    """Yields True for each try until the timeout, and then False for a last one.
+
+    The pauses are random, so that two processes that have met do not meet again.
+    """
     deadline = time.monotonic() + timeout()
     while time.monotonic() < deadline:
         yield True

@@ -1,8 +1,8 @@
-"""Turns at a machine's memory, for runners that start more bundles at once than it can hold.
+"""Sharing a machine's memory, for runners that start more bundles at once than it can hold.
 
-A slot is a file in the private staging root, named after the bytes that its holder may use, and
-locked for as long as it does. Threads and processes are alike to these locks, and the kernel drops
-a dead process's.
+Each reservation is a file under `slots/` in the private staging root. It is named after the bytes
+that its holder may use, and locked for as long as it does. Threads and processes are alike to these
+locks, and the kernel drops a dead process's.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _holders: set[int] = set()
 
 @contextlib.contextmanager
 def reserved(size: int) -> Iterator[None]:
-    """Waits until `size` bytes fit beside the other slots, or until there are no others."""
+    """Reserves `size` bytes, once they fit beside the other reservations or there are no others."""
     if (thread := threading.get_ident()) in _holders:
         yield  # It would wait for itself.
         return
@@ -43,6 +43,7 @@ def reserved(size: int) -> Iterator[None]:
 
 
 def _taken(folder: Path) -> int:
+    """Returns the bytes that are reserved, and removes the reservations of dead processes."""
     taken = 0
     for slot in folder.glob("*.*"):
         with contextlib.suppress(FileNotFoundError), slot.open("r+") as file:

@@ -13,7 +13,7 @@ from beam_io.text import MiB
 T = TypeVar("T")
 R = TypeVar("R")
 Using = Callable[[Sequence[Source]], contextlib.AbstractContextManager[None]]
-"""Surrounds one use of some sources."""
+"""A context manager that surrounds one use of some sources, and first waits for their copies."""
 
 THREADS = 32
 AHEAD_BYTES = 48 * MiB
@@ -22,7 +22,7 @@ AHEAD_BYTES = 48 * MiB
 def ahead(
     work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int], most: int = AHEAD_BYTES
 ) -> Iterator[R]:
-    """`map`, run in threads at least one item and about `most` bytes ahead of the consumer."""
+    """Maps in threads, at least one item and about `most` bytes ahead of the consumer."""
     pending: collections.deque[tuple[Future[R], int]] = collections.deque()
     pool = ThreadPoolExecutor(THREADS, thread_name_prefix="beam-io")
     held = 0
@@ -42,7 +42,10 @@ def ahead(
 
 
 def may_run_ahead(source: Source) -> bool:
-    """Fetching early must neither exceed max_concurrency nor evict copies that are waiting."""
+    """Says whether a source can be fetched early.
+
+    That must neither exceed max_concurrency nor evict copies that are waiting to be read.
+    """
     if not source.remote or source.origin.max_concurrency or source.pin.size is None:
         return False
     return staging.area(source.staging).capacity() > 8 * max(source.pin.size, AHEAD_BYTES)
@@ -50,7 +53,10 @@ def may_run_ahead(source: Source) -> bool:
 
 @contextlib.contextmanager
 def staging_ahead(sources: Iterable[Source]) -> Iterator[Using]:
-    """Stages sources in the order given, which names each once for every use."""
+    """Stages sources in the background, in the order given.
+
+    `sources` names each once for every use, so that its memory can be freed after the last.
+    """
     uses = collections.Counter(source for source in sources if source.remote)
     unique = [source for source in uses if not range_reader.stays_remote(source)]
     largest = max(unique, key=lambda source: source.pin.size or 0, default=None)

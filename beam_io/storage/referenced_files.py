@@ -16,14 +16,16 @@ _ranging_hosts: set[str] = set()
 
 
 class ReferencedFile(Struct, frozen=True, omit_defaults=True):
+    """A source that references point into, with what a reader needs to fetch and check it."""
+
     url: str
-    """Or an absolute path."""
+    """A URL without credentials, or an absolute path."""
     version: str
     size: int
     guarded: bool = False
-    """The source's own URL had credentials, without which the server refuses."""
+    """Whether the server refuses this URL without the credentials that the source's own had."""
     endpoint: str = ""
-    """This and the rest are the `Route` by which the job read the file's bucket."""
+    """This field and those after it are the `Route` by which the job read the file's bucket."""
     region: str = ""
     anonymous: bool = False
     requester_pays: bool = False
@@ -33,14 +35,17 @@ class ReferencedFile(Struct, frozen=True, omit_defaults=True):
         return "://" not in self.url
 
     def location(self, store: Location, options: Options | None) -> Location:
-        """Without options, those of the store serve if it is in the same kind of storage."""
+        """Returns the file's location.
+
+        Without options, it takes those of the store if that is in the same kind of storage.
+        """
         if self.anonymous and not options:
             options = {"anon": True} if self.url.startswith("s3") else {"token": "anon"}
             options = {**options, "endpoint_url": self.endpoint or None}
         return Location.of(self.url, options).with_options_of(store)
 
     def change(self, store: Location, options: Options | None) -> str | None:
-        """How the file differs now from the version that the references were made for."""
+        """Says how the file differs from the version that was referenced, or returns None."""
         try:
             now = self.location(store, options).pin()
         except Fault as fault:
@@ -55,6 +60,7 @@ class Unreachable(Exception):
 
 
 def referenced_file(source: Source) -> ReferencedFile:
+    """Returns the source as references name it, or raises `Unreachable`."""
     origin, location = source.origin, source.uncached or source.location
     if source.gzipped:
         raise Unreachable("is gzipped as a whole")
@@ -73,7 +79,10 @@ def referenced_file(source: Source) -> ReferencedFile:
 
 
 def _ranges(source: Source) -> bool:
-    """A server need not say that it ignores ranges, and a small file is fetched without one."""
+    """Says whether the server sends ranges, and asks each host for one to find out.
+
+    A server need not say that it ignores ranges, and a small file is fetched without one.
+    """
     if source.pin.ranges and (host := urlsplit(source.name).netloc) not in _ranging_hosts:
         try:
             copies.read_range(source.location, source.pin, 0, 1)
@@ -84,7 +93,10 @@ def _ranges(source: Source) -> bool:
 
 
 def _is_guarded(found: ReferencedFile, options: Options) -> bool:
-    """What was taken from the URL may have been what chose the file, so the server is asked."""
+    """Asks the server whether the URL needs the credentials that were taken out of it.
+
+    It raises `Unreachable` if what was taken out turns out to be what chose the file.
+    """
     try:
         now = Location.of(found.url, options).pin()
         if (now.size, now.version) == (found.size, found.version):

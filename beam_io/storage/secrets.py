@@ -11,12 +11,12 @@ _SUSPECT_NAME = re.compile(
     r"token|sig|key|auth|secret|pass|cred|session|expire|policy|jwt|^x-(amz|goog)-|^s[a-z]{1,2}$",
     re.IGNORECASE,
 )
-"""Of a query's field whose value is not shown. Hiding too much costs nothing there."""
+"""The names of query fields whose values are not shown. Hiding too much costs nothing there."""
 _SECRET_NAME = (
     r"(?:[\w.-]*(?:key|secret|passw(?:or)?d|passphrase|pwd|token|auth|authorization|cookies?"
     r"|credentials?|signature|jwt|sess(?:ion)?[_-]?id)|session|sig|sid)"
 )
-"""Of an option, a header or a parameter that is a credential."""
+"""The names of options, headers and parameters that are credentials."""
 _PATH_SECRET = re.compile(
     rf";{_SECRET_NAME}=(?P<value>[^;/?#&\s]*)|/\((?-i:[A-Z]\([\w-]+\))+\)(?=/)", re.IGNORECASE
 )
@@ -24,7 +24,7 @@ _PATH_SECRET = re.compile(
 _QUERY_SECRET = re.compile(rf"([?&]{_SECRET_NAME})=([^&#]*)", re.IGNORECASE)
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+", re.IGNORECASE)
 _USER_IN_TEXT = re.compile(r"://[\w.%@-]+:(?!\d+\b|[\s:])[^/\n]*@")
-"""Also with a space or a quote in its password, at which `_URL` would end."""
+"""A user and password in a message, even with a space or a quote at which `_URL` would end."""
 _WEB = r"(https?|abfss?|az)://"
 _BROKEN_PASSWORD = re.compile(
     r"://(?:[^/?#\[]*@)?[^/?#:@\[]*:(?!:|\d*[/?#])[^/?#@]*[/?#](?:(?!://).)*@"
@@ -33,14 +33,14 @@ _BROKEN_PASSWORD = re.compile(
 _DOUBTFUL_PASSWORD = re.compile(
     r"://(?!localhost\b)(?:[\w-]*:\d*|[^/?#:]*:[^/?#]*@[^/?#.:]*)[/?#].*@(?=[\w-]+[.:][\w.:-]+/)"
 )
-"""The same where it is also a valid URL, of a host with no domain and with an @ in its path."""
+"""What may be such a password, or else a valid URL with no domain and an @ in its path."""
 _NO_TOKENS = ("anon", "browser", "cache", "cloud", "google_default")
 """gcsfs's words for where to find a token."""
 _SHORTEST = 6
 
 
 def redact(url: str) -> str:
-    """The URL without its user, password, session, fragment or query values.
+    """Returns the URL without its user, password, session, fragment or query values.
 
     A query value that is a file name stays. One whose name does not look like a credential's
     becomes a short digest, so that URLs which differ only there keep different names.
@@ -49,7 +49,7 @@ def redact(url: str) -> str:
 
 
 def fixed_name(url: str) -> str:
-    """The part of `redact` that must never change, since caches know their entries by it."""
+    """Does the part of `redact` that must never change, since caches know their entries by it."""
     url = re.sub(r"://[^/?#]*@", "://", url)
     if not re.search(rf"\b{_WEB}", url, re.IGNORECASE):
         return url
@@ -68,7 +68,7 @@ def _redact_field(field: str) -> str:
 
 
 def without_parameters(name: str) -> str:
-    """A URL without the credentials that its path holds, or the query of any scheme."""
+    """Hides the credentials in a URL's path and query, whatever its scheme."""
     return _QUERY_SECRET.sub(r"\1=***", without_session(name)) if "://" in name else name
 
 
@@ -77,7 +77,7 @@ def without_session(url: str) -> str:
 
 
 def redact_if_in_doubt(url: str) -> str:
-    """For a URL that has not been seen to work, and so may be one with a mistyped password."""
+    """Redacts a URL that has not been seen to work, and so may have a mistyped password."""
     return redact(_DOUBTFUL_PASSWORD.sub("://***@", _BROKEN_PASSWORD.sub("://", url)))
 
 
@@ -86,7 +86,7 @@ def has_broken_password(url: str) -> bool:
 
 
 def without_hidden(name: str) -> str:
-    """A URL that `redact` gave, without the fields of its query whose values that hid."""
+    """Takes a URL that `redact` gave, and drops the query fields whose values it hid."""
     address, _, query = name.partition("?")
     if not re.match(_WEB, name, re.IGNORECASE) and "=***" not in query:
         return name
@@ -95,7 +95,7 @@ def without_hidden(name: str) -> str:
 
 
 def is_secret_url(url: str) -> bool:
-    """Whether it is a URL with a password, a session, or a field named like a credential."""
+    """Says whether it is a URL with a password, a session, or a field named like a credential."""
     if "://" not in url or not re.match(r"@?(\w+::)*[\w+]+://", url):
         return False
     # Over HTTP a user alone is a token. In Azure it is the container.
@@ -107,7 +107,7 @@ def is_secret_url(url: str) -> bool:
 
 
 def secret_options(options: object) -> Iterator[str]:
-    """The names of the storage options and headers, at any depth, that hold a credential."""
+    """Yields the names of the storage options and headers, at any depth, that hold a credential."""
     for name, value in _pairs(options):
         if not value or isinstance(value, bool):
             continue
@@ -129,11 +129,12 @@ def _pairs(options: object) -> list[tuple[str, object]]:
 
 
 def _names_a_token(value: str) -> bool:
+    """Says whether gcsfs's `token` only tells where a token is, and so is no secret."""
     return value in _NO_TOKENS or value.endswith(".json") or value.startswith(("/", "~", "./"))
 
 
 def scrub(text: str, url: str = "", options: Mapping[str, object] | None = None) -> str:
-    """A library's message without the credentials of `url`, `options` or any URL it quotes."""
+    """Returns a message without the credentials of `url`, of `options` or of any URL it quotes."""
     for user in _users(url):
         text = text.replace(f"{user}@", "")
     text = _URL.sub(lambda match: redact(match[0]), _USER_IN_TEXT.sub("://", text))
@@ -150,12 +151,13 @@ def _quoted(text: str) -> str:
 
 
 def _users(url: str) -> list[str]:
-    """Each user with its password."""
+    """Returns each `user:password` in the URL."""
     patterns = (_BROKEN_PASSWORD, _DOUBTFUL_PASSWORD, re.compile(r"://[^/?#]+@"))
     return [found[0][3:-1] for pattern in patterns for found in pattern.finditer(url)]
 
 
 def _in_url(url: str) -> Iterator[str]:
+    """Yields the parts of a URL that may be secret."""
     values = re.findall(r"[?&](?:[^=&]*=)?([^&#]+)", url)
     yield from (value for value in values if not DATA_SUFFIX.search(value))
     yield from (found["value"] or found[0] for found in _PATH_SECRET.finditer(url))
@@ -166,6 +168,7 @@ def _in_url(url: str) -> Iterator[str]:
 
 
 def _strings(value: object) -> Iterator[str]:
+    """Yields the strings in storage options that may be secret."""
     if isinstance(value, str):
         yield value
         yield from value.split()[1:]  # "Bearer TOKEN"

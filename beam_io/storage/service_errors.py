@@ -33,7 +33,7 @@ def remedy_for(reason: str) -> str | None:
 
 
 def of_errors(chain: Iterable[BaseException]) -> str:
-    """The service's own words in a library's error or its causes, if it gave any."""
+    """Returns the service's own words from a library's error or its causes, if it gave any."""
     for error in chain:
         library = type(error).__module__.partition(".")[0]
         if isinstance(response := getattr(error, "response", None), dict):  # botocore
@@ -50,7 +50,7 @@ def of_errors(chain: Iterable[BaseException]) -> str:
 
 
 def of_page(text: str) -> str:
-    """The reason in the body of an error: a bucket's XML, JSON, a page's title, or plain text."""
+    """Returns the reason in an error's body: a bucket's XML, JSON, a page's title, or text."""
 
     def first(pattern: str) -> str:
         found = re.search(pattern, text, re.IGNORECASE | re.DOTALL)
@@ -65,6 +65,6 @@ def of_page(text: str) -> str:
 
 
 def _joined(*parts: str) -> str:
-    """On one line, with nothing that a terminal would take for a command."""
+    """Joins the parts on one line, with nothing that a terminal would take for a command."""
     line = " ".join(": ".join(filter(None, parts)).split())
     return "".join(filter(str.isprintable, line))

@@ -16,13 +16,17 @@ class Origin(Compact):
     version: str = ""
     size: int | None = None
     verified_by: str = ""
+    """What a download is checked against: a checksum's algorithm, "size" or "nothing"."""
     remote: bool = False
     max_concurrency: int | None = None
     stamp: int | None = None
     """A hash of the inode and the change time of a file on a disk."""
 
     def depending_on(self, others: Sequence["Origin"]) -> "Origin":
-        """For values that come from other files too. Storage vouches only if it does for all."""
+        """Returns the origin of values that also come from other files.
+
+        It keeps its version only if all the others have one.
+        """
         stamp = stamp_of(origin.stamp for origin in (self, *others))
         version = self.version if all(other.version for other in others) else ""
         return replace(self, version=version, stamp=stamp)
@@ -30,12 +34,16 @@ class Origin(Compact):
 
 @dataclass(frozen=True)
 class Staging:
+    """Where a worker stages sources, and how many bytes it may. None stands for the default."""
+
     folder: str | None = None
     limit: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Source:
+    """A file at a pinned version, with all that a worker needs to read it."""
+
     location: Location
     pin: Pin
     origin: Origin
@@ -43,11 +51,14 @@ class Source:
     staging: Staging = field(default_factory=Staging)
     gzipped: bool = False
     seen: tuple[tuple[int, int, str], ...] = field(default=(), compare=False)
-    """(start, stop, digest) of bytes that were already used. Every copy must agree with them."""
+    """The (start, stop, digest) of bytes that were already used.
+
+    Every copy must agree with them.
+    """
     ranged: bool = field(default=False, compare=False)
-    """A large remote file is read by range, however many requests that takes."""
+    """Whether a large remote file is read by range, however many requests that takes."""
     uncached: Location | None = field(default=None, compare=False)
-    """Where the origin is, if `location` is in a cache."""
+    """The location of the file that the user named, if `location` is in a cache."""
 
     @property
     def name(self) -> str:

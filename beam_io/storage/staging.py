@@ -37,19 +37,22 @@ _held = threading.local()
 
 @dataclass(frozen=True)
 class Copy:
+    """A whole, verified file in the staging folder."""
+
     path: str
     size: int
     digest: str
 
 
 class NewCopy:
-    """A copy being written. It claims its room in the folder as it grows."""
+    """A copy that is being written. It reserves its room in the folder as it grows."""
 
     def __init__(self, file: BinaryIO, reserve: Callable[[int, int], None]) -> None:
         self._file, self._reserve = file, reserve
         self._room = self.size = 0
 
     def expect(self, size: int) -> None:
+        """Reserves room for `size` bytes in all."""
         if size > self._room:
             self._reserve(self._room, size)
             self._room = size
@@ -68,6 +71,11 @@ class NewCopy:
 
 
 class StagingArea:
+    """One process's handle on a staging folder.
+
+    The folder's file `usage` counts the bytes in it, and its lock guards reserving and evicting.
+    """
+
     def __init__(self, folder: Path, limit: int | None) -> None:
         self.folder, self._limit = folder, limit
         self._in_memory = machine.is_in_memory(str(folder))
@@ -77,18 +85,18 @@ class StagingArea:
         return (self.folder / key).exists()
 
     def capacity(self) -> int:
-        """Bytes that may be staged. Without a limit, copies are evicted beyond half the room."""
+        """Returns the bytes that may be staged, which without a limit is half the room."""
         return self._limit or (self._free() + self._usage()) // 2
 
     def check_room(self, name: str, size: int) -> None:
-        """Refuse a file that would not fit even if every other copy were evicted."""
+        """Refuses a file that would not fit even if every other copy were evicted."""
         self._check_limit(name, size)
         if size > (room := self._free() + self._usage()):
             raise self._no_room(name, size, room)
 
     @contextlib.contextmanager
     def hold(self, key: str, name: str, produce: Callable[[NewCopy], None]) -> Iterator[Copy]:
-        """A sound copy, which stays while the context is open. `produce` makes it if needed."""
+        """Gives a sound copy, which stays until the context ends. `produce` makes it if needed."""
         path = self.folder / key
         while True:
             with _locked(path, fcntl.LOCK_SH) as file:
@@ -116,13 +124,16 @@ class StagingArea:
                 self.discard(key)
 
     def clear(self) -> None:
-        """Remove every copy that is not in use."""
-        with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as ledger:
-            assert ledger is not None
-            _record(ledger, self._evict(down_to=0))
+        """Removes every copy that is not in use."""
+        with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as usage_file:
+            assert usage_file is not None
+            _record(usage_file, self._evict(down_to=0))
 
     def _verified(self, path: Path, file: BinaryIO) -> Copy | None:
-        """Each process hashes a copy once, and again if it is touched."""
+        """Returns the copy if it matches its digest.
+
+        Each process hashes a copy once, and again if it is touched.
+        """
         info = os.fstat(file.fileno())
         identity, digest = self._sound.get(path.name, ((), ""))
         if identity != _identity(info):
@@ -138,6 +149,7 @@ class StagingArea:
     def _create(
         self, path: Path, name: str, produce: Callable[[NewCopy], None], damaged: int | None
     ) -> None:
+        """Makes the copy, unless another process has. `damaged` is the inode of one to replace."""
         part = path.with_suffix(".part")
         with _locked(part, fcntl.LOCK_EX, create=True) as file:
             assert file is not None
@@ -161,26 +173,26 @@ class StagingArea:
             self._sound[path.name] = _identity(os.fstat(file.fileno())), digest
 
     def _is_sound(self, path: Path) -> bool:
-        """A fresh copy may reuse the inode of the damaged one that it replaced."""
+        """Checks the copy again, since a fresh one may reuse the inode of a damaged one."""
         with path.open("rb") as file:
             return self._verified(path, file) is not None
 
     def _reserve(self, file: BinaryIO, name: str, have: int, size: int) -> None:
-        """Grow the file to `size`, evicting idle copies or waiting for busy ones as needed."""
+        """Grows the file to `size`, and evicts idle copies or waits for busy ones as needed."""
         self._check_limit(name, size)
         more = size - have
         # A thread that holds a copy may be what another waits for, so it gives up sooner.
         deadline = time.monotonic() + (10 if getattr(_held, "count", 0) else _WAIT_SECONDS)
         while True:
-            with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as ledger:
-                assert ledger is not None
-                # The ledger only overestimates. Eviction counts the files and corrects it.
+            with _locked(self.folder / "usage", fcntl.LOCK_EX, create=True) as usage_file:
+                assert usage_file is not None
+                # The count only overestimates. Eviction counts the files and corrects it.
                 used, capacity = self._usage(), self.capacity()
                 if used + more > capacity or more > self._free():
                     used = self._evict(down_to=min(capacity, self._free() + used) * 4 // 5 - more)
                 free = self._free()
                 fits = more <= free and used + more <= (self._limit or used + more)
-                _record(ledger, used + more * fits)
+                _record(usage_file, used + more * fits)
                 if fits:
                     _allocate(file, size)
                     return
@@ -206,7 +218,7 @@ class StagingArea:
         )
 
     def _evict(self, down_to: int) -> int:
-        """Remove idle copies, oldest first. Returns the bytes that remain."""
+        """Removes idle copies, oldest first, and returns the bytes that remain."""
         entries = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -239,7 +251,7 @@ class StagingArea:
 
 @contextlib.contextmanager
 def _locked(path: Path, mode: int, create: bool = False) -> Iterator[BinaryIO | None]:
-    """The locked file now at `path`; None if there is none, or it is busy under LOCK_NB."""
+    """Locks the file now at `path`. It gives None if there is none, or it is busy under LOCK_NB."""
     while True:
         try:
             descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
@@ -273,10 +285,10 @@ def file_digest(file: BinaryIO) -> str:
     return state.hexdigest()
 
 
-def _record(ledger: BinaryIO, used: int) -> None:
-    ledger.seek(0)
-    ledger.write(b"%20d" % used)
-    ledger.flush()
+def _record(usage_file: BinaryIO, used: int) -> None:
+    usage_file.seek(0)
+    usage_file.write(b"%20d" % used)
+    usage_file.flush()
 
 
 def _allocate(file: BinaryIO, size: int) -> None:
@@ -292,7 +304,7 @@ _opening = threading.Lock()
 
 
 def area(staging: Staging) -> StagingArea:
-    """This machine's staging area for these settings, made and checked on first use."""
+    """Returns this machine's staging area for these settings, which is made on first use."""
     root = Path(staging.folder or tempfile.gettempdir(), f"beam-io-{os.getuid()}")
     with _opening:
         known = _areas.get((root, staging.limit))
@@ -314,13 +326,14 @@ def area(staging: Staging) -> StagingArea:
 
 
 def clear_temporary() -> None:
-    """Drop idle copies from the default folder, for processes that outlive their job."""
+    """Drops idle copies from the default folder, for processes that outlive their job."""
     for (root, _), known in list(_areas.items()):
         if root in _temporary and known.folder.is_dir():
             known.clear()
 
 
 def _make_private(root: Path) -> None:
+    """Makes a folder that only this user can enter, and refuses one that another has put there."""
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     info = root.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid():
@@ -330,7 +343,7 @@ def _make_private(root: Path) -> None:
 
 
 def _join_temporary(root: Path) -> None:
-    """Every process that uses the default folder locks it, and the last one out removes it."""
+    """Takes a shared lock on the default folder, so that no other process removes it."""
     users = contextlib.ExitStack()
     while True:
         with contextlib.suppress(FileNotFoundError):
@@ -342,6 +355,7 @@ def _join_temporary(root: Path) -> None:
 
 @atexit.register
 def leave_temporary() -> None:
+    """Gives up the default folder, and removes it if no other process is using it."""
     with _opening:
         while _temporary:
             root, users = _temporary.popitem()

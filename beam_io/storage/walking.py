@@ -17,7 +17,7 @@ Reason = Literal["hidden", "document", "Zarr store", "working folder", "duplicat
 _Positions = frozenset[int]
 """The parts of the pattern that a name could match next. Under `**` there are several."""
 
-_STORE_MARKS = {"zarr.json", ".zgroup", ".zarray", ".zmetadata", ".beam_io"}
+_STORE_FILES = {"zarr.json", ".zgroup", ".zarray", ".zmetadata", ".beam_io"}
 _HIDDEN = re.compile(r"\..*|__MACOSX|lost\+found|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _DOCUMENT = re.compile(
     r"^(readme|licen[cs]e|md5sums|sha\d*sums)(?![a-z])"
@@ -25,18 +25,20 @@ _DOCUMENT = re.compile(
     re.IGNORECASE,
 )
 _WORKING = re.compile(rf"beam-io-(v\d+-[0-9a-f]{{12}}|{os.getuid()})")
-"""What a job makes in its scratch folder, and in its staging folder."""
+"""The names of the folders that a job makes for its scratch and its staging."""
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A file that a search left out, or a folder that it did not enter."""
+
     name: str
-    """Of a file, or of a folder that was not searched. It holds no secret."""
+    """The path or URL, with no secret in it."""
     reason: Reason
 
 
 def walk(location: Location) -> tuple[list[str], list[Skipped]]:
-    """The URLs in natural order, and what was passed over."""
+    """Returns the URLs that a folder or glob stands for, in natural order, and what was skipped."""
     backend = location.backend
     if backend.is_one_file() or not (search := faults.with_retries(location, backend.search)):
         return [location.url], []
@@ -44,6 +46,8 @@ def walk(location: Location) -> tuple[list[str], list[Skipped]]:
 
 
 class _Walk:
+    """One search of a folder, which lists a level of subfolders at a time."""
+
     def __init__(self, backend: Backend, root: str, glob: str | None) -> None:
         self._backend, self._root, self._is_glob = backend, root, glob is not None
         self._parts = [part for part in (glob or backend.folder_pattern).split("/") if part]
@@ -69,7 +73,7 @@ class _Walk:
         ]
 
     def _descend(self) -> None:
-        """Links wait for the other folders, so that a folder keeps its own name."""
+        """Lists the waiting folders. Links come last, so that a folder is found by its own name."""
         seen: dict[tuple[str, _Positions], str] = {}
         with ThreadPoolExecutor(self._backend.threads) as pool:
             while self._folders:
@@ -94,7 +98,7 @@ class _Walk:
                         self._sort(children, positions, folder.is_link)
 
     def _sort(self, children: list[Child], at: _Positions, linked: bool = False) -> None:
-        """Each child that the pattern reaches is a file found, a folder to list, or skipped."""
+        """Sorts the children that the pattern reaches into files, folders to list, and skipped."""
         end = frozenset({len(self._parts)})
         for child in children:
             positions = at
@@ -113,6 +117,7 @@ class _Walk:
                 self._files.append(_via(child, linked))
 
     def _after(self, positions: _Positions, name: str) -> _Positions:
+        """Returns the positions in the pattern once it has matched one more name."""
         after = set()
         for at in positions:
             part = self._parts[at] if at < len(self._parts) else ""
@@ -123,7 +128,7 @@ class _Walk:
         return self._widened(after)
 
     def _widened(self, positions: set[int]) -> _Positions:
-        """`**` may stand for no folder at all."""
+        """Adds the position after each `**`, which may stand for no folder at all."""
         for at, part in enumerate(self._parts):
             if part == "**" and at in positions:
                 positions.add(at + 1)
@@ -157,7 +162,7 @@ def _via(child: Child, linked: bool) -> Child:
 
 
 def _is_store(children: list[Child]) -> bool:
-    """A stray mark beside data files does not hide them."""
-    return any(child.name in _STORE_MARKS for child in children) and not any(
+    """Says whether a folder is a Zarr store. A stray zarr.json beside data files makes it none."""
+    return any(child.name in _STORE_FILES for child in children) and not any(
         DATA_SUFFIX.search(child.name) and not child.is_folder for child in children
     )

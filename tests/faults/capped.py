@@ -13,7 +13,7 @@ from tests.support import ROOT
 from tests.support.command import CONTEXT
 
 SECONDS, BYTES = 5, 2**29
-"""For one call, and beyond what the process began with."""
+"""The processor time for one call, and the memory beyond what the process began with."""
 
 
 class Broke(Exception):

@@ -55,7 +55,7 @@ class Late:
         self._calls.append(call)
 
     def release_within(self, calls):
-        """They arrive at one of the next so many requests, or as often after all of them."""
+        """Lets the late requests arrive at one of the next so many requests, or after all."""
         self._due = self._random.randrange(2 * calls)
 
     def tick(self):
@@ -72,7 +72,7 @@ class Late:
 
 
 class Faults:
-    """Those of one run. With none, it counts the calls that each kind could strike."""
+    """The faults of one run. With none, it counts the calls that each kind could strike."""
 
     def __init__(self, site, random, faults=(), swap=None, late=None):
         """`late` holds the requests that are still on their way, also those of earlier runs."""

@@ -53,7 +53,7 @@ byte_edits = st.lists(
     min_size=1,
     max_size=3,
 )
-"""Where, how many bytes go, and what takes their place."""
+"""Edits that each give an offset, how many bytes go, and what takes their place."""
 
 
 def edit_bytes(data, edits):
@@ -65,7 +65,7 @@ def edit_bytes(data, edits):
 
 _NODES = st.sampled_from(["x", "y", "t", "s", "a", "b", "g/c"])
 _LINKED = st.sampled_from(["s", "a", "b", "g/c", "/", "g", "nothing"])
-"""No dimension, which the library would call by the link's name."""
+"""What a link may lead to. No dimension is, since the library would call it by the link's name."""
 _ATTRIBUTES = st.sampled_from(
     [
         "_Netcdf4Dimid",
@@ -135,12 +135,12 @@ def edit_structure(path, edits):
 
 
 def _first(shape):
-    """All of a sound file's values, and a corner of an array that claims to be vast."""
+    """Returns the shape to compare: all of a sound array, and a corner of one that is vast."""
     return tuple(min(size, 64) for size in shape)
 
 
 def _attrs(attrs):
-    """Without the two that the library hides even where they mark no dimension."""
+    """Returns the attributes but for the two that the library always hides."""
     return {
         name: repr(np.asarray(value).tolist())
         for name, value in attrs.items()
@@ -149,7 +149,7 @@ def _attrs(attrs):
 
 
 def by_beam_io(path):
-    """What the parser finds, once the opener has taken the file. A string if it is refused."""
+    """Returns what the parser finds once the opener has taken the file, or a string if refused."""
     try:
         dataset = serial.open_one(str(path))
         dataset.isel({dim: slice(64) for dim in dataset.dims}).load()
@@ -189,7 +189,7 @@ def by_netcdf(path):
 
 
 def assert_values_of_h5py(ours, path):
-    """For valid HDF5 that the netCDF library makes nothing of. Steps may have been padded."""
+    """Compares with h5py, for valid HDF5 that netCDF makes nothing of. Steps may be padded."""
     with h5py.File(path) as file:
         for key in (key for key in ours if isinstance(key, tuple)):
             stored = file["/".join(key)]

@@ -142,7 +142,7 @@ def _reading(place, name):
 
 
 def _exchange(real, first, second):
-    """Half of the schedules are on a system that cannot exchange two folders."""
+    """Exchanges two folders, but fails in the half of the schedules whose system cannot."""
     if not current().world.exchanges:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     make = functools.partial(real, first, second)
@@ -182,7 +182,10 @@ def _remembering(real):
 
 @contextlib.contextmanager
 def installed(root, target):
-    """For jobs whose sources, staging and target are in `in`, `staging` and `out` under `root`."""
+    """Installs the hooks.
+
+    A job's sources, staging and target must be in `in`, `staging` and `out` under `root`.
+    """
     root, real_fs = str(root), buckets.Bucket.fs.fget
     patches = [
         *(

@@ -93,7 +93,7 @@ def history(target):
 
 
 def objects(target, snapshot):
-    """By their Zarr keys."""
+    """Returns the snapshot's objects by their Zarr keys."""
     store = repositories.store(target, snapshot)
 
     async def read():

@@ -17,7 +17,7 @@ from tests.faults.judge import Wrong
 from tests.faults.workers import Hang, Killed, Process, World, turns
 
 KINDS = get_args(Kind)[:-1]
-"""Those that lead a schedule in turn. A stalled write takes the place of some in a bucket."""
+"""The kinds of fault that lead a schedule in turn. In a bucket, a stalled write replaces some."""
 Before = Literal["nothing", "a store", "an unfinished job"]
 _STARTS: list[tuple[str, Before]] = [
     *[("fail", "nothing"), ("replace", "a store"), ("append", "a store")] * 4,

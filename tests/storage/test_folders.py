@@ -13,7 +13,7 @@ from google.api_core import exceptions
 from beam_io import BeamIOError
 from beam_io.storage import buckets, faults
 from beam_io.storage.checks import pin_sources
-from beam_io.storage.folder import Entry, open_folder
+from beam_io.storage.folder import Entry, intercepting, open_folder
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source, Staging
 
@@ -33,6 +33,25 @@ def test_a_folder_is_copied_in_scanned_and_synced(tmp_path, remote):
     assert list(folder.scan("absent")) == []
     with pytest.raises(BeamIOError, match="absent is missing"):
         folder.copy("absent", "tas/0")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_interceptor_sees_an_open_folders_operations_and_may_drop_them(tmp_path, remote):
+    folder, seen = open_folder(Location.of(f"memory:/{tmp_path}" if remote else tmp_path)), []
+
+    def dropping_deletions(call):
+        seen.append(f"{call.operation} {call.key}")
+        return None if call.operation.startswith("delete") else call.proceed()
+
+    with intercepting(dropping_deletions):
+        folder.put("a", b"1")
+        assert not folder.create("a", b"2")
+        folder.copy("a", key="b")
+        folder.delete("a")
+        folder.delete_tree("b")
+        assert folder.entries() == {"a": Entry(1), "b": Entry(1)}
+    assert folder.get("b") == b"1"
+    assert seen == ["put a", "create a", "copy b", "delete a", "delete_tree b", "entries "]
 
 
 def test_a_folder_that_cannot_be_synced_is_an_error(tmp_path):

@@ -15,6 +15,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 @dataclass
 class Request:
+    """One request as the server recorded it, with the ways in which its answer is to go wrong."""
+
     method: str
     name: str
     query: str
@@ -35,6 +37,12 @@ class Request:
 
 
 class Server:
+    """Serves the files under `root`.
+
+    Its attributes turn HTTP's features on and off, and `before` sees each request before it is
+    answered.
+    """
+
     def __init__(self, root):
         self.root = Path(root)
         self.requests = []

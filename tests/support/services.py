@@ -50,7 +50,7 @@ def running(command, port, log, **environment):
 
 @contextlib.contextmanager
 def fake_gcs(folder):
-    """Gives storage options."""
+    """Runs fake-gcs-server, and gives the storage options that reach it."""
     port = free_port()
     address = f"127.0.0.1:{port}"
     flags = ["-scheme", "http", "-host", "127.0.0.1", "-port", str(port), "-backend", "memory"]

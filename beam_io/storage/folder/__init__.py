@@ -9,8 +9,6 @@ from beam_io.storage.location import Location
 
 __all__ = ["Entry", "Folder", "Objects", "each", "intercepting", "open_folder"]
 
-_DiskFolder, _RemoteFolder = DiskFolder, RemoteFolder  # tests/targets/ patches these names.
-
 
 def open_folder(
     location: Location, temporary_folder: str | None = None, durable: bool = False

@@ -33,6 +33,8 @@ _LOCK_SECONDS = 900
 
 
 class DiskFolder(Folder):
+    """A folder on a mounted filesystem. `open_folder` explains its arguments."""
+
     def __init__(self, location: Location, temporary_folder: str | None, durable: bool) -> None:
         self.location, self._temporary, self._durable = location, temporary_folder, durable
 
@@ -112,6 +114,10 @@ class DiskFolder(Folder):
             raise _unwritable(self.location.url, error) from None
 
     def _write(self, key: str, data: Buffer, move: Callable[[str, str], None]) -> bool:
+        """Writes a temporary file and has `move` put it in place.
+
+        It returns False if `move` finds the name taken.
+        """
         path = self._path(key)
         parent = os.path.dirname(path)
         temporary_folder = self._path(self._temporary) if self._temporary else parent
@@ -184,9 +190,9 @@ class DiskFolder(Folder):
 
 @contextlib.contextmanager
 def _unless_locked(path: str) -> Iterator[tuple[bool, str | None]]:
-    """Locks the folder itself, so that a kill releases it.
+    """Tries to lock the folder itself, so that the lock ends if the process is killed.
 
-    Gives False if another has the lock, and a name for the processes that see this one.
+    It gives False if another process has the lock, and the scope that `marks.lock` takes.
     """
     scope = None
     with contextlib.ExitStack() as held:
@@ -216,6 +222,7 @@ def _unwritable(path: str, error: OSError) -> StorageCheckFailed:
 
 
 def _files(path: str, prefix: str) -> Iterator[tuple[str, Entry]]:
+    """Yields the files below a path with their sizes, without following links to folders."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
@@ -226,6 +233,7 @@ def _files(path: str, prefix: str) -> Iterator[tuple[str, Entry]]:
 
 
 def _leaves(path: str, prefix: str, skip: Callable[[str], bool] = skip_none) -> Iterator[str]:
+    """Yields the keys of all below a path that is no folder, links included."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
         for entry in (entry for entry in entries if not skip(entry.name)):
             if entry.is_dir(follow_symlinks=False):
@@ -235,6 +243,7 @@ def _leaves(path: str, prefix: str, skip: Callable[[str], bool] = skip_none) -> 
 
 
 def _move_if_absent(temporary: str, path: str) -> None:
+    """Gives the file that path, or raises `FileExistsError` if the path is taken."""
     try:
         os.link(temporary, path)
     except OSError as error:

@@ -32,7 +32,7 @@ class RemoteFolder(Folder):
         return f"{self._root}/{checked_key(key)}".rstrip("/")
 
     def let_write(self, temporary_folder: str) -> None:
-        """Objects appear whole without one."""
+        """Does nothing, since objects appear whole without a temporary folder."""
 
     def exclusive(
         self, create: bool = False, marked: bool = False
@@ -46,10 +46,10 @@ class RemoteFolder(Folder):
         return True
 
     def remove_if_empty(self) -> None:
-        """An empty prefix is no object."""
+        """Does nothing, since an empty prefix is no object."""
 
     def sync(self) -> None:
-        """An object is durable once its write returns."""
+        """Does nothing, since an object is durable once its write returns."""
 
     def _unless_missing(self, key: str, operation: Callable[[], T]) -> T | None:
         return faults.unless_missing(lambda: faults.with_retries(self.location / key, operation))
@@ -101,7 +101,7 @@ class RemoteFolder(Folder):
         return (key for key in keys if key and not skip(key[start:].partition("/")[0]))
 
     def _objects(self, prefix: str) -> Iterator[tuple[str, Entry]]:
-        """With the `dir/` placeholders that consoles and mounts make."""
+        """Yields all objects under a prefix, and the `dir/` placeholders that consoles make."""
         found = self._backend.objects(self._path(prefix))
         # Only a listing that never began is an empty one.
         if first := faults.unless_missing(lambda: next(found, None)):
