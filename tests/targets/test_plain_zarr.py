@@ -20,7 +20,7 @@ from beam_io import BeamIOError, SchemaConflict, events
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.limits import LIMITS
 from beam_io.manifest import schema
-from beam_io.storage import folder
+from beam_io.storage.folder import intercepting
 from beam_io.storage.location import Location
 from beam_io.targets import version_check
 from beam_io.targets.stores import open_store
@@ -31,8 +31,6 @@ from tests.support import ROOT, cells, climate, serial
 from tests.support.climate import assert_equal, assert_no_store, contents, maps, save, stored
 from tests.support.command import CONTEXT, beam_io
 from tests.support.formats import Archive
-
-DISK = folder._DiskFolder
 
 
 @pytest.fixture
@@ -100,17 +98,19 @@ def test_a_target_that_cannot_be_written_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
-def test_each_object_is_written_once_and_the_root_last(archive, target, monkeypatch, zarr_format):
-    written, write = [], DISK._write
+def test_each_object_is_written_once_and_the_root_last(archive, target, zarr_format):
+    written = []
 
-    def recording(self, key, data, move):
-        if key.endswith(("zarr.json", ".zattrs")) and "/" in key:
-            assert_no_store(target)
-        written.append(key)
-        return write(self, key, data, move)
+    def recording(call):
+        if call.writes:
+            if call.key.endswith(("zarr.json", ".zattrs")) and "/" in call.key:
+                assert_no_store(target)
+            written.append(call.key)
+        return call.proceed()
 
-    monkeypatch.setattr(DISK, "_write", recording)
-    archive.convert(archive.files, target, **archive.small_chunks | {"zarr_format": zarr_format})
+    options = archive.small_chunks | {"zarr_format": zarr_format}
+    with intercepting(recording):
+        archive.convert(archive.files, target, **options)
     objects = [key for key in written if not key.startswith(".beam_io")]
     assert len(objects) == len(set(objects)) == len(contents(target)) + 1
     assert objects[-1] == ("zarr.json" if zarr_format == 3 else ".zgroup")
@@ -162,14 +162,12 @@ def test_of_two_appends_only_one_publishes(target):
 
 
 @pytest.mark.parametrize("victim", ["tas/c/1/0/0", "tas/zarr.json", "zarr.json"])
-def test_a_write_that_the_store_drops_is_caught(target, monkeypatch, victim):
-    write = DISK._write
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            DISK, "_write", lambda self, key, *rest: key == victim or write(self, key, *rest)
-        )
-        with pytest.raises(DamagedStore, match=victim):
-            start(target).finish()
+def test_a_write_that_the_store_drops_is_caught(target, victim):
+    def dropping(call):
+        return (call.writes and call.key == victim) or call.proceed()
+
+    with intercepting(dropping), pytest.raises(DamagedStore, match=victim):
+        start(target).finish()
     assert_no_store(target)
     start(target, if_exists="resume").finish()
     assert_equal(stored(target), maps(0, 6))
@@ -180,19 +178,16 @@ def convert_and_die(archive, target, options, at, log):
     LIMITS.direct_bytes = LIMITS.slab_bytes = LIMITS.tile_bytes = 64
     changes = itertools.count()
 
-    def mortal(method):
-        def change(self, key, *rest):
+    def mortal(call):
+        if call.writes or call.operation in ("delete", "delete_tree"):
             if next(changes) == at:
                 os.kill(os.getpid(), signal.SIGKILL)
             with log.open("a") as file:
-                print(method.__name__, key, file=file)
-            return method(self, key, *rest)
+                print(call.operation, call.key, file=file)
+        return call.proceed()
 
-        return change
-
-    for name in ("_write", "delete", "delete_tree"):
-        setattr(DISK, name, mortal(getattr(DISK, name)))
-    archive.convert(archive.files, target, **options)
+    with intercepting(mortal):
+        archive.convert(archive.files, target, **options)
 
 
 def run_in_process(archive, target, options, at=-1):
@@ -502,21 +497,16 @@ def test_gene_metrics_survive_two_interrupted_appends(target, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
+    def stop_before_the_root(call):
+        return stop() if (call.operation, call.key) == ("put", "zarr.json") else call.proceed()
+
     samples = [(name, cells.sample(name)) for name in "abc"]
     serial.atlas(samples[:1], target, qc=True)
-    put = DISK.put
-    for count, owner, name, fault in (
-        (2, commit, "clean_up", stop),
-        (
-            3,
-            DISK,
-            "put",
-            lambda self, key, data: (stop if key == "zarr.json" else put)(self, key, data),
-        ),
-    ):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(owner, name, fault)
-            serial.atlas(samples[:count], target, if_exists="append")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(commit, "clean_up", stop)
+        serial.atlas(samples[:2], target, if_exists="append")
+    with intercepting(stop_before_the_root), pytest.raises(KeyboardInterrupt):
+        serial.atlas(samples, target, if_exists="append")
     serial.atlas(samples, target, if_exists="append")
     expected = sum(cells.dense(sample.X).sum(axis=0) for _, sample in samples)
     np.testing.assert_array_equal(cells.stored(target).var["total_counts"], expected)
@@ -524,22 +514,22 @@ def test_gene_metrics_survive_two_interrupted_appends(target, monkeypatch):
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
 @pytest.mark.parametrize("last", ["var/total_counts", ".zmetadata zarr.json"])
-def test_no_reader_sees_gene_metrics_of_other_cells(target, monkeypatch, zarr_format, last):
-    def put_and_die(self, key, data):
-        put(self, key, data)
-        if key in last.split() or key.startswith(f"{last}/"):
+def test_no_reader_sees_gene_metrics_of_other_cells(target, zarr_format, last):
+    def put_and_die(call):
+        result, key = call.proceed(), call.key
+        if call.operation == "put" and (key in last.split() or key.startswith(f"{last}/")):
             raise KeyboardInterrupt
+        return result
 
     def check(cell_counts):
         atlas = cells.stored(target)
         assert atlas.n_obs in cell_counts
         np.testing.assert_array_equal(atlas.var["total_counts"], cells.dense(atlas.X).sum(axis=0))
 
-    samples, put = [(name, cells.sample(name)) for name in "ab"], DISK.put
+    samples = [(name, cells.sample(name)) for name in "ab"]
     old, new = np.cumsum([sample.n_obs for _, sample in samples])
     serial.atlas(samples[:1], target, qc=True, zarr_format=zarr_format)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DISK, "put", put_and_die)
+    with intercepting(put_and_die), pytest.raises(KeyboardInterrupt):
         serial.atlas(samples, target, if_exists="append")
     if zarr_format == 3:
         check([old, new])
@@ -576,20 +566,17 @@ def test_an_append_of_a_touched_file_commits_only_its_version(archive, target, o
 
 
 @pytest.mark.parametrize("zarr_format", [3, 2])
-def test_a_manifest_that_fits_the_old_root_is_written_last(
-    tmp_path, target, monkeypatch, zarr_format
-):
-    def put_or_die(self, key, *rest):
-        if "manifest" in key:
+def test_a_manifest_that_fits_the_old_root_is_written_last(tmp_path, target, zarr_format):
+    def put_or_die(call):
+        if call.writes and "manifest" in call.key:
             raise KeyboardInterrupt
-        return write(self, key, *rest)
+        return call.proceed()
 
-    files, write = climate.series(tmp_path), DISK._write
+    files = climate.series(tmp_path)
     serial.netcdf(files, target, zarr_format=zarr_format)
     before, options = versions(target), {"if_exists": "append", "attrs": {"title": "New"}}
     touch(files[0])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DISK, "_write", put_or_die)
+    with intercepting(put_or_die), pytest.raises(KeyboardInterrupt):
         serial.netcdf(files, target, **options)
     assert (versions(target), stored(target).attrs["title"]) == (before, "New")
     serial.netcdf(files, target, **options)
@@ -597,16 +584,16 @@ def test_a_manifest_that_fits_the_old_root_is_written_last(
     assert sound(target)
 
 
-def test_an_append_with_no_cells_opens_a_closed_store_as_it_was(tmp_path, target, monkeypatch):
-    def put_and_die(self, key, data):
-        put(self, key, data)
-        if key.startswith("var/total_counts/"):
+def test_an_append_with_no_cells_opens_a_closed_store_as_it_was(tmp_path, target):
+    def put_and_die(call):
+        result = call.proceed()
+        if call.operation == "put" and call.key.startswith("var/total_counts/"):
             raise KeyboardInterrupt
+        return result
 
-    archive, put = Archive.make("h5ad", tmp_path / "in"), DISK.put
+    archive = Archive.make("h5ad", tmp_path / "in")
     archive.convert(archive.files[:1], target, qc=True, zarr_format=2)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DISK, "put", put_and_die)
+    with intercepting(put_and_die), pytest.raises(KeyboardInterrupt):
         archive.convert(archive.files, target, if_exists="append")
     touch(archive.files[0])
     archive.convert(archive.files[:1], target, if_exists="append")

@@ -17,7 +17,7 @@ from pangeo_forge_recipes.patterns import pattern_from_file_sequence
 import beam_io
 from beam_io import InvalidArgument, SchemaConflict, StorageCheckFailed, TargetConflict, recipes
 from beam_io.cli.report import write_report
-from beam_io.storage import folder
+from beam_io.storage.folder import intercepting
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
 from tests.support import climate, command, references, runners, serial, services
@@ -98,18 +98,16 @@ def test_references_that_did_not_arrive_stop_the_commit(files, target):
 
 
 @kerchunk_only
-def test_a_replace_that_fails_keeps_the_old_references(files, target, monkeypatch):
+def test_a_replace_that_fails_keeps_the_old_references(files, target):
     references.write(files[:2], target)
     run = references.start(files, target, if_exists="replace").write()
-    write = folder._DiskFolder._write
 
-    def fail(self, key, *rest):
-        if key.endswith(("tas.json", "tas/refs.0.parq")):
+    def fail(call):
+        if call.writes and call.key.endswith(("tas.json", "tas/refs.0.parq")):
             raise StorageCheckFailed("The disk is full.")
-        return write(self, key, *rest)
+        return call.proceed()
 
-    monkeypatch.setattr(folder._DiskFolder, "_write", fail)
-    with pytest.raises(StorageCheckFailed):
+    with intercepting(fail), pytest.raises(StorageCheckFailed):
         run.commit()
     assert_reads_as(target, files[:2])
 

@@ -16,7 +16,8 @@ import zarr
 import beam_io
 from beam_io import BeamIOError
 from beam_io.errors import DamagedStore, TargetConflict
-from beam_io.storage import durability, folder
+from beam_io.storage import durability
+from beam_io.storage.folder import intercepting, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
 from beam_io.targets.zarr import swap
@@ -126,7 +127,8 @@ def test_a_job_that_was_taken_over_just_before_its_exchange_changes_nothing(old,
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr("beam_io.storage.folder.fcntl", Mock(flock=no_locks, LOCK_EX=0, LOCK_NB=0))
+    lockless = Mock(flock=no_locks, LOCK_EX=0, LOCK_NB=0)
+    monkeypatch.setattr("beam_io.storage.folder.disk.fcntl", lockless)
     first, exchange, later = start(old, maps(20)).write(), swap._rename_exchange, []
 
     def overtaken(*folders):
@@ -158,13 +160,16 @@ def commit_until(run, at, monkeypatch):
 
         return change
 
-    with monkeypatch.context() as patch:
+    def remotely(call):
+        changing = call.location.remote and (call.writes or call.operation == "delete")
+        return (mortal(call.proceed) if changing else call.proceed)()
+
+    with monkeypatch.context() as patch, intercepting(remotely):
         patch.setattr(swap, "swap", lambda *a, real=swap.swap: (begun.append(1), real(*a)))
         for owner, names in {
             Path: ["rename"],
             shutil: ["rmtree"],
             swap: ["_rename_exchange"],
-            folder._RemoteFolder: ["copy", "_write", "delete"],
         }.items():
             for name in names:
                 patch.setattr(owner, name, mortal(getattr(owner, name)))
@@ -204,7 +209,7 @@ def test_a_commit_killed_anywhere_is_finished(
     for at in itertools.count(0, every):
         target = tmp_path / str(at) / "a.zarr"
         place = str(target) if way != "copy" else f"memory:/{target}"
-        store = folder.open_folder(Location.of(place))
+        store = open_folder(Location.of(place))
         for file in (file for file in template.rglob("*") if file.is_file()):
             store.put(str(file.relative_to(template)), file.read_bytes())
         killed = commit_until(start(place, zarr_format=zarr_format).write(), at, monkeypatch)
@@ -223,15 +228,13 @@ def test_a_commit_killed_anywhere_is_finished(
     assert [state for state, _ in itertools.groupby(states)] == order
 
 
-def test_a_copy_that_is_dropped_publishes_nothing(tmp_path, monkeypatch):
+def test_a_copy_that_is_dropped_publishes_nothing(tmp_path):
     start(target := f"memory:/{tmp_path}/a.zarr", OLD).finish()
-    copy = folder._RemoteFolder.copy
 
-    def dropping(self, source, key):
-        return key == "tas/c/1/0/0" or copy(self, source, key)
+    def dropping(call):
+        return (call.operation, call.key) == ("copy", "tas/c/1/0/0") or call.proceed()
 
-    with monkeypatch.context() as patch, pytest.raises(DamagedStore, match="tas/c/1/0/0"):
-        patch.setattr(folder._RemoteFolder, "copy", dropping)
+    with intercepting(dropping), pytest.raises(DamagedStore, match="tas/c/1/0/0"):
         start(target).finish()
     assert seen(target) == "none"
     start(target, if_exists="resume").finish()
@@ -256,10 +259,10 @@ def test_every_file_is_on_the_disk_before_the_root_exists(target, monkeypatch, f
     assert target.stat().st_ino in after
 
 
-def test_the_commit_and_a_resume_never_hold_a_whole_listing(target, monkeypatch):
-    monkeypatch.setattr(folder._DiskFolder, "entries", refuse)
-    start(target).write()
-    assert start(target, if_exists="resume").finish().chunks == 0
+def test_the_commit_and_a_resume_never_hold_a_whole_listing(target):
+    with intercepting(lambda call: refuse() if call.operation == "entries" else call.proceed()):
+        start(target).write()
+        assert start(target, if_exists="resume").finish().chunks == 0
 
 
 def applying(function, source, target, if_exists, **options):
