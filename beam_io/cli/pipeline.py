@@ -87,7 +87,7 @@ class Conversion:
 def _keywords(args: argparse.Namespace, transform: type) -> dict[str, Any]:
     """The given flags that are keywords of the transform, other than those that locate storage."""
     names = inspect.signature(transform).parameters.keys() - {"target", "storage_options"}
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def _references(target: str, **options: Any) -> Write:
