@@ -52,7 +52,7 @@ class Job:
     in_bucket: bool
     over_http: bool
     describes: bool
-    """If not, it takes the files' descriptions from an earlier run, which saves a third."""
+    """Whether it describes the files. Reusing an earlier run's descriptions saves a third."""
     icechunk: bool = False
     references: str = ""
     """The suffix of a kerchunk target."""

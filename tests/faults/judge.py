@@ -27,7 +27,7 @@ class Judge:
         self._expected = functools.cache(self._expected)
 
     def holding(self, objects, job, candidates):
-        """The one of `candidates`, which are tuples of sources, that it holds, or None.
+        """Returns the one of `candidates`, which are tuples of sources, that is stored, or None.
 
         The reader runs once for each distinct set of bytes.
         """

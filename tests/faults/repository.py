@@ -85,7 +85,7 @@ def _size(path):
 
 
 def history(target):
-    """The commits on main, the latest first."""
+    """Returns the commits on main, the latest first."""
     exists = os.path.isdir(target) and icechunk.Repository.exists(
         icechunk.local_filesystem_storage(target)
     )

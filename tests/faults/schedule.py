@@ -150,7 +150,7 @@ class _Game:
             self._verify()
 
     def _start(self):
-        """What the target holds at first, and the calls of the job when nothing goes wrong."""
+        """Returns what the target holds at first, and the job's calls when nothing goes wrong."""
         site, job, before = self.site, self.job, self.schedule.before
 
         def once(key, make):
@@ -182,7 +182,7 @@ class _Game:
         return Fault(kind, range(first, first + length))
 
     def _run(self, jobs, faults=()):
-        """Each job's error, or None."""
+        """Runs the jobs, and returns each one's error or None."""
         site, random, kinds = self.site, self.random, {fault.kind for fault in faults}
 
         site.serve()
@@ -210,7 +210,7 @@ class _Game:
         return [worker.error for worker in workers]
 
     def _stores(self):
-        """Every store that the jobs could make, if they ran one after another in any order."""
+        """Lists every store that the jobs could make, if they ran in turn in any order."""
         jobs = [job for job in (self.job, self.schedule.rival, self.schedule.later) if job]
         found = {self.old}
         for job in jobs * len(jobs):
@@ -224,7 +224,7 @@ class _Game:
         return sorted(found - {None})
 
     def _versions(self, job):
-        """The job's sources as they were, and lastly as they are."""
+        """Lists the job's sources as they were, and lastly as they are."""
         swapped = tuple(SWAPPED[name] if name == self.swapped else name for name in job.sources)
         return [job.sources, swapped] if "swapped source" in self.struck else [job.sources]
 
@@ -276,7 +276,7 @@ class _Game:
         return job
 
     def _rerun(self, job):
-        """As the messages advise: continue, or start over if the target has other work in it."""
+        """Follows the messages: it continues, or starts over if the target has other work."""
         (error,) = self._run([again := self._continuing(job)])
         stores = self._stores()
         foreign = self.schedule.rival or self.schedule.later or "swapped source" in self.struck

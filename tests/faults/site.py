@@ -25,7 +25,7 @@ class Disk:
         return str(self._folder / name)
 
     def save(self):
-        """Each file's bytes, and None for each folder."""
+        """Returns each file's bytes, and None for each folder."""
         found = {}
         for parent, folders, names in os.walk(self._folder):
             prefix = f"{parent}/"[len(str(self._folder)) + 1 :]
@@ -85,7 +85,7 @@ class Site(contextlib.ExitStack):
         return self._server.url(name) if over_http else str(self.root / "in" / name)
 
     def serve(self, timeout=30, **misbehaviour):
-        """How the next download goes."""
+        """Sets how the next download goes."""
         os.environ["BEAM_IO_TIMEOUT"] = str(timeout)
         self._server.requests.clear()
         self._server.before = lambda request: vars(request).update(
@@ -93,7 +93,7 @@ class Site(contextlib.ExitStack):
         )
 
     def put_source(self, name, version, suffix):
-        """In place, so that a reader which has the file open gets some of each version."""
+        """Overwrites a source in place, so that a reader that has it open gets a mixture."""
         original = self.root / "originals" / f"{version}.{suffix}"
         shutil.copy2(original, self.root / "in" / f"{name}.{suffix}")
 
@@ -105,7 +105,7 @@ class Site(contextlib.ExitStack):
             self.put_source(name, name, job.suffix)
 
     def objects(self, job):
-        """Those of the target, or of its main branch."""
+        """Returns the objects of the target, or of its main branch."""
         if job.icechunk:
             commits = repository.history(target := self.place(job).target)
             return repository.objects(target, commits[0].id) if commits else {}

@@ -33,7 +33,7 @@ def site(tmp_path_factory):
 
 
 def seeds(kind, if_exists, before, icechunk=False):
-    """Of cheap schedules with that fault alone."""
+    """Gives the seeds of cheap schedules that have that fault alone."""
     for schedule in map(Schedule.of, range(KINDS.index(kind), 10_000, len(KINDS))):
         job = schedule.job
         cheap = job.suffix == "nc" and not (job.in_bucket or job.over_http or job.references)

@@ -34,12 +34,12 @@ class Process:
 
 
 def current():
-    """The worker that this thread is. None in the threads of servers, and of the judge."""
+    """Returns the worker that this thread is, or None in a server's or the judge's thread."""
     return getattr(_own, "worker", None)
 
 
 def outside(work):
-    """The campaign's own doing in a worker's thread, which no fault strikes."""
+    """Lets the campaign itself act in a worker's thread, where no fault strikes it."""
     worker, _own.worker = current(), None
     try:
         return work()
@@ -65,7 +65,7 @@ class Worker:
 
 
 def turns(random):
-    """Short ones interleave two workers finely. Long ones leave the other stalled in mid-step."""
+    """Draws the lengths of turns. Short ones interleave workers, and long ones stall them."""
     while True:
         yield random.randint(1, random.choice([10, 100, 500, 100_000]))
 

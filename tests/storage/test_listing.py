@@ -51,7 +51,7 @@ def make(root, *names):
 
 
 def found(root, pattern=""):
-    """The files and what was skipped, by their paths from the root."""
+    """Returns the files and what was skipped, by their paths from the root."""
     root = str(root).rstrip("/") + "/"
     listing = list_files([root + pattern])
     skipped = {item.name.removeprefix(root): item.reason for item in listing.skipped}

@@ -50,7 +50,7 @@ class Crowd:
 
 @pytest.fixture
 def crowd(monkeypatch):
-    """On a machine with room for 1 GiB of work, which is two small jobs' processes."""
+    """A crowd on a machine with room for 1 GiB of work, which is two small jobs' processes."""
     monkeypatch.setattr(machine, "memory_limit", lambda: 2 * GiB - GiB // 8)
     with contextlib.closing(Crowd(monkeypatch)) as threads:
         yield threads

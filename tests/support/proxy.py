@@ -28,14 +28,14 @@ class Request:
 
     @property
     def key(self):
-        """Ends with the name of the object that the request reads or changes."""
+        """A path that ends with the name of the object that the request reads or changes."""
         if self.path.startswith("/upload/"):
             return re.search(rb'"name": "(.*?)"', self.body)[1].decode()
         return unquote(urlsplit(self.path).path)
 
     @property
     def version(self):
-        """The one that the object must have."""
+        """The version that the request requires the object to have."""
         return self.query.get("ifGenerationMatch") or self.headers.get("if-match")
 
     @property
