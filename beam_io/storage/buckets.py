@@ -56,7 +56,7 @@ class Bucket(Backend, abc.ABC):
 
     is_bucket = True
     threads = 32
-    version_suffix: re.Pattern[str]
+    version_mark: re.Pattern[str]
     """Matches the end of a URL that names one version of an object."""
     renewed_at: ClassVar[float] = -math.inf
     """The time at which this process last dropped the service's filesystems, to log in again."""
@@ -104,7 +104,7 @@ class Bucket(Backend, abc.ABC):
         """A prefix needs no making."""
 
     def is_one_file(self) -> bool:
-        return bool(self.version_suffix.search(self.location.url)) or super().is_one_file()
+        return bool(self.version_mark.search(self.location.url)) or super().is_one_file()
 
     def url_of(self, path: str) -> str:
         return f"{self.location.url.partition('://')[0]}://{path}"
@@ -137,7 +137,7 @@ class Bucket(Backend, abc.ABC):
 
 
 class GCS(Bucket):
-    version_suffix = re.compile(r"(#|\?generation=)[0-9]+$")
+    version_mark = re.compile(r"(#|\?generation=)[0-9]+$")
 
     def options(self) -> Options:
         return {"use_listings_cache": False, "requests_timeout": http.limits(), **super().options()}
@@ -201,7 +201,7 @@ def _crc32c(text: str | None) -> int | None:
 
 
 class S3(Bucket):
-    version_suffix = re.compile(r"\?versionId=")
+    version_mark = re.compile(r"\?versionId=")
     package = "beam-io's s3 extra"
 
     def options(self) -> Options:
