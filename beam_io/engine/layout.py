@@ -36,8 +36,6 @@ class ArraySpec:
     """The value that marks missing data, if there is one."""
     attrs: Mapping[str, JSON] = field(default_factory=dict)
     dims: tuple[str, ...] | None = None
-    separator: str = "/"
-    """Of Zarr 3 chunk keys."""
     compressor: Compression | None = None
     """In place of the store's."""
     filters: Filters | None = None
@@ -55,10 +53,6 @@ class ArraySpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * item_bytes(self.dtype)
-
-    def rekeyed(self) -> "ArraySpec":
-        """With other chunk keys in Zarr 3, so that readers keep the old chunks until the commit."""
-        return replace(self, separator="." if self.separator == "/" else "/")
 
     def padding(self) -> np.ndarray:
         """What a chunk holds where there is no data."""
@@ -97,8 +91,6 @@ class ArrayGroup:
     """In an append, the part that the store already holds."""
     overwritten: Sequence[tuple[int, int]] = ()
     """In an update, the stretches of that along the one concat axis that pieces fill, in order."""
-    swapped: bool = False
-    """In an append, the objects replace those in the store during the commit."""
     permutation: Permutation | None = None
     """Pieces lie in the sources' order, and this takes them to the store's."""
 

@@ -1,19 +1,23 @@
 """The target: all that the engine asks of the place where a store goes.
 
-`begin` gives a transaction. Workers put chunks through it and return receipts, and one step
-commits. A transaction that is never committed leaves no store, and a later one may resume it.
+    find     `Target.existing` gives the store that is there already
+    begin    `Target.begin` gives a transaction, of which every worker gets a copy
+    put      workers put chunks through `Transaction.writer`, and return receipts
+    commit   one step hands all receipts to `Transaction.commit`
+
+A transaction that is never committed leaves no store, and a later one may resume it. What only the
+launcher and the command need, such as dry runs, is in `targets.base.StoreTarget`.
 """
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from beam_io.engine.byte_ranges import ByteRanges
-from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.lazy_arrays import LazyArray
@@ -26,7 +30,7 @@ from beam_io.values import JSON
 
 IfExists = Literal["fail", "replace", "append", "update", "resume"]
 CONTINUING = ("append", "update")
-"""These build on the store that is there, and finish their own failed jobs."""
+"""These modes build on the store that is there, and finish their own failed jobs."""
 REBUILD = (
     "No append or update can change that. "
     'Rebuild the store from all its files, with if_exists="replace".'
@@ -35,16 +39,17 @@ REBUILD = (
 
 @dataclass(frozen=True)
 class Receipt:
-    """What one step of a job did."""
+    """What some tasks report as written, and how many bytes they downloaded and wrote."""
 
     objects: dict[str, Checksum] = field(default_factory=dict)
+    """The size and checksum of each chunk or shard, by its `Transaction.key`."""
     chunks: int = 0
     written: int = 0
     downloaded: int = 0
     changes: tuple[bytes, ...] = ()
     """What else the target's writers must tell its commit. Only the target reads them."""
     referred: int = 0
-    """Chunks of virtual arrays that were dealt with, also those that no file stores."""
+    """The number of chunks given to `ChunkWriter.refer`, including those that no file stores."""
 
     @classmethod
     def total(cls, receipts: Iterable["Receipt"]) -> "Receipt":
@@ -62,15 +67,19 @@ class Receipt:
 
 
 class Outcome(NamedTuple):
-    """Of a commit."""
+    """What a commit reports back."""
 
     tidy: bool
-    """No unfinished job is left that could need scratch."""
+    """Whether scratch may be removed, since no unfinished job is left that could need it."""
     snapshot: str | None = None
+    """The ID of the commit, in a target that keeps a history."""
 
 
 def name_job(launch: str) -> str:
-    """A runner that loses a worker may start a pipeline over, as another job of the same launch."""
+    """Draws a new name for a job. It starts with `launch`, which names the submitted pipeline.
+
+    A runner that loses a worker may start a pipeline over, as another job of the same launch.
+    """
     return f"{launch}-{uuid.uuid4().hex[-16:]}"
 
 
@@ -87,11 +96,13 @@ class Proposal:
     """What a job means to write."""
 
     job: str
+    """The job's name, from `name_job`."""
     format: str
+    """The name of the combiner."""
     settings: Mapping[str, JSON]
     layout: Layout
     base: str | None
-    """In an append, the `version` of the store that it continues."""
+    """In an append or update, the `version` of the store that the job continues."""
     found_in: str | None = None
     """In a resume, the `version` of a finished store that proved to hold all these inputs' values,
     and no other source."""
@@ -102,105 +113,97 @@ class ExistingStore(Protocol):
 
     name: str
     version: str
+    """A text that changes with every commit."""
     zarr_format: int
     groups: Mapping[str, Mapping[str, Any]]
+    """The attributes of each group, by its path."""
     arrays: dict[str, ArraySpec]
     state: State
-    """The `Layout.state` that it was written with."""
+    """The `Layout.state` that the store was written with."""
     sources: Sequence[SourceRecord]
 
-    def read(self, path: str) -> np.ndarray: ...
+    def read(self, path: str) -> np.ndarray:
+        """Loads all of an array."""
 
     def lazy(self, path: str) -> LazyArray:
-        """The same, for any worker to read a part at a time."""
+        """Gives an array that any worker can read, a part at a time."""
 
 
 class ChunkWriter(Protocol):
+    """Writes the chunks of one batch of tasks, on one worker."""
+
     def put(
         self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex, values: np.ndarray
     ) -> None:
-        """One chunk or shard. The store's values stay in the parts that are `group.kept`."""
+        """Writes one chunk or shard. The store's values stay in the parts that are `group.kept`."""
 
     def refer(self, array: ArraySpec, region: Region, ranges: ByteRanges) -> None:
-        """Whole chunks. Those that the file does not store stay absent, unless they are `put`."""
+        """Records where a region's chunks lie in a file. Those that it lacks stay absent."""
 
     def end_task(self, name: str) -> None:
-        """Lets a resumed job skip what was put since the last call."""
+        """Saves a receipt, so that a resumed job can skip what was put since the last call."""
 
-    def receipt(self) -> Receipt: ...
+    def receipt(self) -> Receipt:
+        """Reports all that was written. It is complete once the writer's context has ended."""
 
 
 class Transaction(Protocol):
-    """Small, since every worker gets it."""
+    """One job's writes to a target. It must be small, since every worker gets it."""
 
     @property
     def fingerprint(self) -> str:
-        """The same for two jobs that would write the same store."""
+        """A digest that is the same for two jobs that would write the same store."""
 
     @property
     def idle(self) -> bool:
-        """There is nothing to write: a dry run, or the store has it all already."""
+        """Whether there is nothing to write, as in a dry run or if the store has it all already."""
 
     @property
-    def notes(self) -> tuple[str, ...]: ...
+    def notes(self) -> tuple[str, ...]:
+        """What the target has to tell the user, for the plan and the result."""
 
     @property
     def zarr_format(self) -> int: ...
 
-    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
-        """What receipts call that chunk or shard."""
+    @property
+    def commit_bytes(self) -> int:
+        """The memory that the commit needs, where that can be more than a task's."""
+
+    def key(self, array: ArraySpec, index: ChunkIndex) -> str:
+        """Gives the name that a chunk or shard has in receipts."""
 
     def finished(self) -> Receipt:
-        """What earlier tries of this job wrote, and is still sound."""
+        """Finds what earlier tries of this job wrote, as far as it is still sound."""
 
     def writer(self) -> AbstractContextManager[ChunkWriter]: ...
 
     def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
-        """Publishes the store if it is whole. Safe to run twice."""
+        """Publishes the store if it is whole. It is safe to run twice."""
 
 
 class Target(Protocol):
+    """The place where a store goes, and what a job may do with a store that is there."""
+
     @property
     def location(self) -> Location: ...
 
     @property
     def if_exists(self) -> IfExists: ...
 
-    def exchange(self, scratch: object) -> Exchange:
-        """Through the place that the user gave, or else one beside the target."""
-
-    def for_dry_run(self) -> Self:
-        """One that is checked and planned for, but never changed."""
-
-    @property
-    def watcher(self) -> str:
-        """The name of a command that waits for the job. The job's own name starts with it."""
-
-    def watched_by(self, watcher: str) -> Self: ...
-
-    def report_idle(self, result: WriteResult) -> None:
-        """Tells a watcher that the job ran and had nothing to commit."""
-
-    def take_idle_report(self) -> WriteResult | None:
-        """What `report_idle` has left for this watcher. It is removed."""
-
-    def checked_at_launch(self) -> "Target":
-        """Of another kind, if what is there calls for that."""
-
     def check(self) -> None:
-        """This worker can write there."""
+        """Raises an error unless this worker can write there."""
 
     def existing(self, format: str) -> ExistingStore | None:
-        """The store that an append or update continues, or the finished one that a resume finds.
+        """Finds the store that an append or update continues, or that a resume finds finished.
 
-        Refuses a target that the job may not change.
+        It refuses a target that the job may not change.
         """
 
     def known_sources(self) -> Sequence[SourceRecord]:
-        """Those of the store that an append would continue. Any worker may ask, at any time."""
+        """Lists the sources of the store that is there.
 
-    def commit_bytes(self, layout: Layout) -> int:
-        """The memory that the commit needs, where that can be more than a task's."""
+        Unlike `existing`, it refuses and repairs nothing, so any worker may ask at any time.
+        """
 
     def begin(self, proposal: Proposal) -> Transaction:
-        """The first change to the target. Safe to run twice."""
+        """Makes the first change to the target. It is safe to run twice."""

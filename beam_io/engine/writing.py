@@ -11,7 +11,6 @@ import numpy as np
 
 from beam_io import events
 from beam_io.engine import grid
-from beam_io.engine.budget import check_room
 from beam_io.engine.byte_ranges import ByteRanges, is_fill
 from beam_io.engine.combiner import Combiner, Schema
 from beam_io.engine.exchange import Exchange
@@ -61,12 +60,10 @@ class Writing:
         )
         plan = make_plan(layout, budget, machine.cores(), location.remote)
         plan.check_fits(budget)
-        commit = self.target.commit_bytes(layout)
-        check_room("Committing all the references at once", commit)
         if _needs_scratch(plan):
             self.exchange.check_room(plan.scratch_bytes)
-        name, settings = self.target.watcher + begun.id, self.combiner.settings()
-        proposal = Proposal(name, self.combiner.name, settings, layout, begun.base, begun.found_in)
+        name, settings = self.combiner.name, self.combiner.settings()
+        proposal = Proposal(begun.id, name, settings, layout, begun.base, begun.found_in)
         transaction = self.target.begin(proposal)
 
         exchange = replace(self.exchange, job=transaction.fingerprint)
@@ -78,7 +75,7 @@ class Writing:
             notes += (f"Resumed: {len(job.done):,} of {total} were finished.",)
         for note in (*layout.notes, *advice):
             note.log()
-        summary = plan.summary(layout, commit) | {
+        summary = plan.summary(layout, transaction.commit_bytes) | {
             "target": location.name,
             "zarr_format": transaction.zarr_format,
             "max_memory": budget,
@@ -89,7 +86,7 @@ class Writing:
         second = (Assignment(*pair) for pair in enumerate(filter(job.is_pending, plan.tasks(2))))
         result = WriteResult(location.name, len(layout.inputs), 0, 0, 0, notes)
         needed = _needs_scratch(plan)
-        ending = self.target, transaction, exchange, needed, proposal, kept, result
+        ending = transaction, exchange, needed, proposal, kept, result
         return job, second, functools.partial(_commit, *ending)
 
 
@@ -106,7 +103,6 @@ def _needs_scratch(plan: Plan) -> bool:
 
 
 def _commit(
-    target: Target,
     transaction: Transaction,
     exchange: Exchange,
     needed_scratch: bool,
@@ -127,8 +123,6 @@ def _commit(
             exchange.remove()
     elif transaction.idle:
         exchange.remove_loaded()
-    if transaction.idle:
-        target.report_idle(result)
     staging.clear_temporary()
     events.emit("result", result)
     yield result
@@ -150,7 +144,7 @@ class WriteJob(Job):
         route = self.plan.routes[task.path]
         if route.writes_in == task.stage:
             for array, index in route.group.objects(self.plan.region(task)):
-                yield self.transaction.key(route.group, array, index)
+                yield self.transaction.key(array, index)
 
     def resumed(self) -> tuple["WriteJob", Receipt]:
         """The job without the tasks that an earlier try finished, and the objects of those.

@@ -1,40 +1,35 @@
 """What all kinds of target share: their options, and the way from what is there to a decision."""
 
 import contextlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 from beam_io.engine.exchange import Exchange
-from beam_io.engine.layout import Layout, Note
-from beam_io.engine.target import CONTINUING, IfExists, Proposal, Transaction, WriteResult
+from beam_io.engine.target import CONTINUING, IfExists, Proposal, WriteResult
 from beam_io.errors import BeamIOError, DamagedStore, TargetConflict
 from beam_io.manifest.schema import Recipe
 from beam_io.manifest.sources import SourceRecord
 from beam_io.storage import checks
 from beam_io.storage.checks import Mount
-from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
-from beam_io.targets import decision
+from beam_io.targets import decision, virtual_arrays
 from beam_io.targets.chunk_writer import ChunkTransaction
 from beam_io.targets.codec import Codec, Compressor, ZarrFormat
 from beam_io.targets.decision import Decision, Request, Store, Work
+from beam_io.targets.idle_report import IdleReport
 from beam_io.targets.stored import CommittedStore
 from beam_io.targets.zarr import claim
 from beam_io.text import check_choice
 
 T = TypeVar("T", bound=ChunkTransaction)
 
-_LOCAL_SOURCES = Note(
-    "The references name local paths, so only machines with those paths can read them.",
-    warning=True,
-)
-
 
 @dataclass(frozen=True)
 class StoreTarget(ABC):
+    """The engine's `Target`, with what the launcher and the command need besides."""
+
     location: Location
     codec: Codec
     if_exists: IfExists
@@ -43,6 +38,7 @@ class StoreTarget(ABC):
     appendable: bool = True
     """False for references, which are made anew instead."""
     watcher: str = ""
+    """The name of a command that waits for the job. The job's own name starts with it."""
 
     @classmethod
     def of(
@@ -61,47 +57,40 @@ class StoreTarget(ABC):
         location = replace(location, url=location.url.rstrip("/") or "/")
         return cls(location, Codec(zarr_format, compressor), if_exists)
 
-    def exchange(self, scratch: object) -> Exchange:
-        return Exchange.for_target(self.location, scratch, inside=claim.SCRATCH)
-
-    def commit_bytes(self, layout: Layout) -> int:
-        return 0
-
-    def for_dry_run(self) -> Self:
-        return replace(self, dry_run=True)
-
-    def watched_by(self, watcher: str) -> Self:
-        return replace(self, watcher=watcher)
-
     @property
     def folder(self) -> Location:
         """The folder that the job writes in."""
         return self.location
 
-    def report_idle(self, result: WriteResult) -> None:
-        if self.watcher:
-            data = json.dumps(asdict(result)).encode()
-            open_folder(self.folder).create(checks.PROBE_PREFIX + self.watcher, data)
+    # For the launcher and the command
+
+    def exchange(self, scratch: object) -> Exchange:
+        """Gives an exchange through the user's `scratch`, or else through one beside the target."""
+        return Exchange.for_target(self.location, scratch, inside=claim.SCRATCH)
+
+    def for_dry_run(self) -> Self:
+        """Gives a target that is checked and planned for, but never changed."""
+        return replace(self, dry_run=True)
+
+    def watched_by(self, watcher: str) -> Self:
+        return replace(self, watcher=watcher)
 
     def take_idle_report(self) -> WriteResult | None:
-        folder, key = open_folder(self.folder), checks.PROBE_PREFIX + self.watcher
-        if (data := folder.get(key)) is None:
-            return None
-        folder.delete(key)
-        saved = json.loads(data)
-        return WriteResult(**saved | {"notes": tuple(saved["notes"])})
+        """Takes the result that a job with nothing to commit has left for the watcher."""
+        return IdleReport(self.folder, self.watcher).take()
 
-    @abstractmethod
-    def _as_found(self) -> "StoreTarget":
-        """The target for what is there. Refuses what `if_exists` does not allow."""
+    def checked_at_launch(self) -> "StoreTarget":
+        """Checks the place, and gives the kind of target that what is there calls for."""
+        self.check()
+        return replace(self._as_found(), mount=Mount.at(self.folder))
 
-    @abstractmethod
-    def _holds_store(self) -> bool:
-        """Whether a store is there, whoever wrote it. Refuses a place that holds other things."""
+    # For the engine
 
-    @abstractmethod
-    def _open(self) -> CommittedStore | None:
-        """None where there is no store, or one that beam_io did not write."""
+    def check(self) -> None:
+        if self.mount is not None:
+            self.mount.check(self.folder)
+        role = "target" if self.folder == self.location else "target's folder"
+        checks.check_writable(self.folder, role)
 
     def existing(self, format: str) -> CommittedStore | None:
         if not self.appendable or not self._holds_store():
@@ -122,18 +111,28 @@ class StoreTarget(ABC):
                 return stored.sources
         return ()
 
+    def begin(self, proposal: Proposal) -> ChunkTransaction:
+        transaction = self._begin(replace(proposal, job=self.watcher + proposal.job))
+        report = IdleReport(self.folder, self.watcher) if self.watcher else None
+        return replace(transaction, idle_report=report)
+
+    # For each kind of target
+
     @abstractmethod
-    def begin(self, proposal: Proposal) -> Transaction: ...
+    def _as_found(self) -> "StoreTarget":
+        """The target for what is there. Refuses what `if_exists` does not allow."""
 
-    def checked_at_launch(self) -> "StoreTarget":
-        self.check()
-        return replace(self._as_found(), mount=Mount.at(self.folder))
+    @abstractmethod
+    def _holds_store(self) -> bool:
+        """Whether a store is there, whoever wrote it. Refuses a place that holds other things."""
 
-    def check(self) -> None:
-        if self.mount is not None:
-            self.mount.check(self.folder)
-        role = "target" if self.folder == self.location else "target's folder"
-        checks.check_writable(self.folder, role)
+    @abstractmethod
+    def _open(self) -> CommittedStore | None:
+        """None where there is no store, or one that beam_io did not write."""
+
+    @abstractmethod
+    def _begin(self, proposal: Proposal) -> ChunkTransaction:
+        """Decides what the job does with what is there, and prepares the place for that."""
 
     def _check_at_launch(self, has_work: bool = False) -> bool:
         """Refuses early what the decision is sure to refuse. True if there is a store."""
@@ -153,10 +152,8 @@ class StoreTarget(ABC):
     def _following(self, transaction: T, decided: Decision, proposal: Proposal) -> T:
         """The transaction as the decision has it, with its notes."""
         notes, idle = [decided.note], decided.action == "nothing"
-        if self.location.remote and any(file.local for file in proposal.layout.referenced_files):
-            _LOCAL_SOURCES.log()
-            notes.append(str(_LOCAL_SOURCES))
-        if (codec := transaction.codec) != self.codec and not idle:
+        notes += virtual_arrays.warnings(self.location, proposal.layout)
+        if (codec := transaction.codec).options != self.codec.options and not idle:
             kept = f"Zarr {codec.zarr_format} and {codec.compressor}"
             notes.append(f"An append keeps the store's format: {kept}.")
         replaces = decided.action == "replace"

@@ -16,18 +16,22 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
-from beam_io.engine.byte_ranges import ByteRanges, chunk_count
+from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
-from beam_io.engine.target import Checksum, Proposal, Receipt
+from beam_io.engine.target import Checksum, Outcome, Proposal, Receipt, WriteResult
 from beam_io.errors import DamagedStore
 from beam_io.storage.folder import Folder, Objects, each
 from beam_io.storage.location import Location
 from beam_io.targets.codec import Codec, checksum
+from beam_io.targets.idle_report import IdleReport
 from beam_io.targets.stored import CommittedStore, read_object
 from beam_io.text import MiB, count, listed
 
 RECEIPT_VERSION = 1
+
+KeyOf = Callable[[ArraySpec, ChunkIndex], str]
+"""A transaction's `key` method."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class ChunkTransaction(ABC):
     notes: tuple[str, ...] = ()
     edges: Mapping[str, Checksum] = field(default_factory=dict)
     """The stored objects that an append or update writes a part of."""
+    commit_bytes: int = 0
+    idle_report: IdleReport | None = None
+    """Where the result goes if there is nothing to commit, and a command waits for the job."""
 
     @property
     def zarr_format(self) -> int:
@@ -52,8 +59,22 @@ class ChunkTransaction(ABC):
     def receipts(self) -> str:
         """The folder in the target where finished tasks say so."""
 
+    def key(self, array: ArraySpec, index: ChunkIndex) -> str:
+        return self.codec.key(array, index)
+
     @abstractmethod
-    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str: ...
+    def finished(self) -> Receipt: ...
+
+    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+        # The target has put its watcher's name before that of the job.
+        outcome = self._commit(replace(proposal, job=self.job), done, result)
+        if self.idle and self.idle_report is not None:
+            self.idle_report.leave(replace(result, snapshot=outcome.snapshot))
+        return outcome
+
+    @abstractmethod
+    def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+        """Publishes the store unless the transaction is idle, and tidies up."""
 
     @abstractmethod
     def _writer(
@@ -100,30 +121,17 @@ class ChunkTransaction(ABC):
 
 
 def check_complete(
-    location: Location,
-    proposal: Proposal,
-    key: Callable[[ArrayGroup, ArraySpec, ChunkIndex], str],
-    there: Container[str],
+    location: Location, proposal: Proposal, key: KeyOf, there: Container[str]
 ) -> None:
     """Zarr reads a lost chunk as fill, so only the layout can say that the store is complete."""
     groups = (group for group in proposal.layout.to_write if not group.virtual)
-    planned = (key(g, *each) for g in groups for each in g.objects(g.new))
+    planned = (key(*each) for g in groups for each in g.objects(g.new))
     if lost := [name for name in planned if name not in there]:
         how = "as it was" if proposal.base else 'with if_exists="resume"'
         raise DamagedStore(
             f"{count(len(lost), 'object')} of {location.name} did not arrive as written: "
             f"{listed(lost, 10)}.\nNothing was published. Check the storage, and run the job "
             f"again {how}."
-        )
-
-
-def check_referred(location: Location, proposal: Proposal, done: Receipt) -> None:
-    """The same for virtual arrays, whose chunks are counted."""
-    planned = sum(chunk_count(a.shape, a.chunks) for a in proposal.layout.arrays if a.virtual)
-    if done.referred != planned:
-        raise DamagedStore(
-            f"{done.referred:,} of {count(planned, 'reference')} arrived for {location.name}.\n"
-            'Nothing was published. Run the job again with if_exists="resume".'
         )
 
 
@@ -168,7 +176,7 @@ class ObjectWriter(ABC):
         self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex, values: np.ndarray
     ) -> None:
         sink, codec, edges = self._sink, self._transaction.codec, self._transaction.edges
-        key = self._transaction.key(group, array, index)
+        key = self._transaction.key(array, index)
         if group.existing_shape is not None and key in edges:
             stored = replace(array, shape=group.existing_shape)
             old = read_object(self._committed(), codec, stored, index, edges[key])

@@ -60,6 +60,16 @@ class Codec:
     zarr_format: ZarrFormat
     compressor: Compressor
     """For the arrays that have none of their own."""
+    dotted: frozenset[str] = frozenset()
+    """The paths of the Zarr 3 arrays whose chunk keys are like `c.0`, and not `c/0`."""
+
+    @property
+    def options(self) -> dict[str, JSON]:
+        """The user's choices, for the manifest."""
+        return {"zarr_format": self.zarr_format, "compressor": self.compressor}
+
+    def separator(self, path: str) -> str:
+        return "." if path in self.dotted else "/"
 
     def _compression(self, array: ArraySpec) -> Compression:
         return _resolved(array.compressor or self.compressor, self.zarr_format)
@@ -67,7 +77,7 @@ class Codec:
     def key(self, array: ArraySpec, index: ChunkIndex) -> str:
         if self.zarr_format == 2:
             return f"{array.path}/{'.'.join(map(str, index)) or '0'}"
-        return f"{array.path}/{array.separator.join(['c', *map(str, index)])}"
+        return f"{array.path}/{self.separator(array.path).join(['c', *map(str, index)])}"
 
     def encode(self, array: ArraySpec, values: np.ndarray) -> bytes:
         """One object, from values that fill its chunks or stop at the array's edge."""
@@ -118,7 +128,8 @@ class Codec:
             own = compression.as_zarr_3(array.dtype.itemsize if array.dtype.kind in "iufc" else 1)
             options["compressors"] = own and [own]
             options["dimension_names"] = array.dims
-            options["chunk_key_encoding"] = {"name": "default", "separator": array.separator}
+            separator = self.separator(array.path)
+            options["chunk_key_encoding"] = {"name": "default", "separator": separator}
         dtype = array.dtype
         if array.filters is not None:
             options |= _decoding(array.filters, self.zarr_format)

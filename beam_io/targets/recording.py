@@ -2,24 +2,65 @@
 
 import itertools
 import json
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 
-from msgspec import structs
+import numpy as np
+from msgspec import UNSET, structs
 
+from beam_io.engine.byte_ranges import Filters
+from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArraySpec, Layout
-from beam_io.engine.target import Proposal, launch_of
-from beam_io.manifest.schema import VERSION, Checksum, Manifest, Recipe, WriteResult, as_json
+from beam_io.engine.target import ExistingStore, Proposal, launch_of
+from beam_io.manifest.schema import (
+    VERSION,
+    Checksum,
+    Manifest,
+    Recipe,
+    SavedArray,
+    WriteResult,
+    as_json,
+)
 from beam_io.manifest.sources import Extent
 from beam_io.targets.codec import Codec
-from beam_io.targets.saved_arrays import saved_array
-from beam_io.targets.stored import CommittedStore
-from beam_io.values import digest
+from beam_io.values import JSON, digest
+
+
+def saved_array(array: ArraySpec, codec: Codec) -> SavedArray:
+    """Describes an array for the manifest."""
+    return SavedArray(
+        array.shape,
+        list(array.dtype.descr) if array.dtype.names else array.dtype.str,
+        array.chunks,
+        array.shards,
+        None if array.fill is None else array.padding().tobytes().hex(),
+        array.dims,
+        codec.separator(array.path),
+        json.loads(array.compressor.config) if array.compressor else UNSET,
+        asdict(array.filters) if array.filters else None,
+    )
+
+
+def array_spec(path: str, saved: SavedArray, attrs: Mapping[str, JSON]) -> ArraySpec:
+    """Restores an array from what `saved_array` made of it."""
+    dtype = np.dtype(saved.dtype)
+    fill = saved.fill and np.frombuffer(bytes.fromhex(saved.fill), dtype)[0].item()
+    own = None if saved.compressor is UNSET else Compression.of(saved.compressor)
+    array = ArraySpec(path, saved.shape, dtype, saved.chunks, saved.shards, fill, attrs, saved.dims)
+    if filters := saved.filters:
+        array = replace(array, filters=Filters(tuple(filters["configs"]), filters["big_endian"]))
+    return replace(array, compressor=own)
+
+
+def saved_codec(manifest: Manifest) -> Codec:
+    """Restores the codec that a store was written with."""
+    dotted = frozenset(path for path, array in manifest.arrays.items() if array.separator == ".")
+    return Codec(manifest.zarr_format, manifest.compressor, dotted)
 
 
 def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None] = ()) -> Recipe:
-    options, layout = {**proposal.settings, **asdict(codec)}, proposal.layout
-    arrays = {array.path: saved_array(array) for array in layout.arrays}
+    options, layout = {**proposal.settings, **codec.options}, proposal.layout
+    arrays = {array.path: saved_array(array, codec) for array in layout.arrays}
     described = {a.path: [as_json(arrays[a.path]), a.attrs] for a in layout.arrays}
     given = json.dumps([VERSION, proposal.format, options, described], sort_keys=True)
     # Which steps an update overwrites also depends on the unchanged files that it lists.
@@ -41,7 +82,7 @@ def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None]
     )
 
 
-def all_arrays(layout: Layout, base: CommittedStore | None) -> dict[str, ArraySpec]:
+def all_arrays(layout: Layout, base: ExistingStore | None) -> dict[str, ArraySpec]:
     """The store's arrays once the job has committed."""
     return (base.arrays if base else {}) | {array.path: array for array in layout.arrays}
 
@@ -51,20 +92,23 @@ def manifest_of(
     codec: Codec,
     objects: dict[str, Checksum],
     result: WriteResult,
-    base: CommittedStore | None = None,
+    base: Manifest | None = None,
 ) -> Manifest:
+    """Makes the manifest of a job's store. `base` is that of the store that the job continues."""
     recipe, layout = recipe_of(proposal, codec, proposal.layout.extents), proposal.layout
     state = layout.state
     if base is not None:
-        recipe = _continued(base.manifest, recipe, layout)
-        state, objects = state or base.state, base.manifest.objects | objects
-        for path, array in base.arrays.items():
-            if array.separator != recipe.arrays[path].separator:
-                del objects[codec.key(array, (0,))]
+        recipe = _continued(base, recipe, layout)
+        state, objects = state or base.state, base.objects | objects
+        earlier = saved_codec(base)
+        for array in layout.arrays:
+            if array.path in earlier.dotted ^ codec.dotted:  # Its one chunk has another key now.
+                del objects[earlier.key(array, (0,))]
     assert state is not None
     return Manifest(
         **structs.asdict(recipe),
-        **asdict(codec),
+        zarr_format=codec.zarr_format,
+        compressor=codec.compressor,
         format=proposal.format,
         job=proposal.job,
         result=result,

@@ -20,7 +20,7 @@ from beam_io.storage.backend import Options
 from beam_io.storage.folder import Folder, Objects, each, open_folder
 from beam_io.targets.codec import Codec, checksum
 from beam_io.targets.metadata import read_consolidated
-from beam_io.targets.saved_arrays import array_spec
+from beam_io.targets.recording import array_spec, saved_codec
 from beam_io.values import JSON
 
 NAME = "beam_io_manifest.json"
@@ -63,7 +63,7 @@ class CommittedStore(ABC):
         self.state = manifest.state
         self.sources: Sequence[SourceRecord] = manifest.sources
         self.zarr_format: int = manifest.zarr_format
-        self.codec = Codec(manifest.zarr_format, manifest.compressor)
+        self.codec = saved_codec(manifest)
         try:
             # Attributes come from the store, so an append keeps any that were edited since.
             self.arrays = {p: array_spec(p, a, attrs[p]) for p, a in manifest.arrays.items()}

@@ -1,18 +1,23 @@
-"""The way to a store of either kind: plain Zarr, or the main branch of an Icechunk repository."""
+"""Chooses the kind of target for a job, and opens a finished store of any kind.
+
+The kinds are plain Zarr, the main branch of an Icechunk repository, and kerchunk references.
+"""
 
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from beam_io.engine.target import IfExists, Target
+from beam_io.engine.target import IfExists
 from beam_io.errors import InvalidArgument, TargetConflict
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.base import StoreTarget
 from beam_io.targets.codec import Compressor, ZarrFormat
 from beam_io.targets.decision import unfinished
+from beam_io.targets.kerchunk import formats
 from beam_io.targets.kerchunk.formats import JsonFile, StoredReferences
+from beam_io.targets.kerchunk.target import JsonTarget, ParquetTarget
 from beam_io.targets.repository_files import check_repository, is_repository
 from beam_io.targets.stored import CommittedStore, Published
 from beam_io.targets.zarr import claim, zarr2_lock
@@ -27,7 +32,7 @@ def choose_target(
     storage_options: Mapping[str, object] | None = None,
     icechunk: bool = False,
     plain_format: ZarrFormat = 3,
-) -> Target:
+) -> StoreTarget:
     """Checks the options as users give them, and touches no storage.
 
     `plain_format` is for a plain store, if `zarr_format` is None.
@@ -38,6 +43,39 @@ def choose_target(
     either = EitherTarget.of(target, given, compressor, if_exists, storage_options)
     either = replace(either, repository_format=zarr_format or 3)
     return either.as_repository() if icechunk else either
+
+
+def reference_target(
+    target: object,
+    icechunk: bool,
+    if_exists: IfExists,
+    storage_options: Mapping[str, object] | None,
+) -> StoreTarget:
+    """Gives the target for references: by its suffix one of kerchunk's, or else a repository.
+
+    It checks the options as users give them, and touches no storage.
+    """
+    if if_exists in ("append", "update"):
+        raise InvalidArgument(
+            f"References cannot take if_exists={if_exists!r}. Give all the sources, with "
+            'if_exists="replace" (--if-exists replace): only their headers are read.'
+        )
+    if not isinstance(icechunk, bool):
+        raise InvalidArgument(f"icechunk must be True or False, not {icechunk!r}.")
+    # kerchunk's readers take Zarr 2.
+    given = replace(_Unnamed.of(target, 2, "zstd", if_exists, storage_options), appendable=False)
+    url = given.location.url
+    if icechunk:
+        return given.as_repository()
+    if not url.endswith((".json", ".parquet", ".parq")):
+        return given
+    formats.check_extra()
+    if ".json" in url and not url.endswith(".json"):
+        raise InvalidArgument(
+            f"fsspec would read {given.location.name} as JSON.\nTake .json out of its path."
+        )
+    kind = JsonTarget if url.endswith(".json") else ParquetTarget
+    return kind(given.location, given.codec, if_exists, appendable=False)
 
 
 @dataclass(frozen=True)
@@ -65,6 +103,19 @@ class EitherTarget(ZarrTarget):
         codec = replace(self.codec, zarr_format=3)
         found = IcechunkTarget(self.location, codec, self.if_exists, watcher=self.watcher)
         return replace(found, dry_run=self.dry_run, appendable=self.appendable)._as_found()
+
+
+@dataclass(frozen=True)
+class _Unnamed(EitherTarget):
+    """Without a suffix or the flag, only a repository that is there already will do."""
+
+    def _as_found(self) -> StoreTarget:
+        if not self.icechunk and not is_repository(open_folder(self.location)):
+            raise InvalidArgument(
+                f"{self.location.name} does not say how to store the references.\nEnd it in "
+                ".json or .parquet for kerchunk, or set icechunk=True (--icechunk)."
+            )
+        return super()._as_found()
 
 
 def find_store(location: Location, snapshot: str | None = None) -> CommittedStore | None:

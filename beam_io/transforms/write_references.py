@@ -5,7 +5,7 @@ from typing import Literal
 
 from beam_io.netcdf.options import Gaps, Missing, Overlap
 from beam_io.netcdf.virtual.combiner import ReferenceCombiner
-from beam_io.targets.kerchunk.choosing import reference_target
+from beam_io.targets.stores import reference_target
 from beam_io.text import optional_size
 from beam_io.transforms.check_storage import Place
 from beam_io.transforms.writers import Write

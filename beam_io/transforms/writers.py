@@ -8,13 +8,14 @@ from typing import Any
 import apache_beam as beam
 
 from beam_io.engine.combiner import Combiner
-from beam_io.engine.target import IfExists, Target, WriteResult
+from beam_io.engine.target import IfExists, WriteResult
 from beam_io.engine.writing import Writing
 from beam_io.errors import InvalidArgument
 from beam_io.h5ad.options import Join, NewGenes, Options
 from beam_io.netcdf.combine.chunking import ChunkOption
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.options import Encoding, Gaps, Missing, Overlap
+from beam_io.targets.base import StoreTarget
 from beam_io.targets.codec import Compressor, ZarrFormat
 from beam_io.targets.stores import choose_target
 from beam_io.targets.version_check import check_stack
@@ -31,7 +32,7 @@ class Write(beam.PTransform):
     def __init__(
         self,
         combiner: Combiner[Any, Any, Any],
-        target: Target,
+        target: StoreTarget,
         scratch: Place | None = None,
         max_memory: int | None = None,
     ) -> None:

@@ -16,7 +16,7 @@ from beam_io.errors import InvalidArgument
 from beam_io.manifest.schema import SavedArray, to_bytes
 from beam_io.storage.location import Location
 from beam_io.targets.codec import Codec
-from beam_io.targets.saved_arrays import array_spec, saved_array
+from beam_io.targets.recording import array_spec, saved_array
 from beam_io.targets.verify import verify
 from beam_io.values import flattened
 from tests.support import serial
@@ -74,7 +74,7 @@ def test_zarr_reads_what_was_encoded(tmp_path, monkeypatch, zarr_format, shards,
     for path, values in {"numbers": np.array([1.5, 2]), "text": np.array(["a", "é"], "O")}.items():
         array = ArraySpec(path, (2,), values.dtype, (2,), shards)
         array = replace(array, compressor=Compression.of(given))
-        saved = msgspec.json.decode(to_bytes(saved_array(array)), type=SavedArray)
+        saved = msgspec.json.decode(to_bytes(saved_array(array, codec)), type=SavedArray)
         assert array_spec(path, saved, {}) == array
         codec.create(zarr.storage.LocalStore(tmp_path), array)
         (file := tmp_path / codec.key(array, (0,))).parent.mkdir(exist_ok=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -58,7 +57,7 @@ def matrix_grid(options: Options, item_size: float, per_row: float) -> tuple[int
 
 class StoreArrays:
     def __init__(self, draft: AtlasDraft) -> None:
-        self._findings, self._zarr_3 = draft.findings, draft.options.sharded
+        self._findings = draft.findings
         self._stored_groups = draft.existing.groups if draft.existing else {}
         self.stored = draft.existing.arrays if draft.existing else {}
         self.groups: dict[str, dict[str, JSON]] = {}
@@ -85,12 +84,7 @@ class StoreArrays:
         return self.array_groups[-1]
 
     def rewrite(self, group: ArrayGroup) -> None:
-        """Arrays of one chunk, all of whose values an append changes."""
-        if group.path in self.stored and self._zarr_3:
-            other = self.stored[group.path].rekeyed().separator
-            group = replace(group, arrays=tuple(replace(a, separator=other) for a in group.arrays))
-        elif group.path in self.stored:
-            group = replace(group, swapped=True)
+        """Adds arrays of one chunk that an append writes anew, since all their values change."""
         self.array_groups.append(group)
 
     def add_known(self, arrays: Sequence[Node], *values: np.ndarray, chunks: Shape = ()) -> None:

@@ -77,7 +77,7 @@ def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOr
     group = store.add(ArrayGroup(specs([node], (max(size, 1), 64))))
     if not tracked or before[0] < size:
         # An array cannot be continued along two axes, so the store's part is written again.
-        store.array_groups[-1] = replace(group, existing_shape=None)
+        store.array_groups[-1] = replace(group, existing_shape=(0, 0))
         known = existing.measured[path] if existing and tracked else np.array(True)
         store.constants.append(Piece.filled(name, grid.whole(before), known))
         store.constants.append(

@@ -116,11 +116,14 @@ def continued(
     if not rewrites(existing, name, placed):
         group = _array_group(draft, name, placed, array)
         return replace(group, existing_shape=old.shape, overwritten=overwritten)
-    return _array_group(draft, name, placed, replace(array.rekeyed(), chunks=array.shape))
+    return _array_group(draft, name, placed, replace(array, chunks=array.shape))
 
 
 def rewrites(existing: ExistingDataset, name: str, placed: StoreVariable) -> bool:
-    """Whether an append keeps a dimension coordinate one chunk. Zarr 2 has only one key for it."""
+    """Whether an append writes a dimension coordinate anew, so that it stays one chunk.
+
+    It does not in Zarr 2, where readers could not open the store while the chunk is replaced.
+    """
     grows = name in existing.raw_steps and placed.shape != existing.arrays[name].shape
     return grows and existing.zarr_format == 3 and name not in existing.state.chunked
 

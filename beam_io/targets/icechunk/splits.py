@@ -14,6 +14,7 @@ from beam_io.engine.byte_ranges import chunk_count
 from beam_io.engine.grid import Shape
 from beam_io.engine.layout import Layout
 from beam_io.limits import LIMITS
+from beam_io.targets.virtual_arrays import reference_count
 
 _REFERENCE_BYTES, _URL_COPIES = 600, 4
 """What a reference costs the commit, which also holds its file's URL that many times."""
@@ -38,7 +39,7 @@ def splits_of(layout: Layout) -> Splits:
 def commit_bytes(layout: Layout) -> int:
     """One process holds all references, and a manifest's worth again while it writes that."""
     longest = max((len(quote(file.url)) for file in layout.referenced_files), default=0)
-    total = sum(chunk_count(a.shape, a.chunks) for a in layout.arrays if a.virtual)
+    total = reference_count(layout)
     return (total + min(total, LIMITS.manifest_references)) * (
         _REFERENCE_BYTES + _URL_COPIES * longest
     )

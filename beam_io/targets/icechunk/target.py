@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from beam_io.engine.layout import Layout
+from beam_io.engine.budget import check_room
 from beam_io.engine.target import Proposal
 from beam_io.errors import TargetConflict
 from beam_io.storage.folder import open_folder
@@ -47,10 +47,9 @@ class IcechunkTarget(StoreTarget):
         repository = Repository.open(self.location)
         return Snapshot.open(repository, repository.tip()) if repository else None
 
-    def commit_bytes(self, layout: Layout) -> int:
-        return splits.commit_bytes(layout)
-
-    def begin(self, proposal: Proposal) -> IcechunkTransaction:
+    def _begin(self, proposal: Proposal) -> IcechunkTransaction:
+        commit_bytes = splits.commit_bytes(proposal.layout)
+        check_room("Committing all the references at once", commit_bytes)
         virtual_chunks.check_reachable(proposal.layout)
         repository = self._repository()
         if repository is None and not self.dry_run:
@@ -63,7 +62,9 @@ class IcechunkTarget(StoreTarget):
         transaction = IcechunkTransaction(
             self.location, codec, proposal.job, recipe.fingerprint, self.dry_run
         )
-        transaction = replace(transaction, splits=splits.splits_of(proposal.layout))
+        transaction = replace(
+            transaction, commit_bytes=commit_bytes, splits=splits.splits_of(proposal.layout)
+        )
         store = work = None
         if repository is not None:
             store = _store(repository, tip := repository.tip(), base)

@@ -15,21 +15,14 @@ from typing import Self
 
 import icechunk
 
-from beam_io.engine.grid import ChunkIndex
-from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
+from beam_io.engine.layout import Layout
 from beam_io.engine.target import Outcome, Proposal, Receipt, WriteResult, same_launch
 from beam_io.errors import BeamIOError
 from beam_io.storage import checks
 from beam_io.storage.folder import Objects, each, open_folder
 from beam_io.storage.page_cache import write_behind_unnamed
 from beam_io.targets import metadata
-from beam_io.targets.chunk_writer import (
-    ChunkTransaction,
-    ObjectWriter,
-    Sink,
-    check_complete,
-    check_referred,
-)
+from beam_io.targets.chunk_writer import ChunkTransaction, ObjectWriter, Sink, check_complete
 from beam_io.targets.codec import Codec, checksum
 from beam_io.targets.decision import Work, overtaken
 from beam_io.targets.icechunk import snapshot, virtual_chunks
@@ -41,6 +34,7 @@ from beam_io.targets.icechunk.strict_json import Documents
 from beam_io.targets.recording import all_arrays, manifest_of
 from beam_io.targets.repository_files import BEGUN
 from beam_io.targets.stored import CommittedStore
+from beam_io.targets.virtual_arrays import check_referred
 from beam_io.targets.zarr import claim
 from beam_io.text import count
 from beam_io.values import digest
@@ -51,7 +45,7 @@ _FROM = "beam_io-from-"
 
 
 def documents(codec: Codec, proposal: Proposal, base: CommittedStore | None) -> Documents:
-    arrays = all_arrays(_in_place(proposal).layout, base)
+    arrays = all_arrays(proposal.layout, base)
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
     members, root = metadata.documents(codec, groups, arrays.values())
     return Documents.of(members | root)
@@ -73,9 +67,6 @@ class IcechunkTransaction(ChunkTransaction):
     @property
     def receipts(self) -> str:
         return f"{self.work}/receipts"
-
-    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
-        return self.codec.key(replace(array, separator="/"), index)
 
     def unfinished(self, repository: Repository) -> Work | None:
         """This job's own kind of work on the same snapshot, or else any other's."""
@@ -163,7 +154,7 @@ class IcechunkTransaction(ChunkTransaction):
             self._on_main(repository)
             yield _Writer(self, repository, pool)
 
-    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+    def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         if self.dry_run or self.tip is None:
             return Outcome(tidy=False)
         repository = self._repository()
@@ -191,11 +182,11 @@ class IcechunkTransaction(ChunkTransaction):
         session = self._on_main(repository)
         tip = session.native.snapshot_id
         session.merge([self._schema(repository), *done.changes])
-        check_referred(self.location, proposal, done)
+        check_referred(self.location, proposal.layout, done)
         virtual_chunks.save_containers(repository, proposal.layout)
         base = Snapshot.open(repository, tip) if proposal.base else None
-        proposal = _in_place(proposal)
-        manifest = manifest_of(proposal, self.codec, done.objects, result, base)
+        earlier = base.manifest if base else None
+        manifest = manifest_of(proposal, self.codec, done.objects, result, earlier)
         record = snapshot.metadata(
             repository.folder, manifest, documents(self.codec, proposal, base)
         )
@@ -213,15 +204,6 @@ class IcechunkTransaction(ChunkTransaction):
         dropped = layout.kept is not None and len(layout.kept) < len(base.sources)
         updates = dropped or any(group.overwritten for group in layout.array_groups)
         return f"{'Update the store from' if updates else 'Add'} {sources}"
-
-
-def _in_place(proposal: Proposal) -> Proposal:
-    """Earlier snapshots keep their chunks, so none needs another key to be rewritten."""
-    groups = tuple(
-        replace(group, arrays=tuple(replace(array, separator="/") for array in group.arrays))
-        for group in proposal.layout.array_groups
-    )
-    return replace(proposal, layout=replace(proposal.layout, array_groups=groups))
 
 
 def _clean_up(repository: Repository) -> bool:

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 
 from beam_io.engine.byte_ranges import ByteRanges, check_count
-from beam_io.engine.grid import ChunkIndex, Region
-from beam_io.engine.layout import ArrayGroup, ArraySpec, Note
+from beam_io.engine.grid import Region
+from beam_io.engine.layout import ArraySpec, Note
 from beam_io.engine.target import Checksum, Outcome, Proposal, Receipt, WriteResult, same_launch
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest.schema import to_bytes
@@ -20,18 +20,13 @@ from beam_io.storage import checks
 from beam_io.storage.folder import Objects, each, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.base import StoreTarget, look
-from beam_io.targets.chunk_writer import (
-    ChunkTransaction,
-    ObjectWriter,
-    Sink,
-    check_complete,
-    check_referred,
-)
+from beam_io.targets.chunk_writer import ChunkTransaction, ObjectWriter, Sink, check_complete
 from beam_io.targets.codec import checksum
 from beam_io.targets.kerchunk import formats, parquet
 from beam_io.targets.kerchunk.formats import Entries, Inline, JsonFile, Ranges
 from beam_io.targets.recording import manifest_of, recipe_of
 from beam_io.targets.stored import CommittedStore, manifest_key
+from beam_io.targets.virtual_arrays import check_referred
 from beam_io.targets.zarr import commit
 from beam_io.targets.zarr.claim import ClaimedFolder
 from beam_io.targets.zarr.target import ZarrTarget
@@ -52,9 +47,6 @@ class _Transaction(ChunkTransaction):
     def receipts(self) -> str:
         return ""
 
-    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
-        return self.codec.key(array, index)
-
     def finished(self) -> Receipt:
         return Receipt()
 
@@ -65,7 +57,7 @@ class _Transaction(ChunkTransaction):
 
     def _entries(self, proposal: Proposal, done: Receipt) -> Entries:
         check_complete(self.location, proposal, self.key, done.objects)
-        check_referred(self.location, proposal, done)
+        check_referred(self.location, proposal.layout, done)
         return [entry for changes in done.changes for entry in pickle.loads(changes)]
 
 
@@ -109,7 +101,7 @@ class JsonTarget(StoreTarget):
     def _open(self) -> CommittedStore | None:
         return (file := JsonFile(self.location)).stored(file.references() or {})
 
-    def begin(self, proposal: Proposal) -> "_JsonTransaction":
+    def _begin(self, proposal: Proposal) -> "_JsonTransaction":
         remedy = "Write a .parquet target, or an Icechunk repository"
         check_count(proposal.layout.arrays, _MOST_IN_JSON, "a JSON file", remedy)
         recipe, file = recipe_of(proposal, self.codec), JsonFile(self.location)
@@ -128,7 +120,7 @@ class _JsonTransaction(_Transaction):
     version: str | None = field(default=None, kw_only=True)
     """Of the file when the job began. The commit overwrites no other."""
 
-    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+    def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         if self.idle:
             return Outcome(tidy=not self.dry_run)
         file = JsonFile(self.location)
@@ -152,8 +144,8 @@ class _JsonTransaction(_Transaction):
 class ParquetTarget(ZarrTarget):
     """A folder whose root is `.zmetadata`, so it is claimed and replaced like a Zarr 2 store."""
 
-    def begin(self, proposal: Proposal) -> "_ParquetTransaction":  # type: ignore[override]
-        begun = super().begin(proposal)
+    def _begin(self, proposal: Proposal) -> "_ParquetTransaction":  # type: ignore[override]
+        begun = super()._begin(proposal)
         if any(proposal.layout.groups):
             _GROUPS.log()
             begun = replace(begun, notes=(*begun.notes, str(_GROUPS)))
@@ -166,7 +158,7 @@ class _ParquetTransaction(_Transaction):
     prefix: str = field(kw_only=True)
     marked: bool = field(kw_only=True)
 
-    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+    def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         if self.dry_run:
             return Outcome(tidy=False)
         folder = open_folder(self.location)
@@ -175,7 +167,7 @@ class _ParquetTransaction(_Transaction):
                 complete = functools.partial(self._write, proposal, done, result)
                 commit.publish(self.location, self.job, self.prefix, complete)
         with folder.exclusive(marked=self.marked):
-            return Outcome(commit.clean_up(self.location, self.codec, proposal.layout))
+            return Outcome(commit.clean_up(self.location))
 
     def _write(self, proposal: Proposal, done: Receipt, result: WriteResult) -> None:
         """The root goes last. Readers take the chunks of an absent file for missing values."""

@@ -1,19 +1,16 @@
 """The commit: compare the receipts with the layout and the store, then publish."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from beam_io import events
-from beam_io.engine.grid import ChunkIndex
-from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.target import Checksum, Proposal, WriteResult
 from beam_io.errors import BeamIOError
 from beam_io.manifest.schema import to_bytes
 from beam_io.storage.folder import Folder, each, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets import metadata
-from beam_io.targets.chunk_writer import check_complete
+from beam_io.targets.chunk_writer import KeyOf, check_complete
 from beam_io.targets.codec import Codec, checksum
 from beam_io.targets.decision import overtaken
 from beam_io.targets.recording import all_arrays, manifest_of
@@ -21,17 +18,7 @@ from beam_io.targets.stored import BACKUP, NEXT, Published, manifest_key
 from beam_io.targets.zarr import claim, fence, swap, zarr2_lock
 from beam_io.targets.zarr.claim import Claim, ClaimedFolder
 from beam_io.targets.zarr.fence import Fence
-
-_SWAP = ".next"
-"""The suffix of an object that waits for the commit to replace its namesake."""
-
-
-def written_key(codec: Codec, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
-    return codec.key(array, index) + (_SWAP if group.swapped else "")
-
-
-def _planned(codec: Codec, groups: list[ArrayGroup]) -> Iterator[str]:
-    return (written_key(codec, g, *each) for g in groups for each in g.objects(g.new))
+from beam_io.targets.zarr.rewritten import WAITING
 
 
 def present(folder: Folder, prefix: str, objects: Mapping[str, Checksum]) -> Iterator[str]:
@@ -74,13 +61,14 @@ def complete(
     location: Location,
     prefix: str,
     codec: Codec,
+    key_of: KeyOf,
     proposal: Proposal,
     objects: dict[str, Checksum],
     result: WriteResult,
 ) -> None:
     """Gives the chunks under `prefix` their metadata, if all of them are there."""
     claimed = ClaimedFolder(location, proposal.job)
-    _check_objects(claimed.folder, prefix, codec, proposal, objects)
+    _check_objects(claimed.folder, prefix, key_of, proposal, objects)
     _write_metadata(claimed, prefix, codec, proposal, objects, result)
 
 
@@ -96,8 +84,12 @@ def _write_metadata(
     base = Published.open(folder) if proposal.base else None
     if proposal.base and (base is None or base.version != proposal.base):
         raise overtaken(folder.location.name)
-    final = {key.removeprefix(prefix).removesuffix(_SWAP): found for key, found in objects.items()}
-    manifest = to_bytes(manifest_of(proposal, codec, final, result, base))
+    final = {
+        key.removeprefix(prefix).removesuffix(WAITING): found for key, found in objects.items()
+    }
+    manifest = to_bytes(
+        manifest_of(proposal, codec, final, result, base.manifest if base else None)
+    )
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
     arrays = all_arrays(proposal.layout, base)
     members, root = metadata.documents(codec, groups, arrays.values())
@@ -110,8 +102,8 @@ def _write_metadata(
     if base is not None and zarr2_lock.is_closed(folder):
         members |= _swapped_out(base)  # This commit opens the store that a failed append closed.
     durable = ClaimedFolder(folder.location, proposal.job, durable=True)
-    for key in (swapped := [key for key in objects if key.endswith(_SWAP)]):
-        live = key.removesuffix(_SWAP)
+    for key in (swapped := [key for key in objects if key.endswith(WAITING)]):
+        live = key.removesuffix(WAITING)
         # An earlier try may have swapped it already, and then its backup is the one to keep.
         data = folder.get(live) or b""
         if base is not None and checksum(data) == base.manifest.objects[live]:
@@ -148,11 +140,11 @@ def _swapped_out(stored: Published) -> Iterator[tuple[str, bytes]]:
 
 
 def _check_objects(
-    folder: Folder, prefix: str, codec: Codec, proposal: Proposal, objects: dict[str, Checksum]
+    folder: Folder, prefix: str, key_of: KeyOf, proposal: Proposal, objects: dict[str, Checksum]
 ) -> None:
     found = events.tracked("Committing", present(folder, prefix, objects), len(objects))
     there = {key.removeprefix(prefix) for key in found}
-    check_complete(folder.location, proposal, functools.partial(written_key, codec), there)
+    check_complete(folder.location, proposal, lambda *at: key_of(*at).removeprefix(prefix), there)
 
 
 def _roll_back(claimed: ClaimedFolder, base: str | None, earlier: dict[str, bytes | None]) -> None:
@@ -172,7 +164,7 @@ def settle(guarded: Fence, stored: Published) -> None:
         guarded.delete_unique(pending)
 
 
-def clean_up(location: Location, codec: Codec, layout: Layout) -> bool:
+def clean_up(location: Location, swapped: Iterable[str] = ()) -> bool:
     """Removes the traces of the job that committed the store. False if another is under way."""
     folder = open_folder(location, durable=True)
     fence.stop_earlier_changes(folder)
@@ -186,8 +178,8 @@ def clean_up(location: Location, codec: Codec, layout: Layout) -> bool:
             settle(guarded, stored)
             if zarr2_lock.is_closed(folder):
                 guarded.put(zarr2_lock.KEY, zarr2_lock.OPEN)
-            for key in _planned(codec, [group for group in layout.to_write if group.swapped]):
-                guarded.delete([key, key.removesuffix(_SWAP) + BACKUP])
+            for key in swapped:
+                guarded.delete([key + WAITING, key + BACKUP])
         release(folder, found)
     except BeamIOError:
         if claim.read(folder) == found:

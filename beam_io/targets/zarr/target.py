@@ -11,7 +11,7 @@ from beam_io.targets.base import StoreTarget, look
 from beam_io.targets.decision import Work, unfinished
 from beam_io.targets.recording import recipe_of
 from beam_io.targets.stored import CommittedStore, Published
-from beam_io.targets.zarr import claim, inventory, job_record, swap
+from beam_io.targets.zarr import claim, inventory, job_record, rewritten, swap
 from beam_io.targets.zarr.claim import Claim
 from beam_io.targets.zarr.inventory import Inventory
 from beam_io.targets.zarr.takeover import take_over
@@ -78,29 +78,29 @@ class ZarrTarget(StoreTarget):
                 swap.recover(self.location)
         return super().existing(format)
 
-    def begin(self, proposal: Proposal) -> ZarrTransaction:
+    def _begin(self, proposal: Proposal) -> ZarrTransaction:
         if self.dry_run:
-            return self._begin(proposal)
+            return self._try_to_begin(proposal)
         # Or a try that stalls after its checks could go on to delete what others write meanwhile.
         with open_folder(self.location).exclusive(create=True, marked=self.marked.commits):
             try:
-                return self._begin(proposal)
+                return self._try_to_begin(proposal)
             except TargetConflict:
                 # Where there is no lock, another try of this step may have got ahead.
                 found = claim.read(open_folder(self.location))
                 ahead = found is not None and found.job == proposal.job and found.begun
                 if not (ahead or claim.has_published(self.location, proposal.job)):
                     raise
-                return self._begin(proposal)
+                return self._try_to_begin(proposal)
 
-    def _begin(self, proposal: Proposal) -> ZarrTransaction:
+    def _try_to_begin(self, proposal: Proposal) -> ZarrTransaction:
         folder = open_folder(self.location)
         found = claim.read(folder)
         if self.if_exists == "replace" and found and found.job != proposal.job and not self.dry_run:
             swap.recover(self.location)
             found = claim.read(folder)
         base = self._open() if proposal.base else None
-        codec = base.codec if base else self.codec
+        codec = rewritten.with_other_keys(base, proposal) if base else self.codec
         recipe = recipe_of(proposal, codec)
         store = look(lambda: base or self._open()) if self._holds_store() else None
         work = _work(folder, found, proposal.job, recipe.fingerprint) if found else None
@@ -108,6 +108,8 @@ class ZarrTarget(StoreTarget):
         transaction = ZarrTransaction(
             self.location, codec, proposal.job, recipe.fingerprint, self.dry_run, marked=self.marked
         )
+        if base is not None:
+            transaction = replace(transaction, swapped=rewritten.swapped_keys(base, proposal))
         if (transaction := self._following(transaction, decided, proposal)).idle:
             return transaction
 

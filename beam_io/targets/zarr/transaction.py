@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from beam_io.engine.grid import ChunkIndex
-from beam_io.engine.layout import ArrayGroup, ArraySpec
+from beam_io.engine.layout import ArraySpec
 from beam_io.engine.target import Outcome, Proposal, Receipt, WriteResult
 from beam_io.storage import marks
 from beam_io.storage.folder import Objects, open_folder
 from beam_io.storage.marks import Marked
 from beam_io.storage.page_cache import write_behind
 from beam_io.targets.chunk_writer import ChunkTransaction, ObjectWriter, Sink
-from beam_io.targets.zarr import claim, commit, zarr2_lock
+from beam_io.targets.zarr import claim, commit, rewritten, zarr2_lock
 from beam_io.targets.zarr.claim import ClaimedFolder
 
 
@@ -23,6 +23,8 @@ class ZarrTransaction(ChunkTransaction):
     work: str = field(default="", kw_only=True)
     """That of the job's claim."""
     marked: Marked = field(default=Marked(), kw_only=True)
+    swapped: tuple[str, ...] = field(default=(), kw_only=True)
+    """The keys of the store's chunks that the commit swaps for new ones."""
 
     @property
     def receipts(self) -> str:
@@ -32,8 +34,9 @@ class ZarrTransaction(ChunkTransaction):
     def prefix(self) -> str:
         return claim.prefix(self.work, self.replaces)
 
-    def key(self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex) -> str:
-        return self.prefix + commit.written_key(self.codec, group, array, index)
+    def key(self, array: ArraySpec, index: ChunkIndex) -> str:
+        key = super().key(array, index)
+        return self.prefix + key + (rewritten.WAITING if key in self.swapped else "")
 
     def finished(self) -> Receipt:
         folder = open_folder(self.location)
@@ -50,18 +53,20 @@ class ZarrTransaction(ChunkTransaction):
     def _writer(self, pool: ThreadPoolExecutor | None) -> AbstractContextManager[ObjectWriter]:
         return nullcontext(_Writer(self, pool))
 
-    def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
+    def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         if self.dry_run:
             return Outcome(tidy=False)
         folder = open_folder(self.location)
         if not self.idle:
-            store = self.location, self.prefix, self.codec, proposal, done.objects, result
+            store = self.location, self.prefix, self.codec, self.key
             with folder.exclusive(marked=self.marked.commits):
-                complete = functools.partial(commit.complete, *store)
+                complete = functools.partial(
+                    commit.complete, *store, proposal, done.objects, result
+                )
                 commit.publish(self.location, self.job, self.prefix, complete)
         # Locked anew, since a replace has put another folder there.
         with folder.exclusive(marked=self.marked.commits):
-            cleaned = commit.clean_up(self.location, self.codec, proposal.layout)
+            cleaned = commit.clean_up(self.location, self.swapped)
             if self.idle:
                 zarr2_lock.check_open(folder)
         return Outcome(cleaned)
