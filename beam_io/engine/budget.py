@@ -13,21 +13,23 @@ from beam_io.errors import TooLarge
 from beam_io.text import MiB, format_size
 
 _NEGLIGIBLE = 16 * MiB
-"""Less is covered by the allowance for the process, and is left to the plan to judge."""
+"""A step that takes less is covered by the allowance for the process, and the plan judges it."""
 _announced: list["weakref.ref[Budget]"] = []
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A writer's `max_memory`, which `check_room` applies to all steps in the same process."""
+
     max_memory: int | None
 
     def announce(self) -> None:
-        """It holds in this process until another is announced, or its owner is gone."""
+        """Makes this the process's budget, until another is announced or its owner is gone."""
         _announced[:] = [weakref.ref(self)]
 
 
 def check_room(doing: str, size: int) -> None:
-    """`doing` starts a sentence, and would take `size` bytes beside the process itself."""
+    """Refuses a step that takes `size` bytes, if they do not fit. `doing` starts the message."""
     if size <= _NEGLIGIBLE:
         return
     current = _announced[0]() if _announced else None

@@ -1,10 +1,8 @@
 """Arrays whose chunks stay in the source files. The store holds only where they lie."""
 
 import json
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numcodecs
 import numpy as np
@@ -12,19 +10,8 @@ import numpy as np
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
-from beam_io.errors import TooLarge
-from beam_io.limits import LIMITS
 from beam_io.storage.referenced_files import ReferencedFile
 from beam_io.values import JSON
-
-if TYPE_CHECKING:
-    from beam_io.engine.layout import ArraySpec
-
-MOST_REFERENCES = 20_000_000
-"""One worker holds them all while it commits."""
-REFERENCE_BYTES = 256
-"""What one costs a task, whatever the size of its chunk."""
-_TASK_REFERENCES, _FEWEST_TASKS = 2**16, 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +19,7 @@ class Filters:
     """How a file turns a chunk's numbers into bytes."""
 
     configs: tuple[str, ...] = ()
-    """As numcodecs describes codecs, in JSON and in the order of encoding."""
+    """The numcodecs configuration of each codec as JSON, in the order of encoding."""
     big_endian: bool = False
 
     @classmethod
@@ -70,14 +57,15 @@ class ByteRanges(LazyArray):
     chunks: Shape
     file: ReferencedFile | None
     offsets: np.ndarray
-    """On the grid of chunks, like `sizes`."""
+    """The first byte of each chunk. Like `sizes`, this has one item for each chunk of the grid."""
     sizes: np.ndarray
-    """Zero for a chunk that the file does not store."""
+    """The length of each chunk in bytes, or zero if the file does not store it."""
     blank: np.ndarray
-    """The value throughout such a chunk."""
+    """The value throughout a chunk that the file does not store."""
 
     @classmethod
     def nowhere(cls, shape: Shape, chunks: Shape, blank: np.ndarray) -> Self:
+        """Makes the ranges of a region that no file has, and that reads as `blank`."""
         zeros = np.broadcast_to(np.int64(0), tuple(map(grid.ceil_div, shape, chunks)))
         return cls(shape, (blank.dtype,), chunks, None, zeros, zeros, blank)
 
@@ -93,13 +81,15 @@ class ByteRanges(LazyArray):
         raise TypeError("References are stored, and never read.")
 
     def stored(self, region: Region) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of the chunks in the file: their indexes in an array that has these at `region`, their
-        offsets and their sizes."""
+        """Gives the indexes, offsets and sizes of the chunks that the file stores.
+
+        The indexes are those in an array that has these values at `region`.
+        """
         found = self.sizes > 0
         return self._indexes(found, region), self.offsets[found], self.sizes[found]
 
     def blanks(self, region: Region) -> np.ndarray:
-        """The indexes of the other chunks."""
+        """Gives the indexes of the chunks that the file does not store, counted as in `stored`."""
         return self._indexes(self.sizes == 0, region)
 
     def _indexes(self, chosen: np.ndarray, region: Region) -> np.ndarray:
@@ -111,24 +101,6 @@ def chunk_count(shape: Shape, chunks: Shape) -> int:
     return grid.volume(grid.whole(tuple(map(grid.ceil_div, shape, chunks))))
 
 
-def check_count(arrays: Iterable["ArraySpec"], most: int, holder: str, remedy: str) -> None:
-    counts = {a.path: chunk_count(a.shape, a.chunks) for a in arrays if a.virtual}
-    if (total := sum(counts.values())) > most:
-        largest = max(counts, key=counts.__getitem__)
-        raise TooLarge(
-            f"There would be {total:,} references, {counts[largest]:,} of them for {largest!r}, "
-            f"and {holder} holds at most {most:,}.\n{remedy}."
-        )
-
-
-def task_box(shape: Shape, chunks: Shape) -> Shape:
-    counts = tuple(max(grid.ceil_div(n, size), 1) for n, size in zip(shape, chunks, strict=True))
-    # Where each file has one chunk, a task's time goes by files, so a small set is shared out too.
-    share = max(math.prod(counts) // _FEWEST_TASKS, LIMITS.task_references)
-    box = grid.trailing_box(counts, min(share, _TASK_REFERENCES))
-    return tuple(n * size for n, size in zip(box, chunks, strict=True))
-
-
 def is_fill(value: np.ndarray, fill: complex | str | bytes | None) -> bool:
-    """Whether Zarr gives this value for a chunk that is absent."""
+    """Tells whether Zarr gives this value for a chunk that is absent."""
     return fill is not None and np.array_equal(value, np.array(fill, value.dtype), equal_nan=True)

@@ -42,16 +42,20 @@ R = TypeVar("R", bound="Draft")
 
 
 class Questions(Protocol[B_contra]):
+    """What the planner asks workers about values, where descriptions do not tell enough."""
+
     def ask(self, block: B_contra) -> Iterator[tuple[str, Block]]:
-        """The parts of the block that must be read, each under a topic."""
+        """Yields the parts of the block that must be read. Those of a topic meet on one worker."""
 
     def answer(self, blocks: Sequence[B_contra]) -> Iterator[Hashable]:
-        """Answers on one topic. A block that was asked about is placed only if this yields it."""
+        """Yields the answers on one topic, and those of its blocks that are still to be placed."""
 
 
 class Placement(Protocol[B_contra]):
+    """Says where in the store's arrays the values of each block go."""
+
     def pieces(self, block: B_contra) -> Iterator[Piece]:
-        """Where in the store's arrays the block's values go. Does no I/O."""
+        """Turns a block into pieces, without any I/O."""
 
 
 P_co = TypeVar("P_co", bound=Placement[Any], covariant=True)
@@ -59,6 +63,8 @@ P_co = TypeVar("P_co", bound=Placement[Any], covariant=True)
 
 @dataclass(frozen=True)
 class Schema(Generic[P_co]):
+    """The outcome of planning: what the store holds, and where its values come from."""
+
     layout: Layout
     placement: P_co
     constants: Iterable[Piece] = ()
@@ -66,6 +72,8 @@ class Schema(Generic[P_co]):
 
 
 class Draft(Protocol):
+    """The first half of planning, which is all that follows from the descriptions alone."""
+
     @property
     def files(self) -> Sequence[Description]:
         """The inputs that the job will write."""
@@ -82,41 +90,45 @@ class Recognition(Protocol):
         """What only values can settle. The blocks that `answer` yields are not used."""
 
     def holds_all(self, answers: Sequence[Any]) -> bool:
-        """Whether the store has the values of all inputs, and no other source."""
+        """Tells whether the store has the values of all inputs, and no other source."""
 
 
 K = TypeVar("K", bound=Recognition)
 
 
 class Combiner(Protocol[D, K, R]):
+    """A format's rules for making one store of many inputs."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The format's name in manifests. A store is continued only under the same one."""
 
     @property
     def stay_lazy(self) -> str:
-        """How a pipeline avoids loading values, for a note."""
+        """A sentence for a note, on how a pipeline avoids loading values."""
 
     def updating(self) -> Self:
-        """One that lets files overwrite what an existing store has, or else a refusal."""
+        """Gives a combiner that lets files overwrite what a store has, or raises a refusal."""
 
     def settings(self) -> Mapping[str, JSON]:
-        """The options, for the manifest. A resume must have the same."""
+        """Gives the options, for the manifest. A resume must have the same."""
 
     def describe(
         self, key: object, value: object, is_known: Callable[[Input], bool]
     ) -> Iterator[Block | D]:
-        """One element's blocks, and then its description.
+        """Yields one element's blocks, and then its description.
 
         An input that `is_known` to the store of an append, unchanged, needs no blocks.
         """
 
     def recognise(self, files: list[D], existing: ExistingStore, continues: bool) -> K:
-        """Unless the job `continues` the store, it refuses nothing."""
+        """Compares the inputs with a store. It refuses nothing unless the job `continues` that."""
 
     def draft(self, files: list[D], known: K | None, answers: Sequence[Any]) -> R:
-        """`files` are in order. The `answers` are to the questions of `known`."""
+        """Drafts the store from `files`, in order. The `answers` are to `known`'s questions."""
 
-    def schema(self, draft: R, answers: Sequence[Any]) -> Schema[Any]: ...
+    def schema(self, draft: R, answers: Sequence[Any]) -> Schema[Any]:
+        """Completes a draft with the answers to its questions."""
 
 
 @dataclass
@@ -138,7 +150,7 @@ class Findings:
         self.refuse(Refusal(what, remedy, word))
 
     def refuse(self, refusal: Refusal) -> None:
-        """A refusal that the user has accepted becomes a warning."""
+        """Records a conflict, or only a warning if the user has accepted the refusal."""
         if refusal.word in self.accept:
             self.warn(f'{refusal.what} Accepted as "{refusal.word}".')
         else:

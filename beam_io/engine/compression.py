@@ -26,12 +26,14 @@ numcodecs.blosc.use_threads = False
 
 @dataclass(frozen=True)
 class Compression:
+    """One Blosc, Zstd, GZip or Zlib codec, or none, in a form that can be hashed and saved."""
+
     config: str
-    """As numcodecs describes a codec, in JSON. null for none."""
+    """The numcodecs configuration as JSON, which is null for no compression."""
 
     @classmethod
     def of(cls, value: object) -> Self:
-        """From a name, None, a codec of numcodecs or zarr or its JSON, or a list of at most one."""
+        """Takes a name, None, a numcodecs or zarr codec or its JSON, or a list of at most one."""
         if isinstance(value, list | tuple) and len(value) < 2:
             value = value[0] if value else None
         try:
@@ -48,12 +50,13 @@ class Compression:
         return config and numcodecs.get_codec(config)
 
     def in_zarr(self, zarr_format: int) -> "Compression":
-        """Zarr 3 has no zlib. Its gzip is the same stream under another header."""
+        """Replaces zlib, which Zarr 3 lacks, by gzip: the same stream under another header."""
         if zarr_format == 3 and isinstance(codec := self.codec(), numcodecs.Zlib):
             return Compression.of(numcodecs.GZip(codec.level))
         return self
 
     def as_zarr_3(self, item_bytes: int) -> dict[str, JSON] | None:
+        """Describes the codec as Zarr 3 metadata does, for values of that size."""
         if (config := json.loads(self.in_zarr(3).config)) is None:
             return None
         if (name := config.pop("id")) == "blosc":
@@ -63,13 +66,14 @@ class Compression:
         return {"name": name, "configuration": config}
 
     def encode(self, flat: np.ndarray) -> bytes:
-        """The same bytes each time."""
+        """Compresses values to the same bytes each time, so gzip gets no timestamp."""
         if isinstance(codec := self.codec(), numcodecs.GZip):
             return gzip.compress(flat.data, codec.level, mtime=0)
         return flat.tobytes() if codec is None else codec.encode(flat)
 
 
 def _checked(codec: object) -> dict[str, JSON]:
+    """Gives a codec's full configuration, and raises an error unless it can compress."""
     config = _described(codec)
     config.pop("typesize", None)  # It follows the array's type.
     levels = _LEVELS[str(config["id"])]
@@ -88,7 +92,7 @@ def _checked(codec: object) -> dict[str, JSON]:
 
 
 def _described(codec: object) -> dict[str, JSON]:
-    """As numcodecs would describe it."""
+    """Gives the numcodecs configuration of a codec of either library, or of its JSON."""
     if isinstance(codec, numcodecs.abc.Codec):
         return codec.get_config()
     if isinstance(codec, Mapping):

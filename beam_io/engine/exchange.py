@@ -3,9 +3,8 @@
 They go through scratch. Where there is none, or they are few, they stay in the element and cross
 the shuffle. Either way the receiver gets a lazy array.
 
-A scratch object is a table of offsets and then its tiles, each of which ends in a checksum. An
-array is cut into tiles on a regular grid, in C order, or else dealt into one tile for each
-receiver. Each is compressed with lz4.
+A scratch object is a table of offsets and then its tiles, each of which ends in a checksum. So a
+receiver fetches and checks only its own tiles. Tiles of values are compressed with lz4.
 """
 
 import contextlib
@@ -23,7 +22,6 @@ import xxhash
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
-from beam_io.engine.permutation import copy_runs
 from beam_io.errors import BeamIOError, DamagedStore, InvalidArgument, StorageCheckFailed
 from beam_io.storage import checks
 from beam_io.storage.checks import Mount
@@ -43,18 +41,25 @@ _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 @dataclass(frozen=True)
 class Exchange:
+    """One job's folder in scratch, through which its workers send each other values."""
+
     scratch: Location | None = None
+    """A place that all workers share. Without one, values cross the shuffle."""
     owner: str = ""
-    """Names the folder in scratch that all jobs on one target share."""
+    """The name of the folder in scratch that all jobs on one target share."""
     job: str = _LOADED
-    """Names a folder in that. Loaded values are sent before the job has a fingerprint."""
+    """The name of the job's folder in that. Loaded values are sent before the job has one."""
     by_default: bool = False
-    """Nobody asked for this scratch, so a job that can do without it must not fail for it."""
+    """Whether nobody asked for this scratch. Then a job that can do without it does not fail."""
     mount: Mount | None = None
+    """The filesystem on which the launcher saw scratch, which workers must see too."""
 
     @classmethod
     def for_target(cls, target: Location, scratch: object, inside: str) -> "Exchange":
-        """By default beside the target, or at the root of a bucket in the folder `inside`."""
+        """Uses the user's `scratch`, or else a folder beside the target.
+
+        Nothing is beside the root of a bucket, so there it uses the target's folder `inside`.
+        """
         beside = (
             target / inside
             if target.is_bucket_root
@@ -75,64 +80,47 @@ class Exchange:
     # Sending and receiving
 
     def send(self, name: str, values: InMemory, region: Region, tile: Shape) -> LazyArray:
-        """The values of a region, which receivers will read in parts of the grid `tile`."""
+        """Sends a region's values in tiles on the grid `tile`, and gives them as a lazy array."""
         if self.scratch is None:
             return values
         parts = [grid.relative(part, region) for _, part in grid.split(region, tile)]
         tiles = (array[grid.slices(part)] for array in values.arrays for part in parts)
-        self._put_cut(name, tiles, len(parts) * len(values.arrays), values.arrays)
+        self.put_values(name, tiles, len(parts) * len(values.arrays), values.arrays)
         return self.sent(name, values.dtypes, region, tile)
 
     def sent(
         self, name: str, dtypes: tuple[np.dtype, ...], region: Region, tile: Shape
     ) -> LazyArray:
-        """What `send` has put in scratch."""
+        """Gives the lazy array that `send` gave another worker for the same arguments."""
         return _InScratch(grid.shape_of(region), dtypes, self, name, region, tile, region)
 
-    def deal(self, name: str, arrays: Buffers, hands: Sequence[np.ndarray]) -> None:
-        """Sends each receiver its runs of the arrays, as `Permutation.deal` gives them."""
-
-        def tiles() -> Iterator[np.ndarray]:
-            for sources, starts, lengths in hands:
-                yield np.stack([starts, lengths])
-                for array in arrays:
-                    runs = np.empty((lengths.sum(), *array.shape[1:]), array.dtype)
-                    copy_runs(array, sources, runs, lengths.cumsum() - lengths, lengths)
-                    yield runs
-
-        self._put_cut(name, tiles(), len(hands) * (1 + len(arrays)), [*hands, *arrays])
-
-    def pick_up(self, name: str, hand: int, outs: Buffers) -> None:
-        """Puts one receiver's runs in their places."""
-        step = 1 + len(outs)
-        places, *tiles = self.get(name, range(hand * step, (hand + 1) * step))
-        starts, lengths = _decompress(places, np.dtype(np.int64)).reshape(2, -1)
-        for out, tile in zip(outs, tiles, strict=True):
-            runs = _decompress(tile, out.dtype).reshape(lengths.sum(), *out.shape[1:])
-            copy_runs(runs, lengths.cumsum() - lengths, out, starts, lengths)
-
     def carry(self, values: InMemory) -> LazyArray:
-        """A block of loaded values, on its way from the worker that described it."""
+        """Moves a block of loaded values to scratch, unless it is small or there is no scratch."""
         if self.scratch is None or values.nbytes < _SMALL_BYTES:
             return values
         tile = grid.trailing_box(values.shape, LOADED_TILE_BYTES // item_bytes(values.dtypes[0]))
         return self.send(digest(*values.arrays), values, grid.whole(values.shape), tile)
 
     def put(self, name: str, tiles: Sequence[bytes]) -> None:
+        """Puts one scratch object, whose tiles are these bytes as they are."""
         self._put(name, tiles, len(tiles), sum(map(len, tiles)))
 
-    def _put_cut(
+    def put_values(
         self, name: str, tiles: Iterable[np.ndarray], count: int, whole: Sequence[np.ndarray]
     ) -> None:
-        """Tiles that were cut from `whole`, whose size bounds theirs unless it holds text."""
+        """Puts `count` tiles that were cut from `whole`, whose size bounds theirs but for text."""
         if any(array.dtype.kind == "O" for array in whole):
             self.put(name, list(map(_compress, tiles)))
         else:
             most = sum(array.nbytes for array in whole) + _BLOSC_HEADER * count
             self._put(name, map(_compress, tiles), count, most)
 
+    def get_values(self, name: str, first: int, dtypes: Sequence[np.dtype]) -> Iterator[np.ndarray]:
+        """Gets consecutive tiles from `put_values` as flat arrays, one for each of the types."""
+        return map(_decompress, self.get(name, range(first, first + len(dtypes))), dtypes)
+
     def _put(self, name: str, tiles: Iterable[bytes], count: int, most: int) -> None:
-        """The tiles are made as they are needed, so that none is held twice."""
+        """Packs tiles of `most` bytes in all. They are made one by one, so none is held twice."""
         offsets = [8 * (count + 1)]
         data = np.empty(offsets[0] + most + _CHECKSUM * count, np.uint8).data
         for number, tile in enumerate(tiles):
@@ -147,7 +135,7 @@ class Exchange:
             folder.put(name, data[: offsets[-1]])
 
     def get(self, name: str, wanted: range | None = None, most: int = 2**31) -> list[memoryview]:
-        """Consecutive tiles of at most `most` bytes each. By default, all of them."""
+        """Gets and checks consecutive tiles, by default all. None may exceed `most` bytes."""
         folder = self._folder(self.job)
 
         def offsets(first: int, count: int) -> list[int]:
@@ -171,6 +159,7 @@ class Exchange:
         return [tile[:-_CHECKSUM] for tile in tiles]
 
     def _damaged(self, name: str) -> DamagedStore:
+        """Deletes a damaged object, so that a resume sends it again, and gives the error."""
         if self.job != _LOADED:
             self.check_visible()
         (folder := self._folder(self.job)).delete(name)
@@ -183,7 +172,7 @@ class Exchange:
     # Checking and tidying
 
     def usable(self) -> "Exchange":
-        """Itself if this worker shares its scratch, or else one that uses the shuffle."""
+        """Gives this exchange if the worker reaches its scratch, or else one without scratch."""
         try:
             if self.scratch is not None:
                 if self.mount is not None:
@@ -214,6 +203,7 @@ class Exchange:
         return set(self._folder(self.job).entries())
 
     def check_visible(self) -> None:
+        """Raises an error unless this worker sees the folder that `prepare` made."""
         if self.scratch is not None and self._folder(self.job).get(_MARKER) is None:
             raise checks.not_shared(
                 self.scratch,
@@ -222,6 +212,7 @@ class Exchange:
             )
 
     def remove(self) -> None:
+        """Removes all that any job on this target has left in scratch."""
         if self.scratch is not None:
             folder = open_folder(self.scratch)
             for version in range(1, VERSION + 1):
@@ -230,7 +221,7 @@ class Exchange:
                 folder.remove_if_empty()
 
     def remove_loaded(self) -> None:
-        """For a job that ends without a commit. What an earlier one may resume stays."""
+        """Tidies up after a job that does not commit, and keeps what a resume may still use."""
         if self.scratch is not None:
             with contextlib.suppress(BeamIOError):
                 self._folder().delete_tree(_LOADED)
@@ -240,6 +231,8 @@ class Exchange:
 
 @dataclass(frozen=True, eq=False)
 class _InScratch(LazyArray):
+    """The part `region` of values that were sent for the region `whole`."""
+
     exchange: Exchange
     name: str
     whole: Region
@@ -259,7 +252,7 @@ class _InScratch(LazyArray):
                 ]
 
     def _tiles(self, at: int) -> Iterator[tuple[Region, memoryview]]:
-        """The tiles of one array that meet the region. Neighbours come in one request."""
+        """Yields the tiles of array `at` that meet the region. Neighbours come in one request."""
         ranges, dtype = grid.index_ranges(self.whole, self.tile), self.dtypes[at]
         most = 2**31 if dtype.kind == "O" else math.prod(self.tile) * dtype.itemsize + _BLOSC_HEADER
         numbered = []
@@ -277,9 +270,9 @@ class _InScratch(LazyArray):
 
 
 def _put_once(folder: Folder, name: str, data: memoryview) -> None:
-    """Loaded values are named by their digest, so all workers send a grid that all files have.
+    """Puts an object unless it is there, since GCS allows one write a second to a name.
 
-    GCS allows one write a second to a name.
+    Loaded values are named by their digest, so all workers send a grid that all files have.
     """
     if folder.get(name, (0, 1)) is None:
         try:

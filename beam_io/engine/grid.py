@@ -7,9 +7,9 @@ from types import EllipsisType
 
 Shape = tuple[int, ...]
 ChunkIndex = tuple[int, ...]
-"""Which box of a grid, counted along each axis."""
+"""The position of a box in a grid, counted in boxes along each axis."""
 Region = tuple[tuple[int, int], ...]
-"""(start, stop) along each axis."""
+"""A part of an array, as a start and a stop along each axis."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,7 +33,7 @@ def volume(region: Region) -> int:
 
 
 def slices(region: Region) -> tuple[slice | EllipsisType, ...]:
-    """An index that gives a view of the region, even of a 0-d array."""
+    """Makes an index that gives a view of the region, even of a 0-d array."""
     return (*(slice(start, stop) for start, stop in region), ...)
 
 
@@ -44,21 +44,22 @@ def intersect(a: Region, b: Region) -> Region:
 
 
 def relative(region: Region, outer: Region) -> Region:
-    """The region as seen from the corner of `outer`."""
+    """Gives the region as seen from the corner of `outer`."""
     return tuple((a - o, b - o) for (a, b), (o, _) in zip(region, outer, strict=True))
 
 
 def absolute(region: Region, outer: Region) -> Region:
-    """The inverse of `relative`."""
+    """Undoes `relative`."""
     return tuple((a + o, b + o) for (a, b), (o, _) in zip(region, outer, strict=True))
 
 
 def along(region: Region, axis: int, stretch: tuple[int, int]) -> Region:
-    """The region with another start and stop along one axis."""
+    """Gives the region with another start and stop along one axis."""
     return (*region[:axis], stretch, *region[axis + 1 :])
 
 
 def index_ranges(region: Region, box: Shape) -> list[range]:
+    """Lists for each axis the boxes of the grid that the region touches."""
     return [
         range(start // size, ceil_div(stop, size)) if stop > start else range(0)
         for (start, stop), size in zip(region, box, strict=True)
@@ -66,7 +67,7 @@ def index_ranges(region: Region, box: Shape) -> list[range]:
 
 
 def indexes(region: Region, box: Shape) -> Iterator[ChunkIndex]:
-    """The boxes of the grid that the region touches, in C order."""
+    """Yields the boxes of the grid that the region touches, in C order."""
     return itertools.product(*index_ranges(region, box))
 
 
@@ -75,13 +76,13 @@ def chunk_region(index: ChunkIndex, box: Shape) -> Region:
 
 
 def split(region: Region, box: Shape) -> Iterator[tuple[ChunkIndex, Region]]:
-    """Each box that the region touches, with the part of the region inside it."""
+    """Yields each box that the region touches, with the part of the region inside it."""
     for index in indexes(region, box):
         yield index, intersect(region, chunk_region(index, box))
 
 
 def grow(box: Shape, bounds: Sequence[int], axes: Iterable[int], most: int) -> Shape:
-    """Multiply the box along `axes` in turn, until it spans `bounds` or holds `most` elements.
+    """Multiplies the box along `axes` in turn, until it spans `bounds` or holds `most` elements.
 
     An axis that cannot be spanned is cut into near-equal parts, so no task is a sliver.
     """
@@ -95,12 +96,12 @@ def grow(box: Shape, bounds: Sequence[int], axes: Iterable[int], most: int) -> S
 
 
 def trailing_box(shape: Sequence[int], most: int) -> Shape:
-    """The largest box of at most `most` elements that is contiguous in C order."""
+    """Gives the largest box of at most `most` elements that is contiguous in C order."""
     return grow((1,) * len(shape), shape, reversed(range(len(shape))), most)
 
 
 def bounded(region: Region, most: int) -> Iterator[Region]:
-    """The region in contiguous parts of at most `most` elements."""
+    """Cuts the region into contiguous parts of at most `most` elements."""
     shape = shape_of(region)
     for _, part in split(whole(shape), trailing_box(shape, most)):
         yield absolute(part, region)

@@ -47,32 +47,33 @@ class Input(Compact):
     """One element that reached a writer."""
 
     id: str
-    """Tells elements apart within a job, and is the same when a bundle is retried."""
+    """A digest that tells elements apart within a job, and is the same in a retried bundle."""
     origin: Origin
     order: tuple[int, ...] = ()
-    """What an explicit key says of its place."""
+    """The numbers in its key that say where it comes among the inputs."""
     sorted_as: tuple[str, str] | None = field(default=None, repr=False)
     """The text that orders it and the one that breaks a tie, unless its name does both."""
     ordinal: int | None = None
+    """Its key, if that is an integer."""
     positions: tuple[tuple[str, int], ...] = ()
-    """Dimensions along which the key gives a place."""
+    """The dimensions along which its key gives a place, each with that place."""
     exact: bool = False
-    """The positions are offsets from Rechunk, which no coordinate can contradict."""
+    """Whether the positions are offsets from Rechunk, which no coordinate can contradict."""
     label: str | None = None
     """The key, when it is a name that the user chose."""
     carried: int = 0
-    """Bytes of loaded values, which pass through the exchange."""
+    """The bytes of its loaded values, which pass through the exchange."""
     referenced: bool = False
-    """Writers will read the source itself."""
+    """Whether some of its blocks are lazy, so that tasks will read the source itself."""
     view: str = ""
     """This and `digest` are as in `SourceRecord`. Neither depends on the file's name or version."""
     digest: str = ""
     options: str = "{}"
-    """Those of its opener and its selection, as JSON."""
+    """The options of its opener and its selection, as JSON."""
     token: str = ""
-    """Of the functions that `Apply` ran on it, which are no part of `view`."""
+    """A digest of the functions that `Apply` ran on it, which are no part of `view`."""
     planning: int = 0
-    """Bytes that the planner needs for its steps, beyond what it keeps about any input."""
+    """The bytes that the planner needs for its steps, beyond what it keeps about any input."""
 
     @property
     def name(self) -> str:
@@ -80,25 +81,25 @@ class Input(Compact):
 
     @property
     def rank(self) -> tuple[tuple[int, ...], str, str]:
-        """Sorts by explicit key, then by name in natural order."""
+        """The key that sorts inputs: by `order`, and then by name in natural order."""
         text, tie = self.sorted_as or (self.origin.name, "")
         return self.order, natural(text), tie and natural(tie)
 
     @property
     def anonymous(self) -> bool:
-        """Nothing but an integer key names it."""
+        """Whether nothing but an integer key names it."""
         return self.name == f"key {self.ordinal}"
 
     @property
     def content(self) -> tuple[object, ...] | None:
-        """Equal in two jobs only if it holds the same. None if only its values could tell."""
+        """What shows that two jobs got the same values, or None if only the values could."""
         origin = self.origin
         if self.digest:
             return self.digest, self.view
         return (origin.version, origin.size, origin.stamp, self.view) if origin.version else None
 
     def is_twin(self, other: "Input") -> bool:
-        """Whether one element is listed twice, perhaps under two keys."""
+        """Tells whether the two are one element that is listed twice, perhaps under two keys."""
         return (self.origin, self.view) == (other.origin, other.view)
 
     def record(self, extent: Extent | None = None) -> SourceRecord:
@@ -112,7 +113,7 @@ _parsed = functools.lru_cache(maxsize=64)(json.loads)
 
 
 THE_STORE = Input("", Origin("the store"))
-"""Stands for the store among the inputs of an append, in messages."""
+"""This stands for the store among the inputs of an append, in messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +127,7 @@ D = TypeVar("D", bound=Description)
 
 
 def identify(key: object, origin: Origin | None, outline: str) -> Input:
-    """The input for a key. `outline` digests what is known of the element before its values."""
+    """Makes the input for a key. `outline` digests all of the element but its values."""
     ordinal = None
     positions: tuple[tuple[str, int], ...] = ()
     order: tuple[int, ...] = ()
@@ -167,14 +168,14 @@ def identify(key: object, origin: Origin | None, outline: str) -> Input:
 
 
 def _stable_text(key: object) -> str:
-    """Some keys, such as open files, print their address in memory."""
+    """Names a key the same on every worker, which the `repr` of an open file does not."""
     if hasattr(key, "fs") and hasattr(key, "path"):
         return Location.of(key).name
     return repr(key) if type(key).__repr__ is not object.__repr__ else type(key).__name__
 
 
 def in_order(descriptions: Iterable[D]) -> list[D]:
-    """The descriptions in an order that does not depend on their arrival."""
+    """Sorts descriptions, whatever their order of arrival, and refuses ambiguous keys."""
     ordered = sorted(descriptions, key=lambda d: (*d.input.rank, d.input.id))
     if not ordered:
         raise SchemaConflict("No input reached the writer. Check the sources and any filter.")
@@ -191,7 +192,7 @@ def in_order(descriptions: Iterable[D]) -> list[D]:
 
 
 def by_value(pairs: Iterable[tuple[str, Input]]) -> str:
-    """ "'K' in a.nc, b.nc but 'degC' in c.nc", the commonest value first."""
+    """Words a conflict, the commonest value first: "'K' in a.nc, b.nc but 'degC' in c.nc"."""
     names: dict[str, list[str]] = {}
     for value, source in pairs:
         names.setdefault(value, []).append(source.name)

@@ -11,24 +11,22 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
-import numpy as np
-
-from beam_io.engine import grid
 from beam_io.engine.combiner import Combiner, Placement, Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import Region
 from beam_io.engine.layout import Note, Piece
-from beam_io.engine.lazy_arrays import Buffers, InMemory
+from beam_io.engine.lazy_arrays import Buffers
 from beam_io.engine.plan import Plan, Task
+from beam_io.engine.routes.route import Reader as Reader
+from beam_io.engine.routes.route import Work
+from beam_io.engine.routes.route import check_covered as check_covered
+from beam_io.engine.routes.route import views as views
 from beam_io.engine.target import Receipt, Target, WriteResult
-from beam_io.errors import DamagedStore, TooLarge
+from beam_io.errors import TooLarge
 from beam_io.storage import machine, memory_turns
 from beam_io.storage.prefetch import staging_ahead
 from beam_io.storage.streams import keeping_open
 from beam_io.text import format_size
-from beam_io.values import digest
-
-Reader = Callable[[Piece, Buffers], None]
 
 
 class Assignment(NamedTuple):
@@ -41,15 +39,17 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class Job(ABC):
+    """Sends pieces to the tasks of a plan, and runs batches of those. Every worker gets it."""
+
     placement: Placement[Any]
     plan: Plan
     exchange: Exchange
     takes_turns: bool = field(default=False, kw_only=True)
-    """Each batch waits for room in its machine's memory. The default budget is a core's share of
-    that, and a runner may start more bundles than there are cores."""
+    """Whether each batch waits for room in its machine's memory. The default budget is one core's
+    share of that, and a runner may start more bundles than there are cores."""
 
     def assign(self, piece: Piece) -> Iterator[Assignment]:
-        """The piece cut along the borders of first-pass tasks."""
+        """Cuts a piece along the borders of first-pass tasks, and addresses each part to one."""
         if piece.path in self.plan.routes:
             for index, part in piece.split(self.plan.routes[piece.path].first_box):
                 task = Task(piece.path, index)
@@ -57,13 +57,13 @@ class Job(ABC):
 
     @abstractmethod
     def run(self, batch: Iterable[Assignment]) -> Iterator[object]:
-        """Yields a `Receipt`, assignments for the second pass, or elements for the user."""
+        """Runs a batch. It yields receipts, second-pass assignments, or elements for the user."""
 
     @contextlib.contextmanager
     def working_on(
         self, batch: Iterable[Assignment]
     ) -> Iterator[tuple[dict[Task, list[Piece]], Reader]]:
-        """Each task's pieces, and a reader that has their files staged ahead in that order."""
+        """Gives each task's pieces, and a reader that has their files staged ahead in order."""
         if self.plan.memory > (limit := machine.memory_limit()):
             raise TooLarge(
                 f"The plan needs {format_size(self.plan.memory)} per process, and worker "
@@ -90,73 +90,30 @@ class Job(ABC):
         with turn, staging_ahead(sources) as using:
             yield work, read
 
-    def scratch_name(self, kind: str, task: Task) -> str:
-        """Both grids are in the name, since a resumed job may have chosen others."""
-        route = self.plan.routes[task.path]
-        grids = digest(task.path, route.slab, route.box)[:12]
-        return f"{kind}-{grids}.{'.'.join(map(str, task.at))}"
-
-    def fill(self, task: Task, pieces: Sequence[Piece], read: Reader, outs: Buffers) -> None:
-        """Reads what a first-pass task covers, and sends any summaries of it."""
-        group, region = self.plan.routes[task.path].group, self.plan.region(task)
-        parts = views(task.path, region, pieces, outs, group.volume(region))
-        for part in parts:
-            read(*part)
-        if group.summarised:
-            summaries = [piece.values.summarise(own) for piece, own in parts]
-            self.exchange.put(self.scratch_name("summary", task), summaries)
-
-    def read_slab(self, task: Task, pieces: Sequence[Piece], read: Reader) -> Buffers:
-        """The first of two passes reads in the sources' order, for tasks that cut across."""
-        group, shape = self.plan.routes[task.path].group, grid.shape_of(self.plan.region(task))
-        # An update may skip steps of a slab, and what this memory held before must not be sent.
-        blank = np.zeros if group.overwritten else np.empty
-        slab = [blank(shape, array.dtype) for array in group.arrays]
-        self.fill(task, pieces, read, slab)
-        return slab
+    def work_for(self, task: Task, pieces: Sequence[Piece], read: Reader) -> Work:
+        return Work(task.at, task.stage, pieces, read, self.exchange, self.plan.routes)
 
     def send_slab(self, task: Task, pieces: Sequence[Piece], read: Reader) -> Piece:
-        slab, region = InMemory.of(*self.read_slab(task, pieces, read)), self.plan.region(task)
-        name, box = self.scratch_name("slab", task), self.plan.routes[task.path].box
-        return Piece(task.path, region, self.exchange.send(name, slab, region, box))
-
-
-def views(
-    path: str, region: Region, pieces: Sequence[Piece], outs: Buffers, volume: int | None = None
-) -> list[tuple[Piece, Buffers]]:
-    """Each piece with its part of the buffers for a region, which the pieces must cover."""
-    check_covered(path, region, pieces, volume)
-    parts = (grid.slices(grid.relative(piece.region, region)) for piece in pieces)
-    return [(piece, [out[part] for out in outs]) for piece, part in zip(pieces, parts, strict=True)]
-
-
-def check_covered(
-    path: str, region: Region, pieces: Sequence[Piece], volume: int | None = None
-) -> None:
-    """`volume` is how much of the region they must fill, by default all."""
-    volume = grid.volume(region) if volume is None else volume
-    if (got := sum(grid.volume(piece.region) for piece in pieces)) != volume:
-        raise DamagedStore(
-            f"{got:,} of {volume:,} values arrived for {path!r} at {region}.\n"
-            "The steps before the writer must give the same result each time they run."
-        )
+        """Runs a task of the first of two passes, and gives the piece that reads its slab back."""
+        return self.plan.routes[task.path].send_slab(self.work_for(task, pieces, read))
 
 
 @dataclass(frozen=True)
 class Remark(ABC):
-    """Takes the place of an element's data, to say what only all inputs together can judge."""
+    """A finding that a step sends in place of data, since only the planner can judge it."""
 
     @classmethod
     @abstractmethod
     def review(cls, remarks: Sequence[Self]) -> list[Note]:
-        """Notes for the plan, or a refusal."""
+        """Turns all remarks of this class into notes for the plan, or raises a refusal."""
 
 
 Finish = Callable[[Iterable[Receipt]], Iterable[WriteResult]]
+"""The last step of a job, which gets all its receipts."""
 
 
 class Begun(NamedTuple):
-    """A job that has been drafted. `base` and `found_in` are as in `Proposal`."""
+    """The name of a drafted job, and what it found. `base` and `found_in` are as in `Proposal`."""
 
     id: str
     base: str | None = None
@@ -176,7 +133,7 @@ class Operation(Protocol):
     def max_memory(self) -> int | None: ...
 
     def check(self) -> None:
-        """Runs on each worker before its first element."""
+        """Checks on each worker, before its first element, that it reaches the job's storage."""
 
     @property
     def target(self) -> Target | None: ...
@@ -184,4 +141,4 @@ class Operation(Protocol):
     def prepare(
         self, begun: Begun, schema: Schema[Any]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
-        """The job, the tasks that need no pieces, and its last step. Safe to run twice."""
+        """Gives the job, its tasks that need no pieces, and its last step. It may run twice."""

@@ -13,6 +13,7 @@ from beam_io.storage.source import Source
 from beam_io.values import item_bytes
 
 Buffers = Sequence[np.ndarray]
+"""The arrays that a lazy array is read into, one for each of its types."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,7 @@ class LazyArray(ABC):
 
     shape: Shape
     dtypes: tuple[np.dtype, ...]
-    """Several where arrays of one shape are read together, like CSR `data` and `indices`."""
+    """One type for each array. Several may be read together, like CSR `data` and `indices`."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -30,12 +31,12 @@ class LazyArray(ABC):
 
     @property
     def light(self) -> bool:
-        """It says only where values lie, so keeping it keeps no large array alive."""
+        """Whether it says only where values lie, so keeping it keeps no large array alive."""
         return False
 
     @property
     def workspace(self) -> int:
-        """The bytes that computing any part takes, beside the buffer. Zero if it is only read."""
+        """The bytes that computing any part takes, beside the buffer. Reading takes none."""
         return 0
 
     def cut(self, region: Region) -> Self:
@@ -45,7 +46,7 @@ class LazyArray(ABC):
 
     @abstractmethod
     def _cut(self, region: Region) -> Self:
-        """The part, but for its `shape`."""
+        """Gives the part in a region. It need not set the `shape`, which `cut` does."""
 
     @abstractmethod
     def read_into(self, outs: Buffers) -> None:
@@ -58,11 +59,11 @@ class LazyArray(ABC):
         return outs
 
     def peek(self) -> list[np.ndarray]:
-        """`read`, for values that are only compared. It need not stage and verify a whole file."""
+        """Reads values that are only compared, for which no whole file need be staged."""
         return self.read()
 
     def summarise(self, outs: Buffers) -> bytes:
-        """What a `Derivation` must know of the values that were just read."""
+        """Gives what a `Derivation` must know of the values that were just read into `outs`."""
         raise NotImplementedError
 
 
@@ -95,7 +96,7 @@ class InMemory(LazyArray):
 
 @dataclass(frozen=True, eq=False)
 class Joined(LazyArray):
-    """Lazy arrays that together cover it, each with its region."""
+    """A lazy array made of others, each of which covers one region of it."""
 
     parts: tuple[tuple[Region, LazyArray], ...]
 

@@ -9,42 +9,46 @@ import numpy as np
 from beam_io.values import Values
 
 Span = tuple[int, int]
+"""A start and a stop along the first axis."""
 
 
 @dataclass(frozen=True)
 class Permutation:
-    """The `count` runs that follow `start` trade places. What comes before them stays."""
+    """An order in which the `count` runs that follow `start` trade places, and the rest stay.
+
+    A run is a row of a dense matrix, or the stored values of one row of a sparse one.
+    """
 
     seed: int
     count: int
     start: int = 0
     lengths: Values | None = None
-    """Of each run, in the sources' order. By default a run is one item."""
+    """The length of each run, in the sources' order. By default a run is one item."""
 
     @property
     def ranks(self) -> np.ndarray:
-        """The place of each run among the others."""
+        """The new place of each run among the others."""
         return _ranks(self.seed, self.count)
 
     def places(self, items: np.ndarray) -> np.ndarray:
-        """Where items go, if each is a run."""
+        """Gives the new index of each item. It holds only where every run is one item."""
         moving, places = items >= self.start, items.copy()
         places[moving] = self.ranks[items[moving] - self.start] + np.int64(self.start)
         return places
 
     @property
     def memory(self) -> int:
-        """Bytes that a worker holds in order to `deal`."""
+        """The bytes that a worker holds in order to work out `runs_by_box`."""
         return self.count * (4 if self.lengths is None else 32)
 
     def ends(self) -> np.ndarray:
-        """Where each run ends, in the new order."""
+        """Gives the index at which each run ends, in the new order."""
         lengths = np.empty(self.count, np.int64)
         lengths[self.ranks] = 1 if self.lengths is None else self.lengths.array()
         return np.add(lengths.cumsum(out=lengths), self.start, out=lengths)
 
-    def deal(self, span: Span, boxes: Iterable[Span]) -> Iterator[np.ndarray]:
-        """For each box, the runs that it takes from a span of the sources' order.
+    def runs_by_box(self, span: Span, boxes: Iterable[Span]) -> Iterator[np.ndarray]:
+        """Yields for each box the runs that it takes from a span of the sources' order.
 
         The three rows say where each starts in the span, where in the box, and how long it is.
         """
@@ -58,7 +62,7 @@ class Permutation:
             yield np.stack([sources[own] + low - starts[own] - span[0], low - first, high - low])
 
     def _runs(self, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The parts of runs that lie in the span: their old starts, new starts and lengths."""
+        """Gives the old starts, new starts and lengths of the parts of runs in the span."""
         if self.lengths is None:
             sources = np.arange(*span)
             return sources, self.places(sources), np.ones_like(sources)
@@ -79,7 +83,7 @@ def _ranks(seed: int, count: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1)
 def _edges(permutation: Permutation) -> tuple[np.ndarray, np.ndarray]:
-    """In the sources' order: the borders between runs, and where each will end."""
+    """Gives the borders between runs and where each will end, both in the sources' order."""
     assert permutation.lengths is not None
     new_ends = permutation.ends()[permutation.ranks]
     return np.concatenate([[permutation.start], permutation.lengths.array()]).cumsum(), new_ends

@@ -4,13 +4,14 @@ import bisect
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from beam_io.engine import grid
 from beam_io.engine.grid import ChunkIndex, Region
-from beam_io.engine.layout import ArrayGroup, Layout
-from beam_io.engine.routes import Route, Stage, choose_route
+from beam_io.engine.layout import Layout
+from beam_io.engine.routes.choosing import choose_route, work_bytes
+from beam_io.engine.routes.route import Route, Stage
 from beam_io.errors import TooLarge
 from beam_io.limits import LIMITS
 from beam_io.storage import machine
@@ -20,7 +21,7 @@ from beam_io.values import JSON
 PROCESS_BYTES = 340 * MiB
 """What a worker process holds before any array: Python, Beam, xarray, anndata and h5py."""
 TRANSFER_BYTES = 96 * MiB
-"""Downloads and uploads in flight, when sources or the target are remote."""
+"""The allowance for downloads and uploads in flight, when sources or the target are remote."""
 BATCH_BYTES = 64 * MiB
 _FILES_PER_BATCH = 8
 """Neighbouring batches share a file, so this bounds repeated downloads to about an eighth."""
@@ -29,7 +30,7 @@ _INPUT_BYTES = 2000
 
 
 class Task(NamedTuple):
-    """Fills one box of the array group at `path`."""
+    """Names the task that fills the box `at` of the array group at `path`, in one of two passes."""
 
     path: str
     at: ChunkIndex
@@ -38,34 +39,32 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The routes of a job's array groups, and how their tasks are shared among workers."""
+
     routes: Mapping[str, Route]
-    """By path, for the array groups that have something to write."""
+    """The route of each array group that has something to write, by its path."""
     batches: int
-    """Tasks that read the same files share a batch, and a batch runs on one worker."""
+    """The number of batches. Tasks that read the same files share one, and run on one worker."""
     overhead: int
     """What a worker process holds before its first task."""
     carried: int
+    """The bytes of loaded values that all inputs together send through the exchange."""
     remote: bool
-    """Workers download what they read."""
+    """Whether workers download what they read."""
 
     def tasks(self, *stages: Stage) -> Iterator[Task]:
         for stage in stages or (1, 2):
-            for path, route in self._routes_in(stage):
-                box = route.box if stage == 2 else route.first_box
-                boxes = route.group.boxes(route.group.new, box)
-                yield from (Task(path, index, stage) for index in boxes)
-
-    def _routes_in(self, stage: Stage) -> Iterator[tuple[str, Route]]:
-        for path, route in self.routes.items():
-            if route.writes_in == 2 if stage == 2 else route.group.derivation is None:
-                yield path, route
+            for path, route in self.routes.items():
+                if stage in route.stages:
+                    footprint = route.group.footprint
+                    boxes = footprint.boxes(footprint.bounds, route.box_in(stage))
+                    yield from (Task(path, index, stage) for index in boxes)
 
     def region(self, task: Task) -> Region:
-        route = self.routes[task.path]
-        return route.region(task.at, route.box if task.stage == 2 else route.first_box)
+        return self.routes[task.path].region(task.at, task.stage)
 
     def _rank(self, task: Task) -> tuple[int, int]:
-        """The task's index in the order in which files follow each other, and the task count."""
+        """Gives the task's index in the order of the files, and the number of its route's tasks."""
         route = self.routes[task.path]
         ranges, leading = route.first_boxes, route.group.concat_axes
         index, total = 0, 1
@@ -75,11 +74,12 @@ class Plan:
         return index, total
 
     def position(self, task: Task) -> float:
-        """How far into the archive a first-pass task lies, from 0 to 1."""
+        """Tells how far into the archive a first-pass task lies, from 0 to 1."""
         index, total = self._rank(task)
         return index / total
 
     def batch(self, task: Task) -> int:
+        """Gives the number of a first-pass task's batch, which follows from its position."""
         index, total = self._rank(task)
         # Arrays with few tasks would all land in the same batches. That is slower, unless it
         # saves each of several workers downloading the same files.
@@ -88,15 +88,20 @@ class Plan:
         return (index * self.batches + shift) // total
 
     def task_bytes(self, task: Task) -> int:
-        return self.routes[task.path].group.work_bytes(self.region(task))
+        return self.routes[task.path].work_bytes(self.region(task))
 
     def work_bytes(self, without: Iterable[Task] = ()) -> int:
-        routes = (*self._routes_in(1), *self._routes_in(2))
-        return sum(_new_bytes(r.group) for _, r in routes) - sum(map(self.task_bytes, without))
+        """Measures the work of all tasks in both passes, but for those in `without`."""
+        total = sum(len(route.stages) * work_bytes(route.group) for route in self.routes.values())
+        return total - sum(map(self.task_bytes, without))
+
+    @property
+    def needs_scratch(self) -> bool:
+        return any(route.slab or route.summarised for route in self.routes.values())
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(_new_bytes(route.group) for route in self.routes.values() if route.slab)
+        return sum(work_bytes(route.group) for route in self.routes.values() if route.slab)
 
     @property
     def memory(self) -> int:
@@ -113,10 +118,10 @@ class Plan:
             raise TooLarge(_over_budget(largest, self.memory, self.overhead, max_memory))
 
     def summary(self, layout: Layout, commit: int = 0) -> dict[str, JSON]:
-        """The plan as JSON, for people to read. `commit` is the target's `commit_bytes`."""
+        """Describes the plan as JSON, for people. `commit` is the transaction's `commit_bytes`."""
         origins = [source.origin for source in layout.inputs]
-        virtual = any(array.virtual for array in layout.arrays)
-        remote = [origin.size or 0 for origin in origins if origin.remote and not virtual]
+        downloads = all(route.copies_values for route in self.routes.values())
+        remote = [origin.size or 0 for origin in origins if origin.remote and downloads]
         planning = sum(source.planning for source in layout.inputs)
         return {
             "files": len(origins),
@@ -142,11 +147,12 @@ class Plan:
 
 
 def memory_budget(max_memory: int | None) -> int:
+    """Gives the bytes that a worker process may use. The default is one core's share."""
     return min(max_memory or machine.memory_share(), machine.memory_limit())
 
 
 def check_loadable(name: str, size: int) -> None:
-    """The limit on what memory mode loads."""
+    """Refuses a file that takes too many bytes for `materialize="memory"`."""
     # Beam pickles elements to measure them, which takes as much memory again.
     limit = min(LIMITS.element_bytes, (machine.memory_share() - PROCESS_BYTES) // 2)
     if size > limit:
@@ -160,9 +166,9 @@ def check_loadable(name: str, size: int) -> None:
 def make_plan(
     layout: Layout, max_memory: int, cores: int, remote_target: bool = False, gather: bool = True
 ) -> Plan:
-    """The plan that fits `max_memory` if any does. Without `gather`, a task is one chunk."""
+    """Makes a plan that fits `max_memory`, if any does. Without `gather`, a task is one chunk."""
     array_groups = layout.to_write
-    total = sum(map(_new_bytes, array_groups))
+    total = sum(map(work_bytes, array_groups))
     carried = sum(source.carried for source in layout.inputs)
     remote = [s.origin for s in layout.inputs if s.referenced and s.origin.remote]
 
@@ -176,30 +182,28 @@ def make_plan(
     fixed += TRANSFER_BYTES if remote or remote_target else 0
     # Loaded values are held twice: as the runner delivered them, and unpickled.
     fixed += 2 * carried // batches
+    summarised = {group.derivation.path for group in layout.array_groups if group.derivation}
     routes = {}
     for group in array_groups:
         route = choose_route(group, max_memory - fixed, whole_files=False, gather=gather)
         if len(remote) > 1 and _readers_per_file(route, batches) > LIMITS.max_rereads:
             route = choose_route(group, max_memory - fixed, whole_files=True, gather=gather)
-        routes[group.path] = route
+        routes[group.path] = replace(route, summarised=group.path in summarised)
     return Plan(routes, batches, fixed, carried, bool(remote))
 
 
-def _new_bytes(group: ArrayGroup) -> int:
-    return group.work_bytes(group.new)
-
-
 def _readers_per_file(route: Route, batches: int) -> float:
-    """How many batches, and so workers, would download each file."""
+    """Estimates how many batches, and so workers, would download each file."""
     group = route.group
     if route.slab or not group.concat_axes or group.file_shape is None:
         return 1
-    ranges = group.touched(group.new, route.box)
+    ranges = route.first_boxes
     tasks = math.prod(map(len, ranges))
     return min(batches, tasks) / math.prod(len(ranges[axis]) for axis in group.concat_axes)
 
 
 def _over_budget(route: Route | None, memory: int, fixed: int, max_memory: int) -> str:
+    """Words the refusal of a plan, whose largest task is on `route`."""
     message = (
         f"A worker process would need {format_size(memory)}, and max_memory is "
         f"{format_size(max_memory)}: {format_size(fixed)} for the process itself"
@@ -222,5 +226,5 @@ def _over_budget(route: Route | None, memory: int, fixed: int, max_memory: int) 
 
 
 def more_memory(needed: int) -> str:
-    """The option, with a round budget that is enough."""
+    """Names the option for a message, with a round budget that is enough."""
     return f"max_memory (--max-memory {100 * math.ceil(needed / MiB / 100)}MiB)"

@@ -14,7 +14,7 @@ class Refusal:
     what: str
     remedy: str
     word: str | None = None
-    """What `accept` must hold to let it through. Only for things that a user may really want."""
+    """The word in `accept` that lets it through. Only what a user may really want has one."""
 
     def __str__(self) -> str:
         override = f' If that is what you want, pass accept=["{self.word}"] (--accept {self.word}).'

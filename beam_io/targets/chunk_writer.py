@@ -82,11 +82,11 @@ class ChunkTransaction(ABC):
     ) -> contextlib.AbstractContextManager["ObjectWriter"]: ...
 
     def continuing(self, base: CommittedStore, layout: Layout) -> Self:
-        grown = (group for group in layout.to_write if group.existing_shape is not None)
+        grown = (group for group in layout.to_write if group.continuation is not None)
         keys = (
             self.codec.key(array, index)
             for group in grown
-            for array, index in group.objects(group.new)
+            for array, index in group.objects()
             if group.kept(index)
         )
         objects = base.manifest.objects
@@ -124,8 +124,8 @@ def check_complete(
     location: Location, proposal: Proposal, key: KeyOf, there: Container[str]
 ) -> None:
     """Zarr reads a lost chunk as fill, so only the layout can say that the store is complete."""
-    groups = (group for group in proposal.layout.to_write if not group.virtual)
-    planned = (key(*each) for g in groups for each in g.objects(g.new))
+    groups = (group for group in proposal.layout.to_write if not group.arrays[0].virtual)
+    planned = (key(*each) for g in groups for each in g.objects())
     if lost := [name for name in planned if name not in there]:
         how = "as it was" if proposal.base else 'with if_exists="resume"'
         raise DamagedStore(
@@ -177,8 +177,8 @@ class ObjectWriter(ABC):
     ) -> None:
         sink, codec, edges = self._sink, self._transaction.codec, self._transaction.edges
         key = self._transaction.key(array, index)
-        if group.existing_shape is not None and key in edges:
-            stored = replace(array, shape=group.existing_shape)
+        if group.continuation is not None and key in edges:
+            stored = replace(array, shape=group.continuation.stored_shape)
             old = read_object(self._committed(), codec, stored, index, edges[key])
             for part in map(grid.slices, group.kept(index)):
                 values[part] = old[part]

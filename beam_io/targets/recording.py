@@ -64,7 +64,7 @@ def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None]
     described = {a.path: [as_json(arrays[a.path]), a.attrs] for a in layout.arrays}
     given = json.dumps([VERSION, proposal.format, options, described], sort_keys=True)
     # Which steps an update overwrites also depends on the unchanged files that it lists.
-    steps = [(g.path, g.overwritten) for g in layout.array_groups if g.overwritten]
+    steps = list(layout.overwritten.items())
     fingerprint = digest(given, proposal.base, layout.evidence, steps)
     for own in layout.inputs:
         # Where nothing vouches for an input, no other launch may trust this one's work.

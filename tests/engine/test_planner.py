@@ -10,7 +10,7 @@ from beam_io.engine import grid
 from beam_io.engine.layout import ArrayGroup, ArraySpec
 from beam_io.engine.permutation import Permutation
 from beam_io.engine.plan import make_plan
-from beam_io.engine.routes import choose_route
+from beam_io.engine.routes.choosing import choose_route
 from beam_io.h5ad.combiner import AtlasCombiner
 from beam_io.h5ad.options import Options
 from benchmarks.planning import ERA5_CHUNKS, cell_files, era5_files, plan_netcdf, schema_of, sent

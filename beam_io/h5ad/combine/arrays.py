@@ -65,8 +65,9 @@ class StoreArrays:
         self.constants: list[Piece] = []
 
     @property
-    def summarised(self) -> tuple[str, Shape]:
-        return next((group.path, group.shape) for group in self.array_groups if group.summarised)
+    def counts(self) -> tuple[str, Shape]:
+        """The path and shape of the array group that holds the values of X."""
+        return next((g.path, g.shape) for g in self.array_groups if g.path in ("X", "X/data"))
 
     def add_groups(self, found: Iterable[Node]) -> list[Node]:
         """Returns the other nodes: the arrays, which still need a grid."""
@@ -94,8 +95,9 @@ class StoreArrays:
         chunks = chunks or grid.trailing_box(first.shape, most)
         group = self.add(ArrayGroup(specs(arrays, chunks), copies=0 if values else 1))
         if values and not group.unchanged:
-            new = (own[len(own) - grid.volume(group.new) :] for own in values)
-            self.constants.append(Piece.filled(first.path, group.new, *new))
+            region = group.footprint.bounds
+            new = (own[len(own) - grid.volume(region) :] for own in values)
+            self.constants.append(Piece.filled(first.path, region, *new))
 
     def add_list(self, node: Node, values: np.ndarray) -> None:
         """A short array that an append may extend."""

@@ -143,7 +143,7 @@ class _Builder:
     def _add_per_cell(self, arrays: Sequence[Node], workspace: int = 0) -> bool:
         """Returns whether they are new to the store."""
         group = ArrayGroup(specs(arrays, (LIMITS.column_chunk_cells,)), (0,), workspace=workspace)
-        return self.store.add(replace(group, permutation=self.order)).existing_shape is None
+        return self.store.add(replace(group, permutation=self.order)).continuation is None
 
     def _add_matrix(self, matrix: Matrix) -> None:
         tail = (self.rows,) if matrix.pairwise else matrix.tail
@@ -160,9 +160,7 @@ class _Builder:
         node = nodes.array(matrix.path, matrix.dtype, (self.rows, *tail))
         arrays = specs([node], (chunk, *full), (shard, *full) if shard else None)
         group = ArrayGroup(arrays, (0,), source_chunks, workspace=band * (16 + 2 * item))
-        self.store.add(
-            replace(group, copies=summarised / item, summarised=summarised, permutation=self.order)
-        )
+        self.store.add(replace(group, copies=summarised / item, permutation=self.order))
 
     def _blocks(self, file: SampleDescription, path: str) -> Iterator[tuple[int, np.ndarray]]:
         """The first row of each block, and its stored values. A shuffle has them row by row."""
@@ -206,15 +204,9 @@ class _Builder:
             order = replace(self.order, start=before, lengths=runs)
             region = ((self.stored_rows + 1, self.rows + 1),)
             store.constants.append(Piece.filled(indptr.path, region, order.ends()))
-        store.add(
-            ArrayGroup(arrays, (0,), workspace=workspace, summarised=summarised, permutation=order)
-        )
-        if (
-            store.add(
-                ArrayGroup(specs([indptr], (LIMITS.column_chunk_cells,)), (0,))
-            ).existing_shape
-            is None
-        ):
+        store.add(ArrayGroup(arrays, (0,), workspace=workspace, permutation=order))
+        positions = store.add(ArrayGroup(specs([indptr], (LIMITS.column_chunk_cells,)), (0,)))
+        if positions.continuation is None:
             store.constants.append(Piece.filled(indptr.path, ((0, 1),), np.array(0)))
 
     def _add_frame(self, frame: Frame) -> str | None:
@@ -238,7 +230,7 @@ class _Builder:
             self._add_per_cell(plain_columns("obs", counted, rows))
         elif counted:
             marks = self.marks if self.draft.matrices["X"].sparse else None
-            derivation = metrics.CellMetrics(*store.summarised, marks)
+            derivation = metrics.CellMetrics(*store.counts, marks)
             group = ArrayGroup(
                 specs(plain_columns("obs", counted, rows), (LIMITS.column_chunk_cells,))
             )

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -27,9 +26,7 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
     if counted:
         earlier = existing.gene_totals if existing else np.zeros((2, 0))
         earlier = np.pad(earlier, ((0, 0), (0, size - earlier.shape[1])))
-        derivation = metrics.GeneMetrics(
-            *store.summarised, cells, [c.name for c in counted], earlier
-        )
+        derivation = metrics.GeneMetrics(*store.counts, cells, [c.name for c in counted], earlier)
         arrays = specs(plain_columns(path, counted, size), (max(size, 1),))
         store.rewrite(ArrayGroup(arrays, derivation=derivation))
     if existing and genes.names.shape == existing.genes[path].names.shape:
@@ -76,8 +73,8 @@ def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOr
     node = nodes.array(name, bool, (size, before[1] + len(own)))
     group = store.add(ArrayGroup(specs([node], (max(size, 1), 64))))
     if not tracked or before[0] < size:
-        # An array cannot be continued along two axes, so the store's part is written again.
-        store.array_groups[-1] = replace(group, existing_shape=(0, 0))
+        # An array cannot be continued along two axes, so its chunks are all written again.
+        store.array_groups[-1] = group.keeping((0, 0))
         known = existing.measured[path] if existing and tracked else np.array(True)
         store.constants.append(Piece.filled(name, grid.whole(before), known))
         store.constants.append(

@@ -114,8 +114,7 @@ def continued(
     old = existing.arrays[name]
     array = replace(old, shape=placed.shape, attrs=changed(old.attrs, changes))
     if not rewrites(existing, name, placed):
-        group = _array_group(draft, name, placed, array)
-        return replace(group, existing_shape=old.shape, overwritten=overwritten)
+        return _array_group(draft, name, placed, array).keeping(old.shape, overwritten)
     return _array_group(draft, name, placed, replace(array, chunks=array.shape))
 
 

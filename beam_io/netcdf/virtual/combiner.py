@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from beam_io.engine.byte_ranges import MOST_REFERENCES, ByteRanges, check_count
+from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.combiner import Block, Schema
 from beam_io.engine.inputs import Input
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Note, Piece
+from beam_io.engine.routes.by_reference import MOST_REFERENCES, check_count
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.cf.recoding import Recoded
 from beam_io.netcdf.combine.draft import DatasetDraft
@@ -25,7 +26,7 @@ from beam_io.text import listed
 @dataclass(frozen=True)
 class ReferencePlacement(DatasetPlacement):
     virtual: Mapping[str, ArraySpec] | None = None
-    """By variable."""
+    """The arrays whose chunks stay in the files, by the name of their variable."""
 
     def pieces(self, block: VariableBlock) -> Iterator[Piece]:
         if not self.virtual or block.name not in self.virtual:
@@ -59,7 +60,7 @@ class ReferenceCombiner(DatasetCombiner):
         remedy = f"{COPY}, or make several sets of references"
         check_count(virtual.values(), MOST_REFERENCES, "one job", remedy)
         by_path = {array.path: array for array in virtual.values()}
-        referenced_files = _referents(draft)
+        referenced_files = _referenced_files(draft)
         groups = (
             ArrayGroup((by_path[g.path],), g.concat_axes) if g.path in by_path else g
             for g in layout.array_groups
@@ -87,7 +88,7 @@ def _hole(piece: Piece, array: ArraySpec) -> Piece:
     return replace(piece, values=ranges)
 
 
-def _referents(draft: DatasetDraft) -> list[ReferencedFile]:
+def _referenced_files(draft: DatasetDraft) -> list[ReferencedFile]:
     by_url: dict[str, tuple[ReferencedFile, str]] = {}
     for file in draft.files:
         assert isinstance(file, VirtualDescription)

@@ -202,7 +202,7 @@ class IcechunkTransaction(ChunkTransaction):
         if not layout.inputs:
             return "Record the sources' new names and versions"
         dropped = layout.kept is not None and len(layout.kept) < len(base.sources)
-        updates = dropped or any(group.overwritten for group in layout.array_groups)
+        updates = dropped or layout.overwritten
         return f"{'Update the store from' if updates else 'Add'} {sources}"
 
 

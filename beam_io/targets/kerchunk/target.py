@@ -10,9 +10,10 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 
-from beam_io.engine.byte_ranges import ByteRanges, check_count
+from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.grid import Region
 from beam_io.engine.layout import ArraySpec, Note
+from beam_io.engine.routes.by_reference import check_count
 from beam_io.engine.target import Checksum, Outcome, Proposal, Receipt, WriteResult, same_launch
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest.schema import to_bytes

@@ -28,9 +28,9 @@ def with_other_keys(base: CommittedStore, proposal: Proposal) -> Codec:
 def swapped_keys(base: CommittedStore, proposal: Proposal) -> tuple[str, ...]:
     """Lists the chunks that must wait for the commit to swap them in."""
     groups = _written_anew(base, proposal) if base.zarr_format == 2 else []
-    return tuple(base.codec.key(*each) for group in groups for each in group.objects(group.new))
+    return tuple(base.codec.key(*each) for group in groups for each in group.objects())
 
 
 def _written_anew(base: CommittedStore, proposal: Proposal) -> list[ArrayGroup]:
     groups = proposal.layout.array_groups
-    return [group for group in groups if group.existing_shape is None and group.path in base.arrays]
+    return [group for group in groups if group.continuation is None and group.path in base.arrays]
