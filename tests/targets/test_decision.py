@@ -129,6 +129,7 @@ def test_an_append_says_nothing_of_the_claim_that_its_base_left():
 
 
 LOADED = recipe("same", {"version": "", "digest": "1"})
+HALF_LOADED = {"version": "", "digest": "1", "view": "half"}
 UNVERSIONED = recipe("same", {"version": ""})
 CHANGES = [
     # The earlier job, this one, whether that is refused, and the cause
@@ -142,7 +143,8 @@ CHANGES = [
     (recipe(file={"digest": "2", "function": "f"}), LOADED, False, "Apply has another function"),
     (recipe(file={"digest": "1"}), recipe("same", {"digest": "1", "size": 9}), False, "not shown"),
     (recipe(file={"stamp": 2}), SAME, False, "a.nc may have been rewritten"),
-    (recipe(file={"view": "half"}), SAME, False, "take something else from a.nc"),
+    (recipe(file={"view": "half"}), SAME, True, "these sources are changed: a.nc"),
+    (recipe(file=HALF_LOADED), LOADED, False, "take something else from a.nc"),
     (recipe(evidence="e"), SAME, False, "compute other values"),
     (recipe(file={"version": ""}), UNVERSIONED, False, "there is no version of a.nc"),
     (OLDER, SAME, False, "an older release"),
