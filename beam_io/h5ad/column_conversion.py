@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import SchemaConflict
-from beam_io.h5ad.description import Column
+from beam_io.h5ad.description import NAMES, Column
 from beam_io.storage.source import Source
 from beam_io.values import Values, exact_cast
 
@@ -52,6 +52,10 @@ class Conversion:
                 known = _codes(known, categories, self.what)
             out[~missing] = cast(known, out.dtype, self.what)
         return (out, missing) if self.merged.masked else (out,)
+
+
+def as_names(column: Column, *arrays: np.ndarray) -> np.ndarray:
+    return Conversion.between(column, NAMES, "a name").apply(*arrays)[0]
 
 
 def _codes(values: np.ndarray, categories: Values, what: str) -> np.ndarray:

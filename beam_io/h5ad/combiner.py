@@ -14,7 +14,8 @@ from beam_io.errors import InvalidArgument
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.expression import Expression
 from beam_io.h5ad.combine.comparison import Same
-from beam_io.h5ad.combine.draft import AtlasDraft, make_draft
+from beam_io.h5ad.combine.draft import AtlasDraft
+from beam_io.h5ad.combine.element_rules import make_draft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
 from beam_io.h5ad.combine.pieces import AtlasPlacement
 from beam_io.h5ad.combine.questions import Answer
@@ -36,7 +37,7 @@ class AtlasCombiner:
     def __post_init__(self) -> None:
         """Refuses at launch what needs no file to be judged."""
         options, label = self.options, self.options.label
-        made = [column.name for column in metrics.cell_columns(options) if options.qc]
+        made = metrics.stored_cell_metrics(options)
         if label is not None and (safe_name(str(label)) != label or label in ("_index", *made)):
             raise InvalidArgument(f"{label=} cannot name a column of obs. Choose another name.")
         taken = {"_index", *(column.name for column in metrics.gene_columns(options))}
@@ -69,7 +70,7 @@ class AtlasCombiner:
         self, key: object, value: object, is_known: Callable[[Input], bool]
     ) -> Iterator[Block | SampleDescription]:
         for item in describe(key, value, is_known):
-            yield _at_hand(item) if isinstance(item, RowsBlock) else item
+            yield _load_if_small(item) if isinstance(item, RowsBlock) else item
 
     def recognise(
         self, files: list[SampleDescription], existing: ExistingStore, continues: bool
@@ -85,7 +86,7 @@ class AtlasCombiner:
         return make_schema(draft, answers)
 
 
-def _at_hand(block: RowsBlock) -> RowsBlock:
+def _load_if_small(block: RowsBlock) -> RowsBlock:
     """Reads the small arrays of a remote file while this worker has it.
 
     One chunk of a column spans many files, and the task that writes it would download them all.

@@ -9,7 +9,7 @@ from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.inputs import Description
 from beam_io.h5ad.cells.scale import Scale
-from beam_io.h5ad.rows import Rows
+from beam_io.h5ad.rows import Rows, narrowed
 from beam_io.values import Values
 
 MEASURED = "measured"
@@ -32,6 +32,9 @@ class Column:
     @property
     def is_text(self) -> bool:
         return self.dtype == "|O"
+
+
+NAMES = Column("", "|O")
 
 
 @dataclass(frozen=True)
@@ -144,8 +147,7 @@ class Tally:
 
     @classmethod
     def of(cls, counts: np.ndarray, rare: np.ndarray) -> Self:
-        narrow = (own.astype(np.min_scalar_type(own.max(initial=0))) for own in (counts, rare))
-        return cls(*(Values.of(own, compress=True) for own in narrow))
+        return cls(narrowed(counts, compress=True), narrowed(rare, compress=True))
 
     def summed(self) -> Self:
         """As one row, which takes little room."""
@@ -179,6 +181,10 @@ class MatrixBlock(RowsBlock):
     """Of CSR: the values in each row."""
     kept: Tally | None = None
     """Of the rows that stay, if the block was screened."""
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.values, self.width, self.counts, self.start, self.matrix.source_chunks)
 
 
 @dataclass(frozen=True)

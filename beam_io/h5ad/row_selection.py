@@ -16,7 +16,7 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.engine.permutation import copy_runs
-from beam_io.h5ad.rows import Rows, as_csr, to_indptr
+from beam_io.h5ad.rows import Rows, as_csr, narrowed, to_indptr
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
 
@@ -50,15 +50,22 @@ def take_entries(
     return replace(taken, shape=(int(taken.counts.sum()),)), taken.counts
 
 
-def read_rows(matrix: Rows, rows: np.ndarray) -> scipy.sparse.csr_matrix:
-    """Loads a few rows."""
+def take(matrix: Rows, rows: np.ndarray | None, columns: np.ndarray | None = None) -> Rows:
+    rows = np.arange(matrix.shape[0]) if rows is None else rows
     if matrix.counts is None:
-        return as_csr(take_rows(matrix.values, rows, None, matrix.source_chunks).read()[0])
-    values, counts = take_entries(matrix.values, matrix.counts.array(), rows)
-    return scipy.sparse.csr_matrix((*values.read(), to_indptr(counts)), (len(rows), matrix.width))
+        return Rows.dense(take_rows(matrix.values, rows, columns, matrix.source_chunks))
+    values, counts = take_entries(matrix.values, matrix.counts.array(), rows, columns, matrix.width)
+    width = matrix.width if columns is None else len(columns)
+    return Rows(values, width, narrowed(counts), file_dtype=matrix.file_dtype)
 
 
-def _reads(starts: np.ndarray, stops: np.ndarray, band: int, gap: int) -> Iterator[np.ndarray]:
+def read_rows(matrix: Rows, rows: np.ndarray) -> scipy.sparse.csr_matrix:
+    return as_csr(take(matrix, rows).load())
+
+
+def _read_groups(
+    starts: np.ndarray, stops: np.ndarray, band: int, gap: int
+) -> Iterator[np.ndarray]:
     """Which of the spans are read together. Each group is in the source's order."""
     order = starts.argsort(kind="stable")
     starts, stops = starts[order], stops[order]
@@ -91,7 +98,7 @@ class _TakenRows(LazyArray):
         tail, chunk = self.own.shape[1:], self.source_chunks
         size = max(math.prod(tail), 1)
         band = max(LIMITS.band_elements // size // chunk, 1) * chunk
-        for which in _reads(
+        for which in _read_groups(
             self.rows, self.rows + 1, band, max(LIMITS.gap_elements // size, chunk)
         ):
             rows = self.rows[which]
@@ -134,7 +141,7 @@ class _TakenEntries(LazyArray):
         """Which rows, arrays that hold them, and their starts and lengths in those."""
         filled = np.flatnonzero(self.spans[1])
         begins, ends = self.spans[:, filled].cumsum(axis=0)
-        for which in _reads(begins, ends, 2 * LIMITS.band_elements, LIMITS.gap_elements):
+        for which in _read_groups(begins, ends, 2 * LIMITS.band_elements, LIMITS.gap_elements):
             first, last = int(begins[which[0]]), int(ends[which[-1]])
             arrays = self.own.cut(((first, last),)).read()
             starts, stops = begins[which] - first, ends[which] - first

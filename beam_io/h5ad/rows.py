@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from beam_io.engine import grid
+from beam_io.engine.grid import Shape
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.limits import LIMITS
 from beam_io.values import Values
@@ -21,21 +22,31 @@ Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
 @dataclass(frozen=True)
 class Rows:
     values: LazyArray
-    """Dense rows, or the `data` and `indices` of CSR."""
     width: int
     counts: Values | None = None
-    """Of CSR: the stored values in each row."""
     first: int = 0
     source_chunks: int = 1
-    """Dense bands end where the source's chunks do, so that none is inflated twice."""
+    file_dtype: np.dtype | None = None
+    file_data: LazyArray | None = None
 
     @classmethod
     def of(cls, matrix: Band) -> Self:
-        """The rows of a loaded matrix."""
         if isinstance(matrix, np.ndarray):
-            return cls(InMemory.of(matrix), matrix.shape[1])
+            return cls.dense(InMemory.of(matrix))
         counts = Values.of(np.diff(matrix.indptr))
         return cls(InMemory.of(matrix.data, matrix.indices), matrix.shape[1], counts)
+
+    @classmethod
+    def dense(cls, values: LazyArray, source_chunks: int = 1) -> Self:
+        return cls(values, values.shape[1] if values.shape[1:] else 0, source_chunks=source_chunks)
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape if self.counts is None else (*self.counts.shape, self.width)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtypes[0] if self.file_dtype is None else self.file_dtype
 
     def cut(self, start: int, stop: int) -> Self:
         if self.counts is None:
@@ -43,25 +54,41 @@ class Rows:
             return replace(self, values=self.values.cut(region), first=self.first + start)
         counts = self.counts.array()
         begin, end = (int(counts[:edge].sum(dtype=np.int64)) for edge in (start, stop))
+        return self._sparse_part(begin, end, Values.of(counts[start:stop], compress=True))
+
+    def split(self, spans: Iterable[tuple[int, int]]) -> Iterator[Self]:
+        if self.counts is None:
+            yield from itertools.starmap(self.cut, spans)
+            return
+        indptr = to_indptr(counts := self.counts.array())
+        for start, stop in spans:
+            own = Values.of(counts[start:stop])
+            yield self._sparse_part(int(indptr[start]), int(indptr[stop]), own)
+
+    def _sparse_part(self, begin: int, end: int, counts: Values) -> Self:
         values = self.values.cut(((begin, end),))
-        return replace(self, values=values, counts=Values.of(counts[start:stop], compress=True))
+        return replace(self, values=values, counts=counts, file_data=None)
+
+    def load(self) -> Band:
+        if self.counts is None:
+            return self.values.read()[0]
+        indptr = to_indptr(self.counts.array())
+        return scipy.sparse.csr_matrix((*self.values.read(), indptr), self.shape)
 
     def bands(self, scale: int = 1) -> Iterator[Band]:
-        """`scale` makes them so many times as large."""
         most = scale * LIMITS.band_elements
         if self.counts is None:
             rows, *tail = self.values.shape
             step = max(most // max(math.prod(tail), 1) // self.source_chunks, 1)
-            for _, ((start, stop),) in grid.split(
-                ((self.first, self.first + rows),), (step * self.source_chunks,)
-            ):
-                yield from self.cut(start - self.first, stop - self.first).values.read()
-            return
-        indptr = to_indptr(self.counts.array())
-        for start, stop in band_edges(indptr, most):
-            own = indptr[start : stop + 1]
-            data, indices = self.values.cut(((int(own[0]), int(own[-1])),)).read()
-            yield scipy.sparse.csr_matrix((data, indices, own - own[0]), (stop - start, self.width))
+            parts = grid.split(((self.first, self.first + rows),), (step * self.source_chunks,))
+            spans = [(start - self.first, stop - self.first) for _, ((start, stop),) in parts]
+        else:
+            spans = band_edges(to_indptr(self.counts.array()), most)
+        return (part.load() for part in self.split(spans))
+
+
+def narrowed(counts: np.ndarray, compress: bool = False) -> Values:
+    return Values.of(counts.astype(np.min_scalar_type(counts.max(initial=0))), compress)
 
 
 def as_csr(band: Band) -> scipy.sparse.csr_matrix:

@@ -63,12 +63,12 @@ class Sheet:
                     f"{name} has no path in row {row + 1}.\nFill in or remove it."
                 )
             urls.append(_url(os.fsdecode(path).strip(), folder))
-            if rows.setdefault(_place(file := Location.of(urls[-1]).name), row) != row:
+            if rows.setdefault(_lookup_name(file := Location.of(urls[-1]).name), row) != row:
                 raise InvalidArgument(f"{name} lists {file} twice.\nGive each file one row.")
         return cls(name, tuple(urls), {head: table[head].array for head in table}, rows)
 
     def constants(self, source: str) -> Constants:
-        if (row := self.rows.get(_place(source))) is None:
+        if (row := self.rows.get(_lookup_name(source))) is None:
             raise SchemaConflict(
                 f"{self.name} has no row for {source}.\nAdd one, or take the file off the list. "
                 f"The paths that it has are like {Location.of(self.urls[0]).name}."
@@ -114,7 +114,7 @@ def _url(path: str, folder: str) -> str:
     return Location.of(folder + path.replace("\\", "/").removeprefix("./")).url
 
 
-def _place(name: str) -> str:
+def _lookup_name(name: str) -> str:
     return name if "://" in name else os.path.realpath(name)
 
 

@@ -10,7 +10,7 @@ from beam_io.engine.grid import ceil_div
 from beam_io.h5ad.description import MEASURED
 from beam_io.manifest.states import AtlasState
 from beam_io.report.cells import Cells, Metrics
-from beam_io.report.charts import Bar, Chart, Row, Scale, Tick, number, percent
+from beam_io.report.charts import AxisScale, Bar, Chart, Row, Tick, number, percent
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, spread
 from beam_io.targets.stored import CommittedStore
 from beam_io.text import count, listed
@@ -46,7 +46,7 @@ class Atlas:
         cells, metrics = self._read_cells()
         counts = self._counts(cells)
         values = _by_sample(cells, metrics) if cells and metrics else {}
-        odd = self._odd(counts, values)
+        odd = self._outliers(counts, values)
         names = list(dict.fromkeys([*counts, *(cells.samples if cells else ())]))
         if len(names) > MOST_SAMPLES:
             self.remarks.append(
@@ -101,7 +101,7 @@ class Atlas:
             for name, n in zip(cells.samples, found, strict=True)
         }
 
-    def _odd(
+    def _outliers(
         self, counts: Mapping[str, _Count], values: Mapping[str, Mapping[str, np.ndarray]]
     ) -> set[str]:
         odd = [name for name, own in counts.items() if own.share < 0.5]
@@ -218,7 +218,7 @@ def _violins(
     low, high = ends.min(), ends.max()
     logarithmic = metric in _TITLES and low >= 0 and high > 20 * max(low, 1)
     warp = (lambda own: np.log10(np.maximum(own, 1))) if logarithmic else np.asarray
-    scale, rows = Scale(float(warp(low)), float(warp(high))), []
+    scale, rows = AxisScale(float(warp(low)), float(warp(high))), []
     for name, own in shown.items():
         median, places = np.median(own), scale.place(warp(own))
         place = round(float(scale.place(warp(median))), 1)
@@ -229,7 +229,7 @@ def _violins(
     return Chart(_TITLES.get(metric, title.replace("_", " ")), rows, ticks, caption)
 
 
-def _powers(scale: Scale) -> list[Tick]:
+def _powers(scale: AxisScale) -> list[Tick]:
     factors = (1, 3) if scale.high - scale.low < 2.2 else (1,)
     every = ceil_div(int(scale.high - scale.low) + 1, 5)
     values = (n * 10.0**power for power in range(0, int(scale.high) + 1, every) for n in factors)

@@ -59,7 +59,7 @@ def percent(share: float) -> str:
 
 
 @dataclass(frozen=True)
-class Scale:
+class AxisScale:
     """A range of numbers, or with a calendar, of microseconds since 1970."""
 
     low: float

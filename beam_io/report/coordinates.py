@@ -11,7 +11,7 @@ from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.description import base_name
-from beam_io.report.charts import Scale, label
+from beam_io.report.charts import AxisScale, label
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, cost
 from beam_io.targets.stored import CommittedStore
 from beam_io.values import as_text
@@ -110,9 +110,9 @@ class Dimension:
         at = np.arange(picks.start, picks.stop, picks.step)
         return at.astype(float) if self.steps is None else self.steps[at]
 
-    def scale(self, picks: range) -> Scale:
+    def scale(self, picks: range) -> AxisScale:
         places = self.places(picks)
-        return Scale(places.min(), places.max(), self.calendar)
+        return AxisScale(places.min(), places.max(), self.calendar)
 
     def label(self, at: int) -> str:
         if self.coordinate is None or self.raw is None:

@@ -10,7 +10,7 @@ from beam_io.quiet import quiet
 from beam_io.report import tables
 from beam_io.report.atlas import Atlas
 from beam_io.report.coordinates import Dataset
-from beam_io.report.looks import Looks
+from beam_io.report.previews import Previews
 from beam_io.report.sampling import Sampler
 from beam_io.report.timeline import make_timeline
 from beam_io.storage.backend import Options
@@ -72,7 +72,7 @@ def _dataset(
         if not any(warning.startswith(gaps) for warning in warnings):
             warnings.append(f"{gaps}, which the timeline shows.")
     title = str(stored.groups[""].get("title", ""))
-    return {"title": title, "timeline": timeline, "variables": Looks(dataset)}
+    return {"title": title, "timeline": timeline, "variables": Previews(dataset)}
 
 
 def _fit_to_show(value: object) -> object:

@@ -8,7 +8,7 @@ import numpy as np
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.cf.gaps import find_gaps
 from beam_io.netcdf.description import base_name
-from beam_io.report.charts import Chart, Row, Scale, depth, label, number, stretches
+from beam_io.report.charts import AxisScale, Chart, Row, depth, label, number, stretches
 from beam_io.report.coordinates import MOST_STEPS, Dataset
 from beam_io.text import count, listed
 
@@ -51,10 +51,12 @@ def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline
         remarks.append(f"No span is recorded for {count(unplaced, 'file')}.")
 
     starts, stops = axis.nearest(files.lows), axis.nearest(files.highs) + 1
-    holders = np.max([depth(starts[own], stops[own], len(steps)) for own in files.rivals], axis=0)
+    holders = np.max(
+        [depth(starts[own], stops[own], len(steps)) for own in files.by_variables], axis=0
+    )
     # The files of an ensemble's members lie side by side, and do so at both ends.
-    abreast = holders[holders > 0][[0, -1]].min() if placed and len(dataset.concat) > 1 else 1
-    overlaps = stretches(holders > abreast)
+    side_by_side = holders[holders > 0][[0, -1]].min() if placed and len(dataset.concat) > 1 else 1
+    overlaps = stretches(holders > side_by_side)
 
     def names(start: int, stop: int) -> str:
         own = np.flatnonzero((starts < stop) & (stops > start))
@@ -73,7 +75,7 @@ def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline
         remarks.append(f"Only the first {_MOST_LISTED} gaps and overlaps are listed.")
 
     half = axis.interval / 2
-    scale = Scale(steps[0] - half, steps[-1] + half, axis.calendar)
+    scale = AxisScale(steps[0] - half, steps[-1] + half, axis.calendar)
     bars = [
         *scale.bars(steps[:1] - half, steps[-1:] + half, "held"),
         *scale.bars(steps[overlaps[:, 0]] - half, steps[overlaps[:, 1] - 1] + half, "overlap"),
@@ -97,7 +99,7 @@ class _Files:
     names: list[str]
     lows: np.ndarray
     highs: np.ndarray
-    rivals: list[np.ndarray]
+    by_variables: list[np.ndarray]
     """For each set of variables, a mask of the files that have it."""
 
     @classmethod
@@ -106,11 +108,11 @@ class _Files:
         kinds: dict[frozenset[str] | None, int] = {}
         held = (None if e.variables is None else frozenset(e.variables) for _, e in placed)
         codes = np.array([kinds.setdefault(own, len(kinds)) for own in held], int)
-        rivals = [
+        by_variables = [
             np.isin(codes, [n for b, n in kinds.items() if b is None or (a is not None and a <= b)])
             for a in kinds or [None]
         ]
-        return cls([name for name, _ in placed], ends.min(axis=1), ends.max(axis=1), rivals)
+        return cls([name for name, _ in placed], ends.min(axis=1), ends.max(axis=1), by_variables)
 
 
 @dataclass(frozen=True)

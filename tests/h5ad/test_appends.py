@@ -142,7 +142,8 @@ def test_a_digest_does_not_depend_on_the_size_of_a_band(monkeypatch, target):
 
 
 def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server, monkeypatch):
-    urls = server.urls(save_all(map(donor, "abcdef"), tmp_path))
+    """The 48 files reach the opener in groups of six, and each shows a need at its second."""
+    urls = server.urls(save_all((donor(f"d{n}") for n in range(48)), tmp_path))
     serial.h5ad(urls[::2], target, staging_dir=tmp_path / "first")
     ahead, ready = [], Access.ready
 
@@ -151,16 +152,16 @@ def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server,
         return ready(self, sources, whole)
 
     monkeypatch.setattr(Access, "ready", spy)
-    monkeypatch.setattr("beam_io.transforms.check_storage._groups", lambda pinned: [pinned])
     server.requests.clear()
     with beam.Pipeline() as p:
         opened = p | beam.Create(urls, reshuffle=False) | OpenH5AD(staging_dir=tmp_path / "second")
         _ = opened | WriteToAnnDataZarr(target, if_exists="append")
-    assert sorted(get.name for get in server.gets() if get.sent > 1000) == [
-        f"s{n}.h5ad" for n in (1, 3, 5)
-    ]
-    assert ahead == urls[3::2]
-    assert stored(target).n_obs == 240
+    assert sorted(get.name for get in server.gets() if get.sent > 1000) == sorted(
+        f"s{n}.h5ad" for n in range(1, 48, 2)
+    )
+    ahead.sort(key=lambda url: urls.index(url) // 6)
+    assert ahead == [url for n, url in enumerate(urls) if n % 6 in (3, 5)]
+    assert stored(target).n_obs == 48 * 40
 
 
 def forget(target, lengths=False):

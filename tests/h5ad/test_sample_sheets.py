@@ -174,10 +174,11 @@ def test_a_date_in_a_netcdf_files_name_becomes_its_time(tmp_path, target):
     )
 
 
-def test_what_a_listing_skips_is_reported(tmp_path, files, monkeypatch):
+def test_what_a_listing_skips_is_reported(files, request):
     (files[1].parent / "README.md").write_text("Samples")
     heard = {}
-    monkeypatch.setattr(events, "_listener", heard.__setitem__)
+    events.listen(heard.__setitem__)
+    request.addfinalizer(lambda: events.listen(None))
     assert len(list(serial.Pipeline() | ListFiles(files[1].parent))) == 1
     assert [item.reason for item in heard["skipped"]] == ["document"]
 

@@ -1,14 +1,13 @@
 """Counts are not stacked with logged or scaled values, and only counts get metrics."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import scipy.sparse
-from msgspec import structs
 
 from beam_io import OpenH5AD, SchemaConflict
-from beam_io.h5ad.combine import schema
 from beam_io.h5ad.read.describing import describe
 from beam_io.hdf5 import chunks
 from tests.support import ROOT, released, serial, slow
@@ -99,15 +98,13 @@ def test_a_filter_on_sums_needs_counts_and_one_on_genes_does_not(target):
 
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("kind", ["marked in uns", "dense", slow("counts in raw"), slow("scaled")])
-def test_an_append_goes_by_the_stores_scale(target, monkeypatch, kind, recorded):
+def test_an_append_goes_by_the_stores_scale(target, kind, recorded):
     """Earlier releases did not record it."""
-    state = schema._Builder._state
-    with monkeypatch.context() as patch:
-        if not recorded:
-            patch.setattr(
-                schema._Builder, "_state", lambda *own: structs.replace(state(*own), scales=None)
-            )
-        serial.atlas([(0, NOT_COUNTS[kind]())], target)
+    serial.atlas([(0, NOT_COUNTS[kind]())], target)
+    if not recorded:
+        manifest = json.loads((path := next(target.rglob("beam_io_manifest.json"))).read_text())
+        del manifest["state"]["scales"]
+        path.write_text(json.dumps(manifest))
     with pytest.raises(SchemaConflict, match=r"X holds .* in the store but whole counts in key 1"):
         serial.atlas([(1, made("a", raw=True))], target, if_exists="append")
 

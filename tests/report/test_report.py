@@ -13,7 +13,7 @@ import xarray as xr
 from PIL import Image
 
 from beam_io.cli import main, report
-from beam_io.report import atlas, looks, sampling, tables
+from beam_io.report import atlas, previews, sampling, tables
 from beam_io.report.page import render
 from beam_io.storage.location import Location
 from tests.support import ROOT, browser, cells, climate, serial
@@ -88,7 +88,7 @@ def test_a_map_shows_decoded_values_with_north_up(tmp_path, target):
 
 
 def test_a_step_without_values_is_a_warning(target, monkeypatch):
-    monkeypatch.setattr(looks, "_MOST_PICTURES", 0)
+    monkeypatch.setattr(previews, "MOST_PICTURES", 0)
     data = climate.maps(names=("u", "v", "w"))
     data.u[-1], data.v[:], data.w[:] = np.nan, np.nan, np.inf
     serial.datasets([(0, data)], target)
@@ -109,8 +109,8 @@ def test_it_reads_no_more_than_its_budget_and_says_so(tmp_path, target, monkeypa
 
 
 def test_a_long_line_is_sampled_at_its_start_middle_and_end(target, monkeypatch):
-    monkeypatch.setattr(looks, "_MOST_VALUES", 30)
-    monkeypatch.setattr(looks, "_MOST_PICTURES", 0)
+    monkeypatch.setattr(previews, "MOST_VALUES", 30)
+    monkeypatch.setattr(previews, "MOST_PICTURES", 0)
     serial.datasets([(0, xr.Dataset({"n": ("time", np.arange(100))}))], target)
     page = page_of(target)
     assert "Stretches of 10 of its 100 steps. The page has no room" in texts(page, "article")[0]

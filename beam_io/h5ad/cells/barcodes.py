@@ -26,3 +26,7 @@ def hash_names(names: np.ndarray) -> np.ndarray:
 def barcode_keys(hashes: np.ndarray) -> np.ndarray:
     """What names with one barcode share. A name without one keeps its hash."""
     return np.where(hashes & _HAS_BARCODE, hashes & _BARCODE_BITS, hashes)
+
+
+def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered[ordered.searchsorted(values) % ordered.size] == values

@@ -38,7 +38,7 @@ def check_filters(
                 f"Drop {name} (--{name.replace('_', '-')}), or choose a matrix with x.",
             )
     elif options.qc or used:
-        wanted = [column.name for column in metrics.cell_columns(options)] if options.qc else used
+        wanted = metrics.stored_cell_metrics(options) or used
         counts.check_counts("qc" if options.qc else "keep_cells", wanted, files, findings)
         holders: _Holders = {}
         for file in (file for file in files if file.rows):

@@ -34,6 +34,10 @@ def cell_columns(options: Options) -> list[Column]:
     return _columns(names, "<i4", options)
 
 
+def stored_cell_metrics(options: Options) -> list[str]:
+    return [column.name for column in cell_columns(options)] if options.qc else []
+
+
 def gene_columns(options: Options) -> list[Column]:
     names = ["n_cells_by_counts", "mean_counts", "log1p_mean_counts", "pct_dropout_by_counts"]
     return _columns([*names, "total_counts", "log1p_total_counts"], "<i8", options)

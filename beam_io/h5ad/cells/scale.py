@@ -45,7 +45,7 @@ UNDECIDED = Scale((COUNTS, NORMALISED, *LOGS, SCALED, MIXED), "fractions")
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class Excerpt:
     """A little of one matrix."""
 
     values: np.ndarray
@@ -56,40 +56,40 @@ class Glimpse:
     @classmethod
     def of(
         cls, shape: Shape, read: Callable[[Region], np.ndarray], rows: Callable[[], Rows]
-    ) -> "Glimpse":
+    ) -> "Excerpt":
         """`shape` and `read` are those of a dense matrix, or of a sparse one's `data`."""
         length, tail = (16, [(0, min(shape[1], 512))]) if shape[1:] else (2048, [])
         spans = [(0, shape[0])]
         if (last := shape[0] - length) > 3 * length:
             spans = [(start, start + length) for start in (0, last // 2, last)]
         parts = [read(region).ravel() for span in spans if grid.volume(region := (span, *tail))]
-        return cls(_present(np.concatenate([[], *parts])), rows)
+        return cls(_finite_nonzero(np.concatenate([[], *parts])), rows)
 
     @property
     def whole(self) -> bool:
         return bool((self.values >= 0).all() and _share_of_whole(self.values) == 1)
 
 
-def judge(glimpses: Mapping[str, Glimpse], log1p: bool) -> dict[str, Scale]:
+def infer_scales(excerpts: Mapping[str, Excerpt], log1p: bool) -> dict[str, Scale]:
     """The scale of each matrix that shows a value. `log1p` is scanpy's mark on X in uns."""
-    counts = [path for path, own in glimpses.items() if own.whole and (own.values > 1).any()]
+    counts = [path for path, own in excerpts.items() if own.whole and (own.values > 1).any()]
     signs = ["uns has log1p"] * log1p
     signs += [f"whole counts are in {path.removesuffix('/X')}" for path in counts[:1]]
     return {
         path: _scale(own, signs if path == "X" else [])
-        for path, own in glimpses.items()
+        for path, own in excerpts.items()
         if own.values.size
     }
 
 
-def _scale(glimpse: Glimpse, signs: Sequence[str]) -> Scale:
+def _scale(excerpt: Excerpt, signs: Sequence[str]) -> Scale:
     """`signs` are what else in the file shows that these are not its counts."""
-    values, why = glimpse.values, f" ({', and '.join(signs)})" if signs else ""
-    if glimpse.whole:
+    values, why = excerpt.values, f" ({', and '.join(signs)})" if signs else ""
+    if excerpt.whole:
         return Scale((COUNTS,), "whole counts")
     if (values < 0).any():
         return Scale((SCALED,), f"negative values{why}")
-    rows = _some_rows(matrix := glimpse.rows())
+    rows = _some_rows(matrix := excerpt.rows())
     counted = sum(_share_of_whole(row) == 1 and 1 in row and 2 in row for row in rows)
     rest = [row for row in rows if _share_of_whole(row) < 1]
     if min(counted, len(rest)) >= _ROWS / 2 and (found := _normalised(rest, matrix.width)):
@@ -100,7 +100,7 @@ def _scale(glimpse: Glimpse, signs: Sequence[str]) -> Scale:
     # Tools that share out reads leave most counts whole, and those that take away ambient RNA
     # leave the single counts a little below 1. So may normalising to the file's own median.
     whole = _share_of_whole(values) > 1 / 4
-    if len(rows) >= _ROWS and (whole or (linear and 0.5 <= np.median(_singles(rows)) <= 1)):
+    if len(rows) >= _ROWS and (whole or (linear and 0.5 <= np.median(_single_counts(rows)) <= 1)):
         return Scale((COUNTS, NORMALISED), "fractional counts", (_OWN_TOTAL,))
     linear = linear or whole
     if signs:
@@ -120,7 +120,9 @@ def _some_rows(rows: Rows) -> list[np.ndarray]:
     starts = sorted({max(min(start, total - count), 0) for start in starts})
     parts = (rows.cut(start, min(start + count, total)) for start in starts)
     bands = (as_csr(band.astype(np.float64)) for part in parts for band in part.bands())
-    found = [np.sort(_present(row)) for b in bands for row in np.split(b.data, b.indptr[1:-1])]
+    found = [
+        np.sort(_finite_nonzero(row)) for b in bands for row in np.split(b.data, b.indptr[1:-1])
+    ]
     return list({row.tobytes(): row for row in found if row.size}.values())
 
 
@@ -161,7 +163,7 @@ def _share_of_whole(values: np.ndarray) -> float:
     return 1 - np.count_nonzero(values != values.round()) / max(values.size, 1)
 
 
-def _singles(rows: Sequence[np.ndarray]) -> np.ndarray:
+def _single_counts(rows: Sequence[np.ndarray]) -> np.ndarray:
     """What a single count has become in each row, as those are most of a cell's values."""
     return np.array([row[len(row) // 4] for row in rows])
 
@@ -172,14 +174,14 @@ def _fall_with_depth(rows: Sequence[np.ndarray]) -> bool:
     That also shows in rounded values, and in those that were fractional from the start.
     """
     rows = [row for row in rows if len(row) >= 50 and _share_of_whole(row) < 1 / 4]
-    sizes, singles = np.log([len(row) for row in rows]), np.log(_singles(rows))
+    sizes, singles = np.log([len(row) for row in rows]), np.log(_single_counts(rows))
     if len(rows) < _ROWS or not np.ptp(sizes) or not np.ptp(singles):
         return False
     fit = np.corrcoef(sizes, singles)[0, 1]
     return bool(fit < -0.8 and fit * singles.std() / sizes.std() < -0.25)
 
 
-def _present(values: np.ndarray) -> np.ndarray:
+def _finite_nonzero(values: np.ndarray) -> np.ndarray:
     return values[np.isfinite(values) & (values != 0)]
 
 

@@ -17,8 +17,9 @@ from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.expression import Expression
 from beam_io.h5ad.column_conversion import Conversion, as_pandas, distinct
 from beam_io.h5ad.combine.genes import GeneOrder
-from beam_io.h5ad.combine.matrix_windows import Columns, rows_of
+from beam_io.h5ad.combine.matrix_windows import Columns
 from beam_io.h5ad.description import (
+    NAMES,
     Column,
     ColumnBlock,
     Matrix,
@@ -112,10 +113,12 @@ class Screening:
         first, rows = blocks[0], max(block.stop for block in blocks) - blocks[0].start
         matrices = [block for block in blocks if isinstance(block, MatrixBlock)]
         x = [block for block in matrices if block.matrix.path == "X" and self._reads_x]
-        cells = _Cells(self, self._obs(blocks, rows), x[0].genes if x else None)
-        found = {("X", block.start): cells.read_x(block, block.start - first.start) for block in x}
+        cells = _CellRange(self, self._obs(blocks, rows), x[0].genes if x else None)
+        found = {
+            ("X", block.start): cells.filter_x(block, block.start - first.start) for block in x
+        }
         if not x:
-            cells.judge(scipy.sparse.csr_matrix((rows, 0)), 0)
+            cells.evaluate(scipy.sparse.csr_matrix((rows, 0)), 0)
 
         tallies, offered = [], []
         for block in blocks:
@@ -158,7 +161,7 @@ class Screening:
         if self.labels:
             obs[str(self.options.label)] = pd.Series(self.labels[first.input_id], range(rows))
         if self.expression and INDEX in self.expression.names and INDEX not in obs:
-            obs[INDEX] = read([b for b in blocks if isinstance(b, NamesBlock)], Column("", "|O"))
+            obs[INDEX] = read([b for b in blocks if isinstance(b, NamesBlock)], NAMES)
         return pd.DataFrame(obs, range(rows))
 
 
@@ -166,7 +169,7 @@ _Counted = tuple[np.ndarray, np.ndarray]
 """Of a band's kept rows: the values in each, and the rows and genes of those that may yet go."""
 
 
-class _Cells:
+class _CellRange:
     """What has been learnt of a range of cells. X comes first, as all else depends on it."""
 
     def __init__(self, screening: Screening, obs: pd.DataFrame, genes: Values | None) -> None:
@@ -176,7 +179,7 @@ class _Cells:
         self.measure = metrics.Measure(self.options, genes)
         self.seen = np.zeros(screening.genes["var"].names.shape, np.int64)
 
-    def judge(self, band: scipy.sparse.csr_matrix, start: int) -> np.ndarray:
+    def evaluate(self, band: scipy.sparse.csr_matrix, start: int) -> np.ndarray:
         rows, found = slice(start, start + band.shape[0]), {}
         if self.screening.measures:
             self.metrics.append(found := self.measure.cells(band))
@@ -192,13 +195,13 @@ class _Cells:
             return Columns.of_cells(block.width, self.keep)
         return Columns.of(block, stored.tail or (block.width,), self.screening.genes)
 
-    def read_x(self, block: MatrixBlock, start: int) -> list[_Counted]:
+    def filter_x(self, block: MatrixBlock, start: int) -> list[_Counted]:
         columns, counted = self._columns(block), []
         # Each band opens the file, and has pandas evaluate the expression.
-        for band in map(as_csr, rows_of(block).bands(scale=3)):
-            keep, start = self.judge(band, start), start + band.shape[0]
+        for band in map(as_csr, block.rows.bands(scale=3)):
+            keep, start = self.evaluate(band, start), start + band.shape[0]
             band = columns.place(band if keep.all() else band[keep])
-            at = self._see(band)
+            at = self._count_genes(band)
             counted.append(self._count(band, at if self.screening.matrices["X"].sparse else at[:0]))
         return counted
 
@@ -208,14 +211,14 @@ class _Cells:
                 (block.counts.array()[self.keep[start:][: block.stop - block.start]], _NO_VALUES)
             ]
         columns, counted = self._columns(block), []
-        for band in map(as_csr, rows_of(block).bands()):
+        for band in map(as_csr, block.rows.bands()):
             keep, start = self.keep[start : start + band.shape[0]], start + band.shape[0]
             band = columns.place(band if keep.all() else band[keep])
             at = self._rare(band.indices) if block.matrix.genes == "var" else _NO_VALUES[0]
             counted.append(self._count(band, at))
         return counted
 
-    def _see(self, band: scipy.sparse.csr_matrix) -> np.ndarray:
+    def _count_genes(self, band: scipy.sparse.csr_matrix) -> np.ndarray:
         """Counts the genes that are still rare, and gives the places of their values."""
         places = [_NO_VALUES[0]]
         for ((start, stop),) in grid.bounded(((0, band.nnz),), LIMITS.counted_elements):

@@ -10,9 +10,9 @@ import numpy as np
 from beam_io.engine import grid
 from beam_io.engine.inputs import THE_STORE
 from beam_io.engine.lazy_arrays import LazyArray
-from beam_io.h5ad.cells.barcodes import barcode_keys, hash_names
-from beam_io.h5ad.combine.stored_rows import StoredRows
-from beam_io.h5ad.combine.twins import Candidates, find_twins
+from beam_io.h5ad.cells.barcodes import barcode_keys, hash_names, is_among
+from beam_io.h5ad.combine.duplicate_cells import Candidates, find_duplicates
+from beam_io.h5ad.combine.stored_matrix import StoredMatrix
 from beam_io.h5ad.description import HashesBlock
 from beam_io.h5ad.row_selection import read_rows
 from beam_io.limits import LIMITS
@@ -40,10 +40,10 @@ class StoredCells:
     """All that `index_unique` has added to them."""
     shared: Collection[str]
     """Those that new names may get too. A name with another suffix cannot be repeated."""
-    x: StoredRows | None
+    x: StoredMatrix | None
     genes: Values
 
-    def among(self, ordered: np.ndarray) -> tuple[np.ndarray, Candidates | None]:
+    def matching(self, ordered: np.ndarray) -> tuple[np.ndarray, Candidates | None]:
         """Those of the sorted hashes that would be repeated, and the cells that may be twins."""
         repeated, found, room = [ordered[:0]], [], _MOST_CANDIDATES
         keys = np.sort(barcode_keys(ordered))
@@ -56,8 +56,8 @@ class StoredCells:
                 bare = np.array(list(map(str.removesuffix, names, ends)), object)
                 shared = np.array([end in self.shared for end in ends])
             hashes = hash_names(bare)
-            repeated.append(hashes[shared & _among(hashes, ordered)])
-            at = np.flatnonzero(_among(barcode_keys(hashes), keys))
+            repeated.append(hashes[shared & is_among(hashes, ordered)])
+            at = np.flatnonzero(is_among(barcode_keys(hashes), keys))
             room -= at.size
             if self.x is not None and at.size and room >= 0:
                 counts = self.x.between(*span).counts
@@ -72,10 +72,6 @@ class StoredCells:
 
     def _suffix(self, name: str, lengths: Sequence[int]) -> str:
         return next((end for n in lengths if (end := name[-n:]) in self.suffixes), "")
-
-
-def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return ordered[ordered.searchsorted(values) % ordered.size] == values
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class NameCheck:
         repeats, in_store = np.append(ordered[1:] == ordered[:-1], False), None
         wanted = self.stored and (self.stored.shared or any(block.x for block in blocks))
         if self.stored and wanted and ordered.size:
-            stored, in_store = self.stored.among(ordered)
+            stored, in_store = self.stored.matching(ordered)
             repeats[ordered.searchsorted(stored)] = True
         keys = np.sort(barcode_keys(ordered))
         if not (keys[1:] == keys[:-1]).any() and in_store is None and not repeats.any():
@@ -110,7 +106,7 @@ class NameCheck:
         found = (key for key, (own, _) in cells.items() if repeats[ordered.searchsorted(own)].any())
         inputs = [own for b in blocks if (own := self._candidates(b, *cells[b.input_id]))]
         inputs += [in_store] if in_store else []
-        return Repeating(frozenset(found), tuple(find_twins(inputs)) if inputs else ())
+        return Repeating(frozenset(found), tuple(find_duplicates(inputs)) if inputs else ())
 
     def _candidates(
         self, block: HashesBlock, hashes: np.ndarray, rows: np.ndarray

@@ -17,11 +17,11 @@ from beam_io.engine.combiner import Block
 from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.permutation import Permutation
 from beam_io.engine.target import ExistingStore
-from beam_io.h5ad.column_conversion import Conversion, as_index, is_missing
+from beam_io.h5ad.cells.barcodes import is_among
+from beam_io.h5ad.column_conversion import as_index, as_names, is_missing
 from beam_io.h5ad.combine.existing import ExistingAtlas
-from beam_io.h5ad.combine.matrix_windows import rows_of
 from beam_io.h5ad.combine.pieces import first_array
-from beam_io.h5ad.combine.stored_rows import StoredRows
+from beam_io.h5ad.combine.stored_matrix import StoredMatrix
 from beam_io.h5ad.description import Column, ColumnBlock, Matrix, MatrixBlock, NamesBlock, RowsBlock
 from beam_io.h5ad.row_selection import take_rows
 from beam_io.h5ad.rows import as_csr
@@ -43,7 +43,7 @@ class Same:
 
 @dataclass(frozen=True)
 class Comparison:
-    suspects: Mapping[str, Sequence[int]]
+    possible: Mapping[str, Sequence[int]]
     """By input, the positions of the samples that it may be, the likeliest first."""
     samples: Sequence[SavedSample]
     jobs: Sequence[int]
@@ -51,13 +51,13 @@ class Comparison:
     separator: str | None
     names: LazyArray
     columns: Mapping[str, tuple[Column, Sequence[LazyArray]]]
-    matrices: Mapping[str, tuple[Matrix, StoredRows]]
+    matrices: Mapping[str, tuple[Matrix, StoredMatrix]]
     """These and `columns` are by path. What an input lacks of them must be blank in its rows."""
     genes: Mapping[str, Values]
 
     @classmethod
     def of(
-        cls, suspects: Mapping[str, Sequence[int]], atlas: ExistingAtlas, stored: ExistingStore
+        cls, possible: Mapping[str, Sequence[int]], atlas: ExistingAtlas, stored: ExistingStore
     ) -> "Comparison":
         state, columns = atlas.state, {}
         for frame in atlas.frames.values():
@@ -66,7 +66,7 @@ class Comparison:
                 paths = [first_array(path, column), *[f"{path}/mask"] * column.masked]
                 columns[path] = column, [stored.lazy(own) for own in paths]
         matrices = {
-            path: (matrix, StoredRows.of(stored, matrix, state.rows))
+            path: (matrix, StoredMatrix.of(stored, matrix, state.rows))
             for path, matrix in atlas.matrices.items()
             # A filter takes values out of the rows of obsp that it keeps.
             if (state.keep_cells is None if matrix.pairwise else len(matrix.tail) == 1)
@@ -74,10 +74,10 @@ class Comparison:
         }
         order = state.samples, state.rows_after_job, state.shuffle, state.index_unique
         genes = {path: own.names for path, own in atlas.genes.items()}
-        return cls(suspects, *order, atlas.cell_names, columns, matrices, genes)
+        return cls(possible, *order, atlas.cell_names, columns, matrices, genes)
 
     def ask(self, block: Block) -> Iterator[tuple[str, Block]]:
-        if block.input_id in self.suspects and (
+        if block.input_id in self.possible and (
             isinstance(block, NamesBlock) or _path(block) in self.columns.keys() | self.matrices
         ):
             yield block.input_id, block
@@ -88,24 +88,25 @@ class Comparison:
         for (path, _), block in {(_path(b), b.start): b for b in blocks}.items():
             own = hashes[block.start : block.stop]
             if isinstance(block, NamesBlock):
-                as_text = Conversion.between(block.column, Column("", "|O"), "a name")
-                (names,) = as_text.apply(*block.values.read())
+                names = as_names(block.column, *block.values.read())
                 own += hash_array(names, categorize=False)
                 first = first if block.start else names[0]
             elif isinstance(block, ColumnBlock):
-                own += _salted(path, _of_column(block.column, *block.values.read()))
+                own += _tied_to_path(path, _hash_column(block.column, *block.values.read()))
             elif isinstance(block, MatrixBlock):
-                places[path] = self._places(block)
-                own += _salted(path, _of_rows(map(as_csr, rows_of(block).bands()), places[path]))
+                places[path] = self._column_positions(block)
+                own += _tied_to_path(
+                    path, _hash_rows(map(as_csr, block.rows.bands()), places[path])
+                )
         hashes.sort()
-        for at in self.suspects[blocks[0].input_id]:
-            for rows in self._rows(at, first, len(hashes)):
-                found = self._hashes(at, rows, places)
-                if all((hashes[hashes.searchsorted(h) % len(hashes)] == h).all() for h in found):
+        for at in self.possible[blocks[0].input_id]:
+            for rows in self._stored_positions(at, first, len(hashes)):
+                found = self._stored_hashes(at, rows, places)
+                if all(is_among(part, hashes).all() for part in found):
                     yield Same(blocks[0].input_id, at)
                     return
 
-    def _places(self, block: MatrixBlock) -> np.ndarray:
+    def _column_positions(self, block: MatrixBlock) -> np.ndarray:
         """Of each column in the store, or -1. Genes that repeat there fit only the same list."""
         genes = self.genes.get(block.matrix.genes or "")
         if genes is None or block.genes is None or genes == block.genes:
@@ -119,7 +120,7 @@ class Comparison:
         own, separator = self.samples[at], self.separator
         return [""] if separator is None else [separator + own.numbered, separator + own.label]
 
-    def _rows(self, at: int, first: str, cells: int) -> Iterator[np.ndarray]:
+    def _stored_positions(self, at: int, first: str, cells: int) -> Iterator[np.ndarray]:
         """Where a sample is. Samples of unknown length come first, unfiltered and in order."""
         if (kept := self.samples[at].cells_kept) is None:
             last, end = sum(own.cells_kept is None for own in self.samples) - 1, self.jobs[0]
@@ -136,7 +137,7 @@ class Comparison:
                 rows = Permutation(self.shuffle, end - begin, begin).places(rows)
         yield rows
 
-    def _hashes(
+    def _stored_hashes(
         self, at: int, sample: np.ndarray, places: Mapping[str, np.ndarray]
     ) -> Iterator[np.ndarray]:
         """Of the store's cells in a sample's rows, in parts. `places` are those of the input."""
@@ -148,7 +149,7 @@ class Comparison:
             hashes = hash_array(names, categorize=False)
             for path, (column, arrays) in self.columns.items():
                 values = (take_rows(own, rows).read()[0] for own in arrays)
-                hashes += _salted(path, _of_column(column, *values))
+                hashes += _tied_to_path(path, _hash_column(column, *values))
             for path, (matrix, x) in self.matrices.items() if rows.size else ():
                 step = max(
                     LIMITS.band_elements * x.count // max(int(np.prod(x.values.shape)), 1), 1
@@ -158,7 +159,9 @@ class Comparison:
                     bands = (band[:, sample] for band in bands)
                 columns = np.arange(len(sample) if matrix.pairwise else x.width)
                 measured = np.isin(columns, places.get(path, ()))
-                hashes += _salted(path, _of_rows((_filled(b, measured) for b in bands), columns))
+                hashes += _tied_to_path(
+                    path, _hash_rows((_without_padding(b, measured) for b in bands), columns)
+                )
             yield hashes
 
 
@@ -168,18 +171,20 @@ def _path(block: Block) -> str:
     return block.matrix.path if isinstance(block, MatrixBlock) else ""
 
 
-def _salted(path: str, hashes: np.ndarray) -> np.ndarray:
+def _tied_to_path(path: str, hashes: np.ndarray) -> np.ndarray:
     """Equal values count differently in two elements. Zero, which stands for blank, stays."""
     return hashes * (hash_array(np.array([path], object)) | np.uint64(1))
 
 
-def _filled(band: scipy.sparse.csr_matrix, measured: np.ndarray) -> scipy.sparse.csr_matrix:
+def _without_padding(
+    band: scipy.sparse.csr_matrix, measured: np.ndarray
+) -> scipy.sparse.csr_matrix:
     """Without the NaN that a dense store has for the columns that a file lacks."""
     band.data[np.isnan(band.data) & ~measured[band.indices]] = 0
     return band
 
 
-def _of_values(values: np.ndarray) -> np.ndarray:
+def _hash_values(values: np.ndarray) -> np.ndarray:
     if values.dtype == object:
         return hash_array(values, categorize=False)
     # Zero and NaN each have several forms.
@@ -189,21 +194,21 @@ def _of_values(values: np.ndarray) -> np.ndarray:
     )
 
 
-def _of_column(column: Column, values: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+def _hash_column(column: Column, values: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
     there = ~is_missing(values, mask, codes=column.categories is not None)
     known = column.categories.array()[values[there]] if column.categories else values[there]
     hashes = np.zeros(len(values), np.uint64)
-    hashes[there] = hash_array(_of_values(known) + np.uint64(1))
+    hashes[there] = hash_array(_hash_values(known) + np.uint64(1))
     return hashes
 
 
-def _of_rows(bands: Iterable[scipy.sparse.csr_matrix], places: np.ndarray) -> np.ndarray:
+def _hash_rows(bands: Iterable[scipy.sparse.csr_matrix], places: np.ndarray) -> np.ndarray:
     """`places` are those of the columns among the store's."""
     found = []
     for band in bands:
         band.sum_duplicates()
         genes = places[band.indices]
-        each = hash_array(_of_values(band.data) + hash_array(genes + 1))
+        each = hash_array(_hash_values(band.data) + hash_array(genes + 1))
         each[(genes < 0) | (band.data == 0)] = 0
         found.append(np.diff(np.insert(each.cumsum(), 0, 0)[band.indptr]))
     return np.concatenate(found)

@@ -11,9 +11,9 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
-from beam_io.h5ad.cells.scale import UNDECIDED, Scale, judge
+from beam_io.h5ad.cells.scale import UNDECIDED, Scale, infer_scales
 from beam_io.h5ad.combine.gene_names import holds_ids
-from beam_io.h5ad.combine.stored_rows import StoredRows
+from beam_io.h5ad.combine.stored_matrix import StoredMatrix
 from beam_io.h5ad.description import MEASURED, Column, Frame, GeneColumn, Genes, Matrix
 from beam_io.h5ad.options import Options
 from beam_io.manifest.states import AtlasState
@@ -40,7 +40,7 @@ class ExistingAtlas:
     """Read only for an append that may add genes."""
     gene_ids: dict[str, Genes]
     """`genes`, with the columns that hold their IDs."""
-    x: StoredRows | None
+    x: StoredMatrix | None
     scales: dict[str, Scale]
 
     @classmethod
@@ -81,7 +81,7 @@ class ExistingAtlas:
         tracked = state.measured if adds_genes else ()
         measured = {path: stored.read(f"{path}m/{MEASURED}") for path in tracked}
         numbers = [m for m in matrices.values() if m.genes and np.dtype(m.dtype).kind in "biuf"]
-        rows = {matrix.path: StoredRows.of(stored, matrix, state.rows) for matrix in numbers}
+        rows = {matrix.path: StoredMatrix.of(stored, matrix, state.rows) for matrix in numbers}
         scales = _scales(state, rows, "uns/log1p" in stored.groups)
         parts = genes, frames, matrices, gene_columns, totals, cells, measured
         return cls(state, stored.arrays, stored.groups, *parts, ids, rows.get("X"), scales)
@@ -131,15 +131,17 @@ def _ids(stored: ExistingStore, frame: str) -> Iterator[GeneColumn]:
             )
 
 
-def _scales(state: AtlasState, matrices: Mapping[str, StoredRows], log1p: bool) -> dict[str, Scale]:
+def _scales(
+    state: AtlasState, matrices: Mapping[str, StoredMatrix], log1p: bool
+) -> dict[str, Scale]:
     """As the store records them, or else as its values show them."""
     if state.scales is not None:
         return {path: Scale(**asdict(own)) for path, own in state.scales.items()}
-    glimpses = {path: rows.glimpse() for path, rows in matrices.items()}
-    found = judge(glimpses, log1p=False)
+    excerpts = {path: rows.excerpt() for path, rows in matrices.items()}
+    found = infer_scales(excerpts, log1p=False)
     # The mark in uns may speak of a matrix whose place X took, so it is only a last resort.
     marked = found.get("X") == UNDECIDED and log1p
-    return judge(glimpses, log1p=True) if marked else found
+    return infer_scales(excerpts, log1p=True) if marked else found
 
 
 def _short(value: object) -> str:

@@ -88,7 +88,7 @@ def join_genes(holders: Holders, options: Options, findings: Findings) -> tuple[
     """
     path, names, unshared = holders[0][0].path, holders[0][0].names, []
     if path == "var" and options.genes is not None:
-        union, _ = _compare(holders, names := _frozen(options.genes), "genes", False, findings)
+        union, _ = _compare(holders, names := _as_values(options.genes), "genes", False, findings)
         if (unknown := [name for name in options.genes if name not in union]) == options.genes:
             findings.conflict(
                 f"No file has any of genes ({listed(unknown, 3)}). Theirs are named like "
@@ -106,7 +106,7 @@ def join_genes(holders: Holders, options: Options, findings: Findings) -> tuple[
                 f'{_NAME_ALIKE} If they do, use join="outer".',
             )
         kept = [name for name in names.array() if name in common] if inner else sorted(union)
-        names, unshared = _frozen(kept), sorted(union - common) if inner else []
+        names, unshared = _as_values(kept), sorted(union - common) if inner else []
         verb = f"keeps {len(kept):,} of" if inner else "keeps all"
         findings.note(
             f"The files' genes in {path} differ. The {options.join} join {verb} "
@@ -156,11 +156,11 @@ def extend_genes(
     made = metrics.gene_columns(options) if options.qc and path == "var" else []
     taken = {*(column.name for column in made), *((path == "var" and options.qc_vars) or ())}
     known = [column for column in existing.gene_columns[path] if column.name not in taken]
-    columns = tuple(_merge_frames(holders, _frozen(new), known, findings))
-    return replace(stored, names=_frozen([*stored.names.array(), *new]), columns=columns)
+    columns = tuple(_merge_frames(holders, _as_values(new), known, findings))
+    return replace(stored, names=_as_values([*stored.names.array(), *new]), columns=columns)
 
 
-def _frozen(names: Sequence[str]) -> Values:
+def _as_values(names: Sequence[str]) -> Values:
     return Values.of(np.array(names, object), compress=True)
 
 

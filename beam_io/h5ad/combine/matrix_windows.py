@@ -62,10 +62,6 @@ class Columns:
         return scipy.sparse.csr_matrix((data, indices, indptr), shape=(band.shape[0], self.width))
 
 
-def rows_of(block: MatrixBlock) -> Rows:
-    return Rows(block.values, block.width, block.counts, block.start, block.matrix.source_chunks)
-
-
 @dataclass(frozen=True, eq=False)
 class SparseWindow(LazyArray):
     """`data` and `indices` of some rows, after the first `skip`. It may end within a row."""

@@ -16,8 +16,9 @@ from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.column_conversion import Conversion, Converted, blank, blank_cell
 from beam_io.h5ad.combine import aligned
 from beam_io.h5ad.combine.genes import GeneOrder
-from beam_io.h5ad.combine.matrix_windows import Columns, DenseWindow, SparseWindow, rows_of
+from beam_io.h5ad.combine.matrix_windows import Columns, DenseWindow, SparseWindow
 from beam_io.h5ad.description import (
+    NAMES,
     Column,
     ColumnBlock,
     ExtraBlock,
@@ -28,7 +29,7 @@ from beam_io.h5ad.description import (
     RowsBlock,
 )
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.row_selection import take_entries, take_rows
+from beam_io.h5ad.row_selection import take, take_rows
 from beam_io.h5ad.rows import Rows, to_indptr
 from beam_io.values import Values
 
@@ -106,7 +107,7 @@ class AtlasPlacement:
             columns = self._cell_columns(block, slot)
         else:
             columns = Columns.of(block, tail, self.genes)
-        rows, dtype, what = rows_of(block), np.dtype(matrix.dtype), f"{path} in {block.file}"
+        rows, dtype, what = block.rows, np.dtype(matrix.dtype), f"{path} in {block.file}"
         if not matrix.sparse:
             zeros = matrix.genes == "var" and self.options.genes is not None
             values = DenseWindow((last - first, *tail), (dtype,), rows, columns, first, what, zeros)
@@ -127,9 +128,7 @@ class AtlasPlacement:
     def _names(self, block: NamesBlock, slot: Slot, region: Region) -> Iterator[Piece]:
         options = self.options
         suffix = "" if options.index_unique is None else options.index_unique + slot.label
-        conversion = Conversion.between(
-            block.column, Column("", "|O"), f"a cell name in {block.file}"
-        )
+        conversion = Conversion.between(block.column, NAMES, f"a cell name in {block.file}")
         for path in self.indexes:
             yield Piece(path, region, Converted.of(block.values, conversion, suffix))
         if options.label is not None:
@@ -150,12 +149,9 @@ def _kept(block: RowsBlock, slot: Slot) -> tuple[RowsBlock, int]:
     rows = np.flatnonzero(keep[block.start : block.stop])
     if not isinstance(block, MatrixBlock):
         block = replace(block, values=take_rows(block.values, rows))
-    elif block.counts is None:
-        values = take_rows(block.values, rows, source_chunks=block.matrix.source_chunks)
-        block = replace(block, values=values)
     else:
-        values, counts = take_entries(block.values, block.counts.array(), rows)
-        block = replace(block, values=values, counts=Values.of(counts))
+        taken = take(block.rows, rows)
+        block = replace(block, values=taken.values, counts=taken.counts)
     first = slot.row + int(np.count_nonzero(keep[: block.start]))
     return replace(block, stop=block.start + len(rows)), first
 
@@ -175,8 +171,6 @@ def absent_rows(matrix: Matrix, tail: Shape, start: int, stop: int, before: int)
     if matrix.sparse:
         return Piece.filled(f"{matrix.path}/indptr", ((start + 1, stop + 1),), np.array(before))
     blanks = InMemory.of(blank(matrix.dtype), shape=(stop - start, *tail))
-    width = tail[0] if tail else 0
-    window = DenseWindow(
-        blanks.shape, blanks.dtypes, Rows(blanks, width), Columns(width), start, ""
-    )
+    rows = Rows.dense(blanks)
+    window = DenseWindow(blanks.shape, blanks.dtypes, rows, Columns(rows.width), start, "")
     return Piece(matrix.path, ((start, stop), *grid.whole(tail)), window)

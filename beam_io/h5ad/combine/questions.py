@@ -8,7 +8,6 @@ from beam_io.engine.combiner import Block
 from beam_io.h5ad.cells.screening import Screened, Screening
 from beam_io.h5ad.combine.aligned import Loaded
 from beam_io.h5ad.combine.cell_names import NameCheck, Repeating
-from beam_io.h5ad.combine.matrix_windows import rows_of
 from beam_io.h5ad.description import ExtraBlock, HashesBlock, MatrixBlock, RowsBlock
 from beam_io.limits import LIMITS
 from beam_io.values import Values
@@ -52,6 +51,6 @@ def _cut(block: RowsBlock, start: int, stop: int) -> RowsBlock:
         return block
     span = start - block.start, stop - block.start
     if isinstance(block, MatrixBlock):
-        rows = rows_of(block).cut(*span)
+        rows = block.rows.cut(*span)
         return replace(block, values=rows.values, counts=rows.counts, start=start, stop=stop)
     return replace(block, values=block.values.cut((span,)), start=start, stop=stop)

@@ -44,8 +44,8 @@ class KnownSamples:
         atlas = ExistingAtlas.load(stored, options.new_genes == "add")
         self = cls(files, stored.sources, atlas)
         self._look_up()
-        if suspects := self._suspects():
-            self.questions = Comparison.of(suspects, atlas, stored)
+        if possible := self._possible_matches():
+            self.questions = Comparison.of(possible, atlas, stored)
         return self
 
     def _look_up(self) -> None:
@@ -71,18 +71,18 @@ class KnownSamples:
                 self.found[source.id] = alike[0]
                 taken.add(alike[0])
 
-    def _suspects(self) -> dict[str, list[int]]:
+    def _possible_matches(self) -> dict[str, list[int]]:
         """For each input, the records without a digest that only its values can tell it from."""
-        unknown, suspects = collections.defaultdict(list), {}
+        unknown, possible = collections.defaultdict(list), {}
         for at, record in enumerate(self.records):
             for key in (record.name, record.size) if not record.digest else ():
                 unknown[key].append(at)
-        taken, vouched = set(self.found.values()), []
+        taken, without_view = set(self.found.values()), []
         for file in self.files:
             source = file.input
             if (own := self.found.get(source.id)) is not None:
                 if not self.records[own].view and self.atlas.state.samples[own].cells_kept != 0:
-                    vouched += [file] * bool(file.rows)
+                    without_view += [file] * bool(file.rows)
                 continue
             named = unknown.get(source.name, [])
             sized = unknown.get(source.origin.size, []) if source.anonymous or not named else []
@@ -90,13 +90,13 @@ class KnownSamples:
             base = source.name.rpartition("/")[2]
             fitting.sort(key=lambda at: (at in taken, not self.records[at].name.endswith(base)))
             if fitting and file.rows:
-                suspects[source.id] = fitting
+                possible[source.id] = fitting
             elif fitting and self.atlas.state.samples[fitting[0]].cells_read == 0:
                 self.found[source.id] = fitting[0]
-        if witness := min(vouched, key=lambda file: file.rows, default=None):
+        if witness := min(without_view, key=lambda file: file.rows, default=None):
             self.witness, at = witness.input, self.found[witness.input.id]
-            suspects[witness.input.id] = [at] * self._fits(witness, at)
-        return suspects
+            possible[witness.input.id] = [at] * self._fits(witness, at)
+        return possible
 
     def _fits(self, file: SampleDescription, at: int, named: Collection[int] | None = None) -> bool:
         """Whether that sample had as many cells, and left all that the file would leave.
@@ -109,14 +109,13 @@ class KnownSamples:
             return self.records[at].size == file.input.origin.size
         if sample.cells_kept == 0 and named is not None and at not in named:
             return False
-        options = atlas.options(Options())
-        made = [state.label, *(c.name for c in metrics.cell_columns(options) if options.qc)]
+        made = [state.label, *metrics.stored_cell_metrics(atlas.options(Options()))]
         kept = {*made, *(column.name for column in state.frames["obs"]), *state.matrices, "raw/X"}
         own = [column.name for f in file.frames if f.path == "obs" for column in f.columns]
         whole = state.join == "inner" or kept.issuperset([*own, *(m.path for m in file.matrices)])
         return whole and sample.cells_read == file.rows
 
-    def _settled(self, answers: Sequence[Same]) -> tuple[dict[str, int], bool]:
+    def _matches(self, answers: Sequence[Same]) -> tuple[dict[str, int], bool]:
         """The record of each known input, and whether the witness agrees with the store."""
         same = {answer.input_id: answer.sample for answer in answers}
         return self.found | same, self.witness is None or self.witness.id in same
@@ -135,16 +134,16 @@ class KnownSamples:
         return [text for at, text in stale.items() if at not in fitting]
 
     def holds_all(self, answers: Sequence[Same]) -> bool:
-        found, agrees = self._settled(answers)
+        found, agrees = self._matches(answers)
         every = {file.input.id for file in self.files} == found.keys()
         whole = sorted(found.values()) == list(range(len(self.records)))
         return agrees and every and whole and not self._relabelled(found)
 
-    def sift(
+    def separate_new(
         self, answers: Sequence[Same], findings: Findings
     ) -> tuple[list[SampleDescription], list[SourceRecord] | None]:
         """The new files, and the store's records as they are now. None if nothing changes."""
-        found, agrees = self._settled(answers)
+        found, agrees = self._matches(answers)
         if self.witness and not agrees:
             findings.conflict(
                 f"{self.witness.name} has not changed, but this job reads other cells or values "

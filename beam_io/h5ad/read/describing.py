@@ -16,7 +16,7 @@ from beam_io.engine.inputs import Input, identify
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.h5ad.cells.barcodes import hash_names
-from beam_io.h5ad.column_conversion import Conversion
+from beam_io.h5ad.column_conversion import as_names
 from beam_io.h5ad.description import (
     Column,
     ColumnBlock,
@@ -35,10 +35,11 @@ from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
 from beam_io.h5ad.read.elements import Elements, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame
-from beam_io.h5ad.read.lazy_elements import InFile, Streamed
+from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.h5ad.read.opening import StagedAnnData
+from beam_io.h5ad.read.provenance import Provenance
 from beam_io.h5ad.row_selection import take_rows
-from beam_io.h5ad.rows import Band, band_edges
+from beam_io.h5ad.rows import Band, Rows, band_edges, narrowed
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.hdf5.files import File
 from beam_io.limits import LIMITS
@@ -47,8 +48,6 @@ from beam_io.values import Values, digest, item_bytes, native
 
 _STAGED_BLOCK_ROWS = 2**20
 _LOADED_BLOCK_ROWS = 2**17
-_Part = tuple[int, int, LazyArray, np.ndarray | None]
-"""The first and last row, their values, and for CSR how many each row has."""
 
 
 def describe(
@@ -56,25 +55,25 @@ def describe(
 ) -> Iterator[Block | SampleDescription]:
     if isinstance(value, anndata.AnnData):
         data = value.to_memory() if value.isbacked else value
-        elements = from_anndata(data)
-        elements.notes += getattr(data, opening.NOTES, ())
-        elements.x = getattr(data, opening.X_FROM, None)
+        elements, provenance = from_anndata(data), Provenance.of(data)
+        elements.notes += provenance.notes
+        elements.x = provenance.x
         whole = "-".join(digests.of_loaded(elements))
-        source = identify(key, getattr(data, opening.ORIGIN, None), whole)
-        options = getattr(data, opening.OPTIONS, source.options)
+        source = identify(key, provenance.origin, whole)
+        options = source.options if provenance.options is None else provenance.options
         if is_known(source := replace(source, view=whole, digest=whole, options=options)):
             yield SampleDescription(source)
         else:
             yield from _Describer(key, source, elements, len(data)).run()
     elif isinstance(value, StagedAnnData):
-        if is_known(source := _unread(key, value)):
+        if is_known(source := _unopened_input(key, value)):
             yield SampleDescription(source)
             return
-        view = opening.staged(value, lambda other: not is_known(_unread(key, other)))
-        cells = digest(digests.of_file(view.source), view.taken[0])
+        selection = opening.staged(value, lambda other: not is_known(_unopened_input(key, other)))
+        cells = digest(digests.of_file(selection.source), selection.taken[0])
         source = replace(source, digest=f"{cells}-{source.view}")
         # Gathered first, so that the file is closed while later steps run.
-        with view.open(opening.edits(value)) as elements:
+        with selection.open(opening.edits(value)) as elements:
             items = list(_Describer(key, source, elements, value.shape[0]).run())
         yield from items
     else:
@@ -84,13 +83,14 @@ def describe(
         )
 
 
-def _unread(key: object, handle: StagedAnnData) -> Input:
+def _unopened_input(key: object, handle: StagedAnnData) -> Input:
     """All that is known of a handle before its file is opened."""
-    view, edits = opening.view_of(handle), opening.edits(handle)
+    selection, edits = opening.selection_of(handle), opening.edits(handle)
     frames = sorted((name, digests.of_frame(frame)) for name, frame in edits.items())
-    chosen = view.choices.x, view.choices.drop, view.choices.var_index, view.raw_join
-    how = digest(chosen, digests.of_constants(view.constants), *view.taken, frames)
-    return replace(identify(key, view.source.origin, how), view=how, options=view.options)
+    choices = selection.choices
+    chosen = choices.x, choices.drop, choices.var_index, selection.raw_join
+    how = digest(chosen, digests.of_constants(selection.constants), *selection.taken, frames)
+    return replace(identify(key, selection.source.origin, how), view=how, options=selection.options)
 
 
 class _Describer:
@@ -104,8 +104,8 @@ class _Describer:
 
         self.names = self._index(elements.frames["obs"])
         hashes = [np.empty(0, np.uint64)]
-        for _, region in grid.split(((0, self.rows),), (_LOADED_BLOCK_ROWS,)):
-            hashes.append(hash_names(self._text(self.names[0], self.names[1].cut(region))))
+        for span in self._spans(_LOADED_BLOCK_ROWS):
+            hashes.append(hash_names(self._text(self.names[0], self.names[1].cut((span,)))))
         self.hashes = np.concatenate(hashes)
         self.genes = {p: self._genes(p, elements.frame(p)) for p in elements.frames if p != "obs"}
         # Elements with one key and the same names are one element, whatever their values.
@@ -121,7 +121,7 @@ class _Describer:
     def run(self) -> Iterator[Block | SampleDescription]:
         yield from self._blocks()
         scales = self.evidence.scales()
-        kept = self.evidence.still_true(self.extras, scales.get("X"))
+        kept = self.evidence.without_false_log1p(self.extras, scales.get("X"))
         yield SampleDescription(
             self.input,
             self.rows,
@@ -136,7 +136,7 @@ class _Describer:
 
     def _column(self, name: str, data: object, size: int) -> tuple[Column, LazyArray]:
         """`size` is that of its frame, before any cells are taken."""
-        if isinstance(loading.sound(data), h5py.HLObject):
+        if isinstance(loading.usable(data), h5py.HLObject):
             column, cells = staged_column(name, data, *self.staged, size)
             taken = self.elements.cells
             return column, cells if taken is None else take_rows(cells, taken)
@@ -146,13 +146,13 @@ class _Describer:
 
     def _index(self, frame: Table) -> tuple[Column, LazyArray]:
         if isinstance(frame, StoredFrame):
-            with loading.blaming("The index of obs", self.elements.name):
+            with loading.as_unreadable("The index of obs", self.elements.name):
                 return self._column("", frame.index, len(frame))
         return loaded_column("", np.asarray(frame.index.map(str), object))
 
     def _text(self, column: Column, cells: LazyArray) -> np.ndarray:
         read = cells.read_from(self.staged[1]) if isinstance(cells, InFile) else cells.read()
-        return Conversion.between(column, Column("", "|O"), "a name").apply(*read)[0]
+        return as_names(column, *read)
 
     def _genes(self, path: str, frame: pd.DataFrame) -> Genes:
         columns = []
@@ -180,9 +180,12 @@ class _Describer:
             with self.elements.or_left_out(path):
                 yield from self._extra(path, value)
 
+    def _spans(self, step: int) -> list[tuple[int, int]]:
+        return [span for _, (span,) in grid.split(((0, self.rows),), (step,))]
+
     def _cut(self, cells: LazyArray) -> Iterator[tuple[int, int, LazyArray]]:
         step = _STAGED_BLOCK_ROWS if cells.sources else _LOADED_BLOCK_ROWS
-        for _, (span,) in grid.split(((0, self.rows),), (step,)):
+        for span in self._spans(step):
             yield *span, cells.cut((span,))
 
     def _frame(self, path: str, frame: Table, constants: Constants) -> Iterator[Block]:
@@ -201,15 +204,15 @@ class _Describer:
         self.frames.append(Frame(path, index, tuple(columns), shared))
 
     def _matrix(self, path: str, value: object) -> Iterator[Block]:
-        if isinstance(value, Streamed):
+        if isinstance(value, Rows):
             sparse, shape, dtype = value.counts is not None, value.shape, value.dtype
-            source_chunks, parts = value.source_chunks, value.blocks(_STAGED_BLOCK_ROWS)
+            source_chunks, parts = value.source_chunks, value.split(self._spans(_STAGED_BLOCK_ROWS))
         else:
             value = loaded = loaded_matrix(value)
             sparse, shape, dtype = scipy.sparse.issparse(loaded), loaded.shape, native(loaded.dtype)
             source_chunks, parts = 1, self._loaded_rows(loaded)
         if dtype.kind not in "biufcO":
-            damaged = isinstance(value, Streamed) and not path.startswith("obsm/")
+            damaged = isinstance(value, Rows) and not path.startswith("obsm/")
             raise (ValueError if damaged else Unsupported)(f"it holds {dtype} values")
         matrix = Matrix(path, sparse, dtype.str, shape[1:], source_chunks)
         genes = self.genes[matrix.genes].names if matrix.genes in self.genes else None
@@ -221,27 +224,25 @@ class _Describer:
             )
         self.matrices.append(matrix := replace(matrix, tail=()) if matrix.pairwise else matrix)
         if matrix.genes and dtype.kind in "biuf":
-            self.evidence.see(path, value)
+            self.evidence.add_matrix(path, value)
 
-        for start, stop, values, counts in parts:
-            frozen = None
-            if counts is not None:
-                frozen = Values.of(counts.astype(np.min_scalar_type(counts.max())), compress=True)
-                self.entries.append((path, start, values.shape[0]))
-            width = shape[1] if shape[1:] else 0
-            yield MatrixBlock(*self.owner, values, start, stop, matrix, width, genes, frozen)
+        start, width = 0, shape[1] if shape[1:] else 0
+        for part in parts:
+            stop, counts = start + part.shape[0], None
+            if part.counts is not None:
+                counts = narrowed(part.counts.array(), compress=True)
+                self.entries.append((path, start, part.values.shape[0]))
+            yield MatrixBlock(*self.owner, part.values, start, stop, matrix, width, genes, counts)
+            start = stop
 
-    def _loaded_rows(self, matrix: Band) -> Iterator[_Part]:
+    def _loaded_rows(self, matrix: Band) -> Iterator[Rows]:
         if isinstance(matrix, np.ndarray):
             indptr = np.arange(self.rows + 1) * math.prod(matrix.shape[1:])
         else:
             indptr = matrix.indptr
         most = min(LIMITS.band_elements, BLOCK_BYTES // item_bytes(matrix.dtype))
         for start, stop in band_edges(indptr, most):
-            if isinstance(band := matrix[start:stop], np.ndarray):
-                yield start, stop, InMemory.of(band), None
-            else:
-                yield start, stop, InMemory.of(band.data, band.indices), np.diff(band.indptr)
+            yield Rows.of(matrix[start:stop])
 
     def _extra(self, path: str, value: object) -> Iterator[Block]:
         genes = self.genes.get(path.partition("m/")[0])

@@ -11,11 +11,12 @@ import pandas as pd
 import scipy.sparse
 
 from beam_io.engine.plan import check_loadable
+from beam_io.h5ad import row_selection
 from beam_io.h5ad.read import extras, loading
 from beam_io.h5ad.read.columns import Unsupported
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame, open_frame
-from beam_io.h5ad.read.lazy_elements import Streamed, check_matrix
-from beam_io.h5ad.rows import Band
+from beam_io.h5ad.read.lazy_elements import check_matrix, open_matrix
+from beam_io.h5ad.rows import Band, Rows
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
@@ -50,8 +51,8 @@ class Elements:
     @contextlib.contextmanager
     def or_left_out(self, what: str) -> Iterator[None]:
         """Notes what a store cannot carry. A fault is the file's only if there is a file."""
-        blaming = loading.blaming(what, self.name, droppable=True)
-        with blaming if self.staged else contextlib.nullcontext():
+        as_unreadable = loading.as_unreadable(what, self.name, droppable=True)
+        with as_unreadable if self.staged else contextlib.nullcontext():
             try:
                 yield
             except Unsupported as reason:
@@ -70,13 +71,13 @@ class Elements:
             yield from extras.entries(slot, self.mappings.get(slot, {}), self.notes)
 
     def opened(self, value: object) -> object:
-        """A node that is aligned to an axis, as a `Table` or as `Streamed`."""
-        if not isinstance(loading.sound(value), h5py.HLObject):
+        """A node that is aligned to an axis, as a `Table` or as `Rows`."""
+        if not isinstance(loading.usable(value), h5py.HLObject):
             return value
         assert self.staged is not None
         if is_frame(value):
             return open_frame(value, self.name, self.notes)
-        return Streamed.of(*self.staged, value)
+        return open_matrix(*self.staged, value)
 
     def frame(self, path: str) -> pd.DataFrame:
         frame = self._loaded(path, self.frames[path], self.cells if path == "obs" else None)
@@ -117,8 +118,8 @@ class Elements:
     def _taken(
         self, path: str, value: object, rows: np.ndarray | None, columns: np.ndarray | None
     ) -> object:
-        if isinstance(value, Streamed):
-            return value.take(rows, columns)
+        if isinstance(value, Rows):
+            return row_selection.take(value, rows, columns)
         if isinstance(value, StoredFrame):
             return self._loaded(path, value, rows) if path.startswith("varm") else value
         if isinstance(value, pd.DataFrame):
@@ -134,7 +135,7 @@ class Elements:
         parts: dict[str, object] = {}
         for path, matrix in self.matrices.items():
             with self.or_left_out(path):
-                parts[path] = loading.read(check_matrix(loading.sound(matrix)))
+                parts[path] = loading.read(check_matrix(loading.usable(matrix)))
         for slot, mapping in self.mappings.items():
             parts[slot] = loaded = dict[str, object]()
             for name, value in mapping.items():
@@ -151,7 +152,7 @@ class Elements:
             value = self.opened(value)
         if isinstance(value, StoredFrame):
             return self._loaded(path, value, self.cells if slot == "obsm" else None)
-        return loading.read(check_matrix(loading.sound(value)) if slot in STACKED else value)
+        return loading.read(check_matrix(loading.usable(value)) if slot in STACKED else value)
 
 
 def loaded_matrix(value: object) -> Band:

@@ -1,16 +1,17 @@
 """What the planner must know of an input's values, from reading next to none of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.cells import scale
-from beam_io.h5ad.cells.scale import Glimpse, Scale
+from beam_io.h5ad.cells.scale import Excerpt, Scale
 from beam_io.h5ad.description import Extra, HashesBlock
 from beam_io.h5ad.read.elements import Elements
-from beam_io.h5ad.read.lazy_elements import InFile, Streamed
+from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.h5ad.rows import Band, Rows, as_csr
 from beam_io.values import Values
 
@@ -23,27 +24,29 @@ class Evidence:
 
     def __init__(self, elements: Elements) -> None:
         self._elements = elements
-        self._glimpses: dict[str, Glimpse] = {}
-        self._x: Streamed | Band | None = None
+        self._excerpts: dict[str, Excerpt] = {}
+        self._x: Rows | Band | None = None
 
-    def see(self, path: str, matrix: Streamed | Band) -> None:
+    def add_matrix(self, path: str, matrix: Rows | Band) -> None:
         """Takes in X, raw's X or a layer."""
         self._x = matrix if path == "X" else self._x
-        rows = matrix.rows if isinstance(matrix, Streamed) else Rows.of(matrix)
-        values = (isinstance(matrix, Streamed) and matrix.data) or rows.values
+        rows = matrix if isinstance(matrix, Rows) else Rows.of(matrix)
+        values = rows.file_data or rows.values
 
         def read(region: Region) -> np.ndarray:
             if isinstance(part := values.cut(region), InFile) and self._elements.staged:
                 return part.read_from(self._elements.staged[1])[0]
             return part.read()[0]
 
-        self._glimpses[path] = Glimpse.of(values.shape, read, lambda: rows)
+        self._excerpts[path] = Excerpt.of(values.shape, read, lambda: rows)
 
     def scales(self) -> dict[str, Scale]:
         """The mark in uns speaks of the file's own X, and not of a matrix that took its place."""
-        return scale.judge(self._glimpses, self._elements.log1p and self._elements.x in (None, "X"))
+        return scale.infer_scales(
+            self._excerpts, self._elements.log1p and self._elements.x in (None, "X")
+        )
 
-    def still_true(self, extras: Sequence[Extra], x: Scale | None) -> list[Extra]:
+    def without_false_log1p(self, extras: Sequence[Extra], x: Scale | None) -> list[Extra]:
         """Leaves out `uns["log1p"]` if X has become a matrix that is not logged."""
         kept = [extra for extra in extras if not f"{extra.path}/".startswith("uns/log1p/")]
         if self._elements.x == "X" or x is None or len(kept) == len(extras):
@@ -62,8 +65,8 @@ class Evidence:
         again = np.flatnonzero(hashes[1:] == hashes[:-1])
         hashes, rows = np.delete(hashes, again), np.delete(rows, again)
         x = None
-        if isinstance(self._x, Streamed):
-            x = self._x.rows
+        if isinstance(self._x, Rows):
+            x = replace(self._x, file_data=None)
         elif self._x is not None:
             first = as_csr(self._x[rows[:_EXCERPT_ROWS]])
             first = first[: max(first.indptr.searchsorted(_EXCERPT_VALUES), 4)]

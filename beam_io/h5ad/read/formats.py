@@ -10,7 +10,7 @@ from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.columns import values_of
 from beam_io.h5ad.read.elements import FIXED, STACKED, Elements, from_anndata
 from beam_io.h5ad.read.frames import StoredFrame, open_frame
-from beam_io.h5ad.read.lazy_elements import Streamed, encoding, shape_of
+from beam_io.h5ad.read.lazy_elements import encoding, open_sparse, shape_of
 from beam_io.hdf5 import chunks
 from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
@@ -36,7 +36,7 @@ def from_file(source: Source, file: File) -> Elements:
                 "Save the one that you want as h5ad, from scanpy.read_10x_h5(..., genome=NAME)."
             )
         name = "matrix" if "matrix" in groups else groups[0]
-        with loading.blaming(name, file.name):
+        with loading.as_unreadable(name, file.name):
             elements, known = _from_cell_ranger(source, file, root[name]), {name}
     else:
         raise UnreadableFile(
@@ -91,7 +91,7 @@ def _is_null(node: object) -> bool:
 
 
 def _members(file: File, slot: str) -> dict[str, object]:
-    with loading.blaming(slot, file.name):
+    with loading.as_unreadable(slot, file.name):
         if slot not in file.hdf5 or _is_null(group := file.hdf5[slot]):
             return {}
         if not isinstance(group, h5py.Group):
@@ -127,7 +127,7 @@ def _from_cell_ranger(source: Source, file: File, group: h5py.Group) -> Elements
         obs = pd.DataFrame({"filtered_barcodes": flags}, _text(group["barcodes"]))
     genes, cells = chunks.read(group["shape"]).tolist()
     dtype = np.dtype(np.float32) if group["data"].dtype == np.int32 else None
-    matrix = Streamed.sparse(source, file, group, (cells, genes), dtype)
+    matrix = open_sparse(source, file, group, (cells, genes), dtype)
     return Elements({"obs": obs, "var": var}, {"X": matrix}, {})
 
 

@@ -33,9 +33,9 @@ class StoredFrame:
     def load(self, path: str, file: str) -> pd.DataFrame:
         columns = {}
         for name, node in self.columns.items():
-            with loading.blaming(f"{path}[{name!r}]", file, droppable=True):
+            with loading.as_unreadable(f"{path}[{name!r}]", file, droppable=True):
                 columns[name] = _column(node)
-        with loading.blaming(path, file):
+        with loading.as_unreadable(path, file):
             frame = pd.DataFrame(columns, _column(self.index), list(columns) or None)
         return frame.rename_axis(self.index_name)
 
@@ -52,7 +52,7 @@ def is_frame(node: object) -> bool:
 def open_frame(group: h5py.Group, file: str, notes: list[str]) -> Table:
     """R tools write frames as plain groups, in which every member but the index is a column."""
     path, encoded = group.name.lstrip("/"), bool(encoding(group))
-    with loading.blaming(path, file):
+    with loading.as_unreadable(path, file):
         named = encoded or "_index" in group.attrs
         keys = [as_text(group.attrs["_index"])] if named else [k for k in _INDEX_KEYS if k in group]
         names = others = [name for name in group if name not in (*keys[:1], "__categories")]

@@ -2,28 +2,24 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import h5py
 import numpy as np
-import scipy.sparse
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import UnreadableFile
-from beam_io.h5ad.row_selection import take_entries, take_rows
-from beam_io.h5ad.rows import Band, Rows, band_edges, to_indptr
+from beam_io.h5ad.rows import Rows, band_edges, narrowed, to_indptr
 from beam_io.hdf5 import chunks
 from beam_io.hdf5.files import File, open_file
 from beam_io.limits import LIMITS
 from beam_io.storage import copies
 from beam_io.storage.source import Source
 from beam_io.storage.staging import NewCopy
-from beam_io.values import Values, as_text, item_bytes
+from beam_io.values import as_text
 
 
 def encoding(node: h5py.HLObject) -> str:
@@ -86,89 +82,35 @@ class InFile(LazyArray):
             chunks.read_into(file.dataset(path), self.region, out)
         last = outs[-1]
         if self.limit is not None and last.size and not 0 <= last.min() <= last.max() < self.limit:
-            raise unsound(self.paths[0].rpartition("/")[0], file, "an index beyond its shape")
+            raise malformed(self.paths[0].rpartition("/")[0], file, "an index beyond its shape")
 
 
-def unsound(path: str, file: File, what: str) -> UnreadableFile:
+def malformed(path: str, file: File, what: str) -> UnreadableFile:
     return UnreadableFile(f"{path.lstrip('/')} in {file.name} has {what}.\nWrite the file again.")
 
 
-@dataclass(frozen=True, eq=False)
-class Streamed:
-    """A matrix that stays in its file, as dense rows or as CSR."""
+def open_matrix(source: Source, file: File, node: h5py.HLObject) -> Rows:
+    if shape := sparse_shape(check_matrix(node)):
+        return open_sparse(source, file, node, shape)
+    return Rows.dense(InFile.of(source, node), (node.chunks or (1,))[0])
 
-    shape: Shape
-    dtype: np.dtype
+
+def open_sparse(
+    source: Source, file: File, group: h5py.Group, shape: Shape, cast: np.dtype | None = None
+) -> Rows:
+    dtype, data = cast or chunks.loaded_type(group["data"]), InFile.of(source, group["data"])
     values: LazyArray
-    counts: np.ndarray | None = None
-    """Of CSR: the stored values in each row."""
-    source_chunks: int = 1
-    data: InFile | None = None
-    """The values of a sparse matrix in the file's own order, which is the cheapest to read."""
-
-    @classmethod
-    def of(cls, source: Source, file: File, node: h5py.HLObject) -> Self:
-        if shape := sparse_shape(check_matrix(node)):
-            return cls.sparse(source, file, node, shape)
-        values = InFile.of(source, node)
-        return cls(node.shape, values.dtypes[0], values, None, (node.chunks or (1,))[0])
-
-    @classmethod
-    def sparse(
-        cls,
-        source: Source,
-        file: File,
-        group: h5py.Group,
-        shape: Shape,
-        cast: np.dtype | None = None,
-    ) -> Self:
-        dtype, data = cast or chunks.loaded_type(group["data"]), InFile.of(source, group["data"])
-        if not encoding(group).startswith("csc"):
-            entries, indptr = _entries(source, file, group, *shape)
-            entries = replace(entries, dtypes=(cast or entries.dtypes[0], entries.dtypes[1]))
-            return cls(shape, dtype, entries, np.diff(indptr), data=data.cut(entries.region))
+    if encoding(group).startswith("csc"):
         entries, _ = _entries(source, file, group, *shape[::-1])
         dtypes = entries.dtypes[0], _record(entries.dtypes[0], shape)["column"]
-        transposed = _Transposed(entries.shape, dtypes, source, group.name, shape, 0)
+        values = _Transposed(entries.shape, dtypes, source, group.name, shape, 0)
         counts = _row_counts(entries, file, shape[0])
-        return cls(shape, dtype, transposed, counts, data=data.cut(entries.region))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.values.shape) * sum(map(item_bytes, self.values.dtypes))
-
-    @property
-    def rows(self) -> Rows:
-        frozen = None
-        if (counts := self.counts) is not None:
-            frozen = Values.of(counts.astype(np.min_scalar_type(counts.max(initial=0))))
-        return Rows(self.values, self.shape[1], frozen, 0, self.source_chunks)
-
-    def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
-        rows = np.arange(self.shape[0]) if rows is None else rows
-        if self.counts is None:
-            values = take_rows(self.values, rows, columns, self.source_chunks)
-            return replace(self, shape=values.shape, values=values, source_chunks=1)
-        width = self.shape[1]
-        values, counts = take_entries(self.values, self.counts, rows, columns, width)
-        shape = len(rows), width if columns is None else len(columns)
-        return replace(self, shape=shape, values=values, counts=counts, data=None)
-
-    def blocks(self, rows: int) -> Iterator[tuple[int, int, LazyArray, np.ndarray | None]]:
-        """Each one's first and last row, its values, and its part of `counts`."""
-        indptr = None if self.counts is None else to_indptr(self.counts)
-        for _, ((start, stop),) in grid.split(((0, self.shape[0]),), (rows,)):
-            if indptr is None:
-                region = (start, stop), *grid.whole(self.shape[1:])
-                yield start, stop, self.values.cut(region), None
-            else:
-                values = self.values.cut(((int(indptr[start]), int(indptr[stop])),))
-                yield start, stop, values, np.diff(indptr[start : stop + 1])
-
-    def load(self) -> Band:
-        if self.counts is None:
-            return self.values.read()[0]
-        return scipy.sparse.csr_matrix((*self.values.read(), to_indptr(self.counts)), self.shape)
+    else:
+        entries, indptr = _entries(source, file, group, *shape)
+        values = replace(entries, dtypes=(cast or entries.dtypes[0], entries.dtypes[1]))
+        counts = np.diff(indptr)
+    data = data.cut(entries.region)
+    return Rows(values, shape[1], narrowed(counts), file_dtype=dtype, file_data=data)
 
 
 def _entries(
@@ -179,7 +121,7 @@ def _entries(
     indptr = chunks.read(group["indptr"]).astype(np.int64)
     stored = min(len(data), len(indices))
     if len(indptr) != major + 1 or indptr[0] or indptr[-1] > stored or (np.diff(indptr) < 0).any():
-        raise unsound(group.name, file, "an indptr that does not fit its values")
+        raise malformed(group.name, file, "an indptr that does not fit its values")
     # SciPy has no float16, and no unsigned indices.
     dtypes = (
         np.dtype(np.float32) if data.dtype == np.float16 else chunks.loaded_type(data),

@@ -1,6 +1,7 @@
 """Loading an element of a file whole. One that is damaged is refused, never taken as absent."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 
 import anndata
@@ -9,7 +10,8 @@ import scipy.sparse
 
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.h5ad.read.columns import Unsupported
-from beam_io.h5ad.read.lazy_elements import Streamed, encoding
+from beam_io.h5ad.read.lazy_elements import encoding
+from beam_io.h5ad.rows import Rows
 from beam_io.quiet import quiet
 from beam_io.values import item_bytes
 
@@ -18,7 +20,7 @@ _OR_DROP = "Write the file again, take it off the list, or leave the element out
 
 
 @contextlib.contextmanager
-def blaming(what: str, file: str, droppable: bool = False) -> Iterator[None]:
+def as_unreadable(what: str, file: str, droppable: bool = False) -> Iterator[None]:
     """Whatever h5py, anndata or a check raises becomes an error that names the element."""
     try:
         yield
@@ -35,7 +37,7 @@ def blaming(what: str, file: str, droppable: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def reading(file: str) -> Iterator[None]:
     """For calls into anndata, which warns about every old format that it reads."""
-    with quiet(), blaming("The AnnData", file):
+    with quiet(), as_unreadable("The AnnData", file):
         yield
 
 
@@ -48,7 +50,7 @@ def member(group: h5py.Group, name: str, file: str) -> h5py.HLObject | Unreadabl
         return UnreadableFile(f"{path} in {file} is damaged or missing ({error}).\n{_OR_DROP}")
 
 
-def sound(value: object) -> object:
+def usable(value: object) -> object:
     if isinstance(value, UnreadableFile):
         raise value
     if isinstance(value, h5py.Group) and encoding(value) == "awkward-array":
@@ -57,9 +59,9 @@ def sound(value: object) -> object:
 
 
 def read(value: object) -> object:
-    if isinstance(value := sound(value), dict):
+    if isinstance(value := usable(value), dict):
         return {name: read(part) for name, part in value.items()}
-    if isinstance(value, Streamed):
+    if isinstance(value, Rows):
         return value.load()
     if not isinstance(value, h5py.HLObject):
         return value
@@ -73,6 +75,6 @@ def size(value: object) -> int:
     """The memory that loading it would take."""
     if isinstance(value, h5py.Dataset):
         return (value.size or 0) * item_bytes(value.dtype)
-    if isinstance(value, Streamed):
-        return value.nbytes
+    if isinstance(value, Rows):
+        return math.prod(value.values.shape) * sum(map(item_bytes, value.values.dtypes))
     return sum(map(size, value.values())) if isinstance(value, Mapping) else 0

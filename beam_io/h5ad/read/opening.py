@@ -1,79 +1,23 @@
 """Opening a pinned source as a staged handle or an AnnData."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import anndata
-import numpy as np
 import pandas as pd
 
 from beam_io.errors import InvalidArgument
-from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.choices import Choices
-from beam_io.h5ad.read.elements import Elements
-from beam_io.h5ad.read.formats import from_file, plain_shape
 from beam_io.h5ad.read.indexing import moved, positions
+from beam_io.h5ad.read.provenance import Provenance
+from beam_io.h5ad.read.selection import Selection, with_unique_names
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5.files import File, open_file, peek_file
-from beam_io.quiet import quiet
+from beam_io.hdf5.files import peek_file
 from beam_io.storage.access import Access
 from beam_io.storage.source import Source
 
-ORIGIN = "beam_io_origin"
-"""The attribute of a loaded AnnData that names its source. Copies and subsets lose it."""
-NOTES = "beam_io_notes"
-"""The attribute that says what was left out as it was loaded."""
-X_FROM = "beam_io_x"
-"""The attribute that says which of the file's matrices its X is."""
-OPTIONS = "beam_io_options"
-"""The attribute that has its opener's options."""
 _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), which keep the rows."
-
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """A file, and how it is to be read."""
-
-    source: Source
-    choices: Choices
-    constants: Constants
-    options: str
-    """The opener's, as in `Input`."""
-    taken: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
-    """The positions of its cells and of its genes."""
-    raw_join: str | None = None
-    """What makes the gene names of raw unique."""
-
-    def shape(self, file: File) -> tuple[int, int]:
-        """Before any cells or genes are taken."""
-        if self.choices == Choices() and (plain := plain_shape(file)):
-            return plain
-        if file.kind == "hdf5":
-            _ = file.hdf5  # A file that does not open is no fault of an element.
-        with loading.reading(file.name):
-            self.choices.apply(elements := from_file(self.source, file))
-            return len(elements.frames["obs"]), len(elements.frames["var"])
-
-    @contextlib.contextmanager
-    def open(self, edits: dict[str, pd.DataFrame], take: bool = True) -> Iterator[Elements]:
-        """Without `take`, which may have to count values, only the frames are selected."""
-        with open_file(self.source) as file, loading.reading(file.name):
-            self.choices.apply(elements := from_file(self.source, file))
-            if not take:
-                elements.matrices, elements.mappings = {}, {}
-            elements.take(*self.taken)
-            if self.raw_join is not None and "raw/var" in elements.frames:
-                elements.frames["raw/var"] = _unique(elements.frame("raw/var"), self.raw_join)
-            elements.notes += [
-                f"obs[{name!r}] of the files is replaced by the one from samples or from_name."
-                for name in self.constants
-                if name in elements.frames["obs"].columns
-            ]
-            elements.constants = {} if "obs" in edits else self.constants
-            elements.frames |= edits
-            yield elements
 
 
 Needs = Callable[["StagedAnnData"], bool]
@@ -98,8 +42,8 @@ class StagedAnnData:
 
     __iter__ = None
 
-    def __init__(self, view: View, shape: tuple[int, int] | None = None) -> None:
-        self._view, self._shape = view, shape
+    def __init__(self, selection: Selection, shape: tuple[int, int] | None = None) -> None:
+        self._selection, self._shape = selection, shape
         self._needs: Needs | None = None
         """Left by whatever opened the file, for the opener."""
         self._frames: dict[str, pd.DataFrame] = {}
@@ -147,8 +91,8 @@ class StagedAnnData:
 
     def var_names_make_unique(self, join: str = "-") -> None:
         """Numbers repeated gene names as anndata does, and those of raw too."""
-        self.var = _unique(self.var, join)
-        self._view = replace(self._view, raw_join=join)
+        self.var = with_unique_names(self.var, join)
+        self._selection = replace(self._selection, raw_join=join)
 
     def __getitem__(self, index: object) -> "StagedAnnData":
         axes = index if isinstance(index, tuple) else (index,)
@@ -158,12 +102,14 @@ class StagedAnnData:
         for axis, (name, wanted) in enumerate(zip(("obs", "var"), axes, strict=False)):
             if wanted is ... or (isinstance(wanted, slice) and wanted == slice(None)):
                 continue
-            what = f"{('cells', 'genes')[axis]} of {self._view.source.name}"
+            what = f"{('cells', 'genes')[axis]} of {self._selection.source.name}"
             at = positions(wanted, shape[axis], partial(self._index, name), what)
             before, shape[axis] = taken[axis], len(at)
             taken[axis] = at if before is None else before[at]
             frames |= {name: frames[name].take(at)} if name in frames else {}
-        part = StagedAnnData(replace(self._view, taken=(taken[0], taken[1])), (shape[0], shape[1]))
+        part = StagedAnnData(
+            replace(self._selection, taken=(taken[0], taken[1])), (shape[0], shape[1])
+        )
         part._frames = {name: frame.copy() for name, frame in frames.items()}
         return part
 
@@ -171,10 +117,8 @@ class StagedAnnData:
         """All that the handle stands for, with any changes to `obs` and `var`."""
         with staged(self).open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
             loaded = elements.to_anndata()
-        setattr(loaded, NOTES, elements.notes)
-        setattr(loaded, X_FROM, elements.x)
-        setattr(loaded, OPTIONS, self._view.options)
-        setattr(loaded, ORIGIN, self._view.source.origin)
+        origin, options = self._selection.source.origin, self._selection.options
+        Provenance(origin, options, elements.x, tuple(elements.notes)).attach(loaded)
         return loaded
 
     def _index(self, name: str) -> pd.Index:
@@ -190,7 +134,7 @@ class StagedAnnData:
         return self._frames[name]
 
     def _assign(self, name: str, frame: pd.DataFrame) -> None:
-        what = f"{name} of {self._view.source.name}"
+        what = f"{name} of {self._selection.source.name}"
         if not isinstance(frame, pd.DataFrame):
             raise InvalidArgument(
                 f"{what} must be a DataFrame, not a {type(frame).__name__}. "
@@ -224,20 +168,20 @@ class StagedAnnData:
 
     def __repr__(self) -> str:
         shape = f" of shape {self._shape}" if self._shape else ""
-        return f"<staged h5ad{shape}: {self._view.source.name}>"
+        return f"<staged h5ad{shape}: {self._selection.source.name}>"
 
 
-def view_of(handle: StagedAnnData) -> View:
-    return handle._view
+def selection_of(handle: StagedAnnData) -> Selection:
+    return handle._selection
 
 
-def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> View:
-    """The handle's view, bound to the bytes of a file that has proved to open."""
+def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> Selection:
+    """The handle's selection, bound to the bytes of a file that has proved to open."""
     if handle._shape is None:
-        view = handle._view
-        handle._shape, source = peek_file(view.source, view.shape, whole=True)
-        handle._view, handle._needs = replace(view, source=source), needs
-    return handle._view
+        selection = handle._selection
+        handle._shape, source = peek_file(selection.source, selection.shape, whole=True)
+        handle._selection, handle._needs = replace(selection, source=source), needs
+    return handle._selection
 
 
 def edits(handle: StagedAnnData) -> dict[str, pd.DataFrame]:
@@ -248,8 +192,9 @@ def edits(handle: StagedAnnData) -> dict[str, pd.DataFrame]:
         if name in handle._checked:
             handle._assign(name, frame)  # It may have been sorted or cut in place.
             if _is_numbered(frame) and (before is None or not _is_numbered(before)):
+                file = handle._selection.source.name
                 raise InvalidArgument(
-                    f"{name} of {handle._view.source.name} has row numbers in place of its names, "
+                    f"{name} of {file} has row numbers in place of its names, "
                     f"as after merge() or reset_index(). {_JOIN} Make names that are numbers text."
                 )
         if before is None or not _identical(frame, before):
@@ -267,15 +212,6 @@ def _identical(a: pd.DataFrame, b: pd.DataFrame) -> bool:
     except AssertionError:
         return False
     return True
-
-
-def _unique(var: pd.DataFrame, join: str) -> pd.DataFrame:
-    if var.index.is_unique:
-        return var
-    with quiet():
-        genes = anndata.AnnData(var=var[[]].rename(index=str))
-        genes.var_names_make_unique(join)
-    return var.set_axis(genes.var_names)
 
 
 @dataclass(frozen=True)
@@ -309,4 +245,6 @@ class Opener:
             yield self._handle(next(ready) if wanted else source)
 
     def _handle(self, source: Source) -> StagedAnnData:
-        return StagedAnnData(View(source, self.choices, self.constants(source.name), self.options))
+        return StagedAnnData(
+            Selection(source, self.choices, self.constants(source.name), self.options)
+        )

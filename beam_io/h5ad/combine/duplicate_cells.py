@@ -21,7 +21,7 @@ _MOST_PAIRS, _MOST_CELLS = 32, 16
 """So many pairs of inputs are compared, and so many cells of each pair."""
 _MOST_CHANGED = 8
 """So many more pairs are compared in case their values were changed, and the sizes with them."""
-_MOST_MEETINGS = 2**22
+_MOST_MATCHES = 2**22
 """Bounds the pairs of equal names that are counted, where every file has the same names."""
 
 
@@ -51,31 +51,31 @@ class Candidates:
         return keys[telling], self.rows[telling]
 
 
-def find_twins(inputs: Sequence[Candidates]) -> list[tuple[str, str]]:
+def find_duplicates(inputs: Sequence[Candidates]) -> list[tuple[str, str]]:
     """The names of pairs that hold some of the same cells."""
-    by_size = _suspects(inputs, sized=True)
-    by_name = _suspects(inputs, sized=False)
-    # Sparse matrices over the same genes give twins the same size, unless their values changed.
+    by_size = _likely_pairs(inputs, sized=True)
+    by_name = _likely_pairs(inputs, sized=False)
+    # Sparse matrices over the same genes give others the same size, unless their values changed.
     lists = {own.genes: n for n, own in enumerate(inputs)}
     form = np.array([-1 if own.sizes is None else lists[own.genes] for own in inputs])
     alike = (form[by_name["i"]] == form[by_name["j"]]) & (form[by_name["i"]] >= 0)
     first = np.sort(np.concatenate([by_size[:_MOST_PAIRS], by_name[~alike][:_MOST_PAIRS]]))
     found: dict[tuple[int, int], None] = {}
     for _, unsized, i, j in first[:_MOST_PAIRS].tolist() + by_name[alike][:_MOST_CHANGED].tolist():
-        if (i, j) not in found and _are_twins(inputs[i], inputs[j], not unsized):
+        if (i, j) not in found and _share_cells(inputs[i], inputs[j], not unsized):
             found[i, j] = None
     return [(inputs[i].name, inputs[j].name) for i, j in sorted(found)]
 
 
-def _suspects(inputs: Sequence[Candidates], sized: bool) -> np.ndarray:
+def _likely_pairs(inputs: Sequence[Candidates], sized: bool) -> np.ndarray:
     """Pairs with more equal keys than chance gives. Those that share the most come first."""
     keys = [own.keys(sized)[0] for own in inputs]
     owners = np.arange(len(inputs)).repeat([len(own) for own in keys])
     _, codes, uses = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
     # Hashes are in random order, so the first ones are a fair sample.
-    meetings = np.minimum(uses, len(inputs)) ** 2
-    meetings[meetings > _MOST_MEETINGS // _MOST_CELLS] = 0
-    taken = ((meetings > 0) & (meetings.cumsum() <= _MOST_MEETINGS))[codes]
+    matches = np.minimum(uses, len(inputs)) ** 2
+    matches[matches > _MOST_MATCHES // _MOST_CELLS] = 0
+    taken = ((matches > 0) & (matches.cumsum() <= _MOST_MATCHES))[codes]
     has = scipy.sparse.csr_matrix(
         (np.ones(taken.sum()), (owners[taken], codes[taken])), (len(inputs), len(uses))
     ).sign()
@@ -88,7 +88,7 @@ def _suspects(inputs: Sequence[Candidates], sized: bool) -> np.ndarray:
     return found[found["rank"].argsort(kind="stable")]
 
 
-def _are_twins(first: Candidates, second: Candidates, sized: bool) -> bool:
+def _share_cells(first: Candidates, second: Candidates, sized: bool) -> bool:
     """Whether cells of one barcode agree in their values, over the genes that both have."""
     (keys, own_rows), (other_keys, other_rows) = first.keys(sized), second.keys(sized)
     # A barcode may come more than once in a file of several samples, and in the store.
@@ -106,7 +106,7 @@ def _are_twins(first: Candidates, second: Candidates, sized: bool) -> bool:
         rows, others = rows[:, here], others[:, there]
     equal = [
         own
-        for own, other in zip(map(_values, rows), map(_values, others), strict=True)
+        for own, other in zip(map(_value_set, rows), map(_value_set, others), strict=True)
         if own == other
     ]
     # A handful of small counts can agree by chance, but not many, and not in every cell.
@@ -114,14 +114,14 @@ def _are_twins(first: Candidates, second: Candidates, sized: bool) -> bool:
     return evidence >= (4 if len(equal) == len(pairs) else 32) or _resemble(rows, others)
 
 
-def _resemble(rows: scipy.sparse.csr_matrix, twins: scipy.sparse.csr_matrix) -> bool:
-    """Whether most cells have far more nearly the genes of their twins than of any other cell.
+def _resemble(rows: scipy.sparse.csr_matrix, others: scipy.sparse.csr_matrix) -> bool:
+    """Whether most cells have far more nearly the genes of their others than of any other cell.
 
     Which genes a cell shows is largely chance, and outlasts a new alignment or a correction.
     """
     if rows.shape[0] < _MOST_CELLS // 2:
         return False
-    own, other = ((side != 0).astype(float) for side in (rows, twins))
+    own, other = ((side != 0).astype(float) for side in (rows, others))
     apart = np.add.outer(own.getnnz(axis=1), other.getnnz(axis=1)) - 2 * (own @ other.T).toarray()
     paired = apart.diagonal().copy()
     np.fill_diagonal(apart, np.inf)
@@ -129,7 +129,7 @@ def _resemble(rows: scipy.sparse.csr_matrix, twins: scipy.sparse.csr_matrix) -> 
     return bool(((nearest >= 50) & (paired < nearest / 3)).mean() > 1 / 2)
 
 
-def _values(row: scipy.sparse.csr_matrix) -> frozenset[tuple[int, float]]:
+def _value_set(row: scipy.sparse.csr_matrix) -> frozenset[tuple[int, float]]:
     """In a form that does not depend on the layout or the type of the matrix."""
     values = np.nan_to_num(row.data.real.astype(np.float32))
     return frozenset(zip(row.indices[values != 0].tolist(), values[values != 0], strict=True))

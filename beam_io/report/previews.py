@@ -1,4 +1,4 @@
-"""A quick look at each variable: its first, middle and last step."""
+"""A quick preview at each variable: its first, middle and last step."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,10 @@ from beam_io.report.sampling import NotSampled, Unreadable, cost
 from beam_io.text import MiB, listed
 
 MOST_VARIABLES = 300
-_MOST_PICTURES = 90
+MOST_PICTURES = 90
 """Drawing them is most of the time that a report takes."""
 _PICTURE_BYTES = 4 * MiB
-_MOST_VALUES = 2**20
+MOST_VALUES = 2**20
 """In one panel."""
 _LARGEST_SHARE = 768 * MiB
 """Of the budget, for one variable."""
@@ -36,7 +36,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class Look:
+class Preview:
     variable: Variable
     panels: Sequence[Panel] = ()
     remarks: Sequence[str] = ()
@@ -44,7 +44,7 @@ class Look:
 
 
 @dataclass
-class _View:
+class _Excerpt:
     """Which values of a variable are read, and how they are cut into panels."""
 
     dimensions: list[Dimension]
@@ -84,52 +84,54 @@ def _chain(parts: Sequence[range]) -> Iterator[int]:
     return (at for part in parts for at in part)
 
 
-class Looks:
+class Previews:
     """Makes them in turn, and shares out the sampler's budget and the room for pictures."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._pictures, self._room = dataset, _MOST_PICTURES, _PICTURE_BYTES
+        self._dataset, self._pictures, self._room = dataset, MOST_PICTURES, _PICTURE_BYTES
         data = [v for v in dataset.variables.values() if v.role == "data"]
         data.sort(key=lambda v: (-len(v.dims), v.name.lower().startswith("qc"), v.name.lower()))
         self.left_out = max(len(data) - MOST_VARIABLES, 0)
-        self.looks: list[Look] = []
+        self.previews: list[Preview] = []
         self._empty: list[str] = []
         chosen = data[:MOST_VARIABLES]
         for done, variable in enumerate(events.tracked("Sampling", chosen, len(chosen))):
             share = min(dataset.sampler.left // (len(chosen) - done), _LARGEST_SHARE)
             try:
-                self.looks.append(self._look(variable, share))
+                self.previews.append(self._preview(variable, share))
             except NotSampled as error:
                 dataset.warnings += [str(error)] * isinstance(error, Unreadable)
-                self.looks.append(Look(variable, remarks=[str(error)]))
-        self.looks.sort(key=lambda look: not any(panel.picture for panel in look.panels))
+                self.previews.append(Preview(variable, remarks=[str(error)]))
+        self.previews.sort(key=lambda preview: not any(panel.picture for panel in preview.panels))
         if self._empty:
             dataset.warnings.append(f"Every sampled value is missing in {listed(self._empty, 10)}.")
 
-    def _look(self, variable: Variable, share: int) -> Look:
+    def _preview(self, variable: Variable, share: int) -> Preview:
         if 0 in variable.array.shape:
-            return Look(variable, remarks=["It has no values."])
-        view = _choose_view(self._dataset, variable, share)
-        raw = self._dataset.sampler.read(variable.array.path, view.selection)
-        if not view.shown:
-            panels = [Panel(title, variable.describe(own)) for title, own, _ in view.panels(raw)]
-            return Look(variable, panels, view.remarks)
+            return Preview(variable, remarks=["It has no values."])
+        excerpt = _choose_excerpt(self._dataset, variable, share)
+        raw = self._dataset.sampler.read(variable.array.path, excerpt.selection)
+        if not excerpt.shown:
+            panels = [Panel(title, variable.describe(own)) for title, own, _ in excerpt.panels(raw)]
+            return Preview(variable, panels, excerpt.remarks)
         values = variable.numbers(raw)
         finite = values[np.isfinite(values)]
         varies = bool(finite.size) and finite.min() < finite.max()
         drawn = varies and self._pictures > 0 and self._room > 0
         if varies and not drawn:
-            view.remarks.append("The page has no room for more pictures.")
+            excerpt.remarks.append("The page has no room for more pictures.")
         if drawn:
-            limits = colour_range(values) if len(view.shown) == 2 else (finite.min(), finite.max())
+            limits = (
+                colour_range(values) if len(excerpt.shown) == 2 else (finite.min(), finite.max())
+            )
         panels, empty = [], np.isnan(values).all()
-        for title, own, sides in view.panels(values):
-            picture = self._draw(own, sides, limits, view.is_series) if drawn else None
+        for title, own, sides in excerpt.panels(values):
+            picture = self._draw(own, sides, limits, excerpt.is_series) if drawn else None
             panels.append(Panel(title, _facts(own), picture))
             if not empty and np.isnan(own).all():
                 self._empty.append(f"{variable.name!r} ({title[0].lower()}{title[1:]})")
         self._empty += [repr(variable.name)] if empty else []
-        return Look(variable, panels, view.remarks)
+        return Preview(variable, panels, excerpt.remarks)
 
     def _draw(
         self, values: np.ndarray, sides: list[Side], limits: tuple[float, float], is_series: bool
@@ -154,29 +156,29 @@ def _facts(values: np.ndarray) -> str:
     return f"{spans}, {percent(1 - known.size / values.size)} missing"
 
 
-def _choose_view(dataset: Dataset, variable: Variable, share: int) -> _View:
+def _choose_excerpt(dataset: Dataset, variable: Variable, share: int) -> _Excerpt:
     dims, dimensions = variable.dims, [dataset.dimension(dim) for dim in variable.dims]
     share = min(share, dataset.sampler.left)  # The coordinates have just taken their part.
     step_axis = next((dims.index(dim) for dim in dataset.step_dims if dim in dims), None)
     shown = _shown(dimensions, step_axis) if variable.is_quantity else []
     picks = [range(d.size if axis in shown else 1) for axis, d in enumerate(dimensions)]
-    view = _View(dimensions, step_axis, shown, picks)
-    pinned = [d for i, d in enumerate(dimensions) if i not in (*shown, step_axis) and d.size > 1]
-    if pinned:
-        at = ", ".join(f"{base_name(d.name)} = {d.label(0)} (1 of {d.size:,})" for d in pinned)
-        view.remarks.append(f"At {at}.")
-    if view.is_series:
-        _fit_series(view, variable, share)
-        return view
+    excerpt = _Excerpt(dimensions, step_axis, shown, picks)
+    fixed = [d for i, d in enumerate(dimensions) if i not in (*shown, step_axis) and d.size > 1]
+    if fixed:
+        at = ", ".join(f"{base_name(d.name)} = {d.label(0)} (1 of {d.size:,})" for d in fixed)
+        excerpt.remarks.append(f"At {at}.")
+    if excerpt.is_series:
+        _fit_series(excerpt, variable, share)
+        return excerpt
     if step_axis is not None:
         along = dimensions[step_axis]
         places = {along.size // 2: "Middle", along.size - 1: "Last", 0: "First"}
-        view.steps = [
+        excerpt.steps = [
             (f"{word if along.size > 1 else 'Only'} step: {along.label(at)}", range(at, at + 1))
             for at, word in sorted(places.items())
         ]
-    _fit_window(view, variable, share)
-    return view
+    _fit_window(excerpt, variable, share)
+    return excerpt
 
 
 def _shown(dimensions: Sequence[Dimension], step_axis: int | None) -> list[int]:
@@ -197,32 +199,32 @@ def _shown(dimensions: Sequence[Dimension], step_axis: int | None) -> list[int]:
     return named if len(set(named)) == 2 else others[-2:]
 
 
-def _fit_series(view: _View, variable: Variable, share: int) -> None:
+def _fit_series(excerpt: _Excerpt, variable: Variable, share: int) -> None:
     """All of it, or else a stretch at its start, its middle and its end."""
-    (axis,) = view.shown
-    along, chunk = view.dimensions[axis], variable.array.chunks[axis]
-    view.steps = [(f"{along.label(0)} to {along.label(along.size - 1)}", range(along.size))]
+    (axis,) = excerpt.shown
+    along, chunk = excerpt.dimensions[axis], variable.array.chunks[axis]
+    excerpt.steps = [(f"{along.label(0)} to {along.label(along.size - 1)}", range(along.size))]
     length = along.size
     while length > 3 and (
-        length > _MOST_VALUES or (length > chunk and cost(variable.array, view.selection) > share)
+        length > MOST_VALUES or (length > chunk and cost(variable.array, excerpt.selection) > share)
     ):
-        length = max(min(length // 3, _MOST_VALUES // 3), 2)
+        length = max(min(length // 3, MOST_VALUES // 3), 2)
         starts = {"First": 0, "Middle": (along.size - length) // 2, "Last": along.size - length}
-        view.steps = [
+        excerpt.steps = [
             (f"{word} steps: from {along.label(at)}", range(at, at + length))
             for word, at in starts.items()
             if word != "Middle" or 3 * length <= along.size
         ]
     if length < along.size:
-        view.remarks.append(f"Stretches of {length:,} of its {along.size:,} steps.")
+        excerpt.remarks.append(f"Stretches of {length:,} of its {along.size:,} steps.")
 
 
-def _fit_window(view: _View, variable: Variable, share: int) -> None:
+def _fit_window(excerpt: _Excerpt, variable: Variable, share: int) -> None:
     """Shrinks what is shown towards the middle, by whole chunks, and then thins it."""
-    array, picks = variable.array, view.picks
-    counts = {axis: ceil_div(array.shape[axis], array.chunks[axis]) for axis in view.shown}
+    array, picks = variable.array, excerpt.picks
+    counts = {axis: ceil_div(array.shape[axis], array.chunks[axis]) for axis in excerpt.shown}
     kept = dict(counts)
-    while cost(array, view.selection) > share:
+    while cost(array, excerpt.selection) > share:
         able = [axis for axis in kept if kept[axis] > 1 and len(picks[axis]) > 2]
         if not able:
             break
@@ -235,12 +237,12 @@ def _fit_window(view: _View, variable: Variable, share: int) -> None:
             " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in sizes)
             for sizes in ([len(picks[i]) for i in kept], [array.shape[i] for i in kept])
         )
-        view.remarks.append(
+        excerpt.remarks.append(
             f"Only the middle {part} of {whole} points: whole steps lie in too many chunks."
         )
-    values = np.prod([len(picks[axis]) for axis in view.shown])
-    if values > _MOST_VALUES:
-        every = int(np.ceil((values / _MOST_VALUES) ** (1 / len(view.shown))))
-        for axis in view.shown:
+    values = np.prod([len(picks[axis]) for axis in excerpt.shown])
+    if values > MOST_VALUES:
+        every = int(np.ceil((values / MOST_VALUES) ** (1 / len(excerpt.shown))))
+        for axis in excerpt.shown:
             picks[axis] = picks[axis][:: min(every, len(picks[axis]) - 1)]
-        view.remarks.append(f"One point in {every} along each side.")
+        excerpt.remarks.append(f"One point in {every} along each side.")

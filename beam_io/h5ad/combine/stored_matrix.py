@@ -9,7 +9,7 @@ import scipy.sparse
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.engine.target import ExistingStore
-from beam_io.h5ad.cells.scale import Glimpse
+from beam_io.h5ad.cells.scale import Excerpt
 from beam_io.h5ad.description import Matrix
 from beam_io.h5ad.row_selection import read_rows
 from beam_io.h5ad.rows import Rows
@@ -20,7 +20,7 @@ _RUN = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class _Entries(LazyArray):
+class _DataAndIndices(LazyArray):
     """The `data` and `indices` of CSR, read together."""
 
     parts: tuple[LazyArray, ...]
@@ -34,7 +34,7 @@ class _Entries(LazyArray):
 
 
 @dataclass(frozen=True)
-class StoredRows:
+class StoredMatrix:
     count: int
     width: int
     values: LazyArray
@@ -50,10 +50,10 @@ class StoredRows:
 
     def between(self, start: int, stop: int) -> Rows:
         if self.indices is None or self.indptr is None:
-            return Rows(self.values, self.width).cut(start, stop)
+            return Rows.dense(self.values).cut(start, stop)
         (ends,) = self.indptr.cut(((start, stop + 1),)).read()
         dtypes = self.values.dtypes[0], np.dtype(np.int64)
-        entries = _Entries(self.values.shape, dtypes, (self.values, self.indices))
+        entries = _DataAndIndices(self.values.shape, dtypes, (self.values, self.indices))
         return Rows(
             entries.cut(((int(ends[0]), int(ends[-1])),)), self.width, Values.of(np.diff(ends))
         )
@@ -66,8 +66,8 @@ class StoredRows:
             bands.append(read_rows(near, own - own.min()))
         return scipy.sparse.vstack(bands, "csr")[runs.argsort(kind="stable").argsort()]
 
-    def glimpse(self) -> Glimpse:
-        return Glimpse.of(
+    def excerpt(self) -> Excerpt:
+        return Excerpt.of(
             self.values.shape,
             lambda part: self.values.cut(part).read()[0],
             lambda: self.between(0, min(self.count, _RUN)),

@@ -1,0 +1,31 @@
+"""What a loaded AnnData remembers of its file, so that the writer can record its source."""
+
+from dataclasses import dataclass
+
+import anndata
+
+from beam_io.storage.source import Origin
+
+_ATTRIBUTE = "beam_io_provenance"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How an AnnData was loaded. It travels as an attribute, which copies and subsets lose."""
+
+    origin: Origin | None = None
+    """The name and version of its file."""
+    options: str | None = None
+    """The options of `OpenH5AD`, as in `Input.options`."""
+    x: str | None = None
+    """The file's matrix that became X, such as "X" or "raw"."""
+    notes: tuple[str, ...] = ()
+    """The notes on what was left out or replaced during loading."""
+
+    @classmethod
+    def of(cls, data: anndata.AnnData) -> "Provenance":
+        """Returns what was attached to `data`, or an empty record if user code made it."""
+        return getattr(data, _ATTRIBUTE, cls())
+
+    def attach(self, data: anndata.AnnData) -> None:
+        setattr(data, _ATTRIBUTE, self)
