@@ -1,4 +1,4 @@
-"""From an input's column to the type that the store gives it, with no value changed."""
+"""This module converts an input's column to the type that the store gives it, changing no value."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -18,22 +18,27 @@ from beam_io.values import Values, exact_cast
 
 @functools.lru_cache(maxsize=64)
 def as_index(values: Values) -> pd.Index:
-    """Cached, since every input looks its own names up in the same long list."""
+    """Returns the values as an index. It is cached, since every input looks its own names up in the
+    same long list."""
     return pd.Index(values.array(), dtype=np.dtype(values.dtype))
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """From one input's cells to a column's arrays: codes, values, or values and a mask."""
+    """Turns the arrays of one input's column into those of the store's column."""
 
     merged: Column
+    """The column as the store holds it."""
     empty: bool
+    """The input's column has no value at all."""
     lookup: Values | None
-    """What each of the input's codes becomes."""
+    """The code or value that each of the input's codes becomes, if its column is categorical."""
     what: str
+    """The words that name the column in an error."""
 
     @classmethod
     def between(cls, own: Column, merged: Column, what: str) -> "Conversion":
+        """Returns the conversion from an input's `own` column to the `merged` one."""
         lookup = own.categories
         if lookup is not None and merged.categories is not None:
             codes = _codes(lookup.array()[: 0 if own.empty else None], merged.categories, what)
@@ -41,6 +46,7 @@ class Conversion:
         return cls(merged, own.empty, lookup, what)
 
     def apply(self, values: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """Returns the store's codes or values, followed by a mask if its column is nullable."""
         missing = is_missing(values, mask, codes=self.lookup is not None)
         out = np.full(values.shape, blank_cell(self.merged))
         if self.empty:
@@ -55,15 +61,18 @@ class Conversion:
 
 
 def as_names(column: Column, *arrays: np.ndarray) -> np.ndarray:
+    """Returns the arrays of an index as text, whatever type the index has."""
     return Conversion.between(column, NAMES, "a name").apply(*arrays)[0]
 
 
 def _codes(values: np.ndarray, categories: Values, what: str) -> np.ndarray:
+    """Returns the position of each value among the categories, or -1."""
     values = cast(values, np.dtype(categories.dtype), what)
     return as_index(categories).get_indexer(values).astype(np.int32)
 
 
 def is_missing(values: np.ndarray, mask: np.ndarray | None = None, *, codes: bool) -> np.ndarray:
+    """Returns which values are missing, going by the mask, or else by negative codes or NaN."""
     if mask is not None:
         return mask.astype(bool)
     if codes:
@@ -72,22 +81,23 @@ def is_missing(values: np.ndarray, mask: np.ndarray | None = None, *, codes: boo
 
 
 def blank(dtype: DTypeLike) -> np.ndarray:
-    """What is stored where a value is missing."""
+    """Returns what an array of this type stores where a value is missing."""
     kind = np.dtype(dtype).kind
     return np.array("" if kind == "O" else np.nan if kind in "fc" else 0, dtype)
 
 
 def blank_cell(column: Column) -> np.ndarray:
+    """Returns what a column stores where a value is missing, which for a categorical is code -1."""
     return blank(column.dtype) if column.categories is None else np.array(-1, np.int32)
 
 
 def distinct(values: np.ndarray, mask: np.ndarray | None = None) -> Values:
-    """Of a column that is not categorical."""
+    """Returns the distinct values of a column that is not categorical, without the missing ones."""
     return Values.of(pd.unique(values[~is_missing(values, mask, codes=False)]), compress=True)
 
 
 def as_pandas(column: Column, rows: int, *arrays: np.ndarray) -> pd.Series:
-    """From values or codes and a mask. Without them, every cell is missing."""
+    """Builds a series from values, or codes, and a mask. Without `arrays`, all of it is missing."""
     values, missing = arrays or (np.full(rows, blank_cell(column)), np.ones(rows, bool))
     if column.categories is not None:
         categories = as_index(column.categories)
@@ -98,6 +108,7 @@ def as_pandas(column: Column, rows: int, *arrays: np.ndarray) -> pd.Series:
 
 
 def cast(values: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
+    """Casts the values to `dtype`, and raises `SchemaConflict` if that would change one."""
     if dtype.kind == "O":
         return values if values.dtype == object else values.astype(str).astype(object)
     held, lost = exact_cast(values, dtype)
@@ -111,11 +122,12 @@ def cast(values: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Converted(LazyArray):
-    """Part of an input's column, as the store holds it."""
+    """Part of an input's column, which is converted to the store's type as it is read."""
 
     own: LazyArray
     conversion: Conversion
     suffix: str
+    """The text that `index_unique` appends to each cell name."""
 
     @classmethod
     def of(cls, own: LazyArray, conversion: Conversion, suffix: str = "") -> Self:
@@ -135,5 +147,5 @@ class Converted(LazyArray):
 
 
 def as_utf8(name: str) -> str:
-    """A file's name as a store can hold it, with escapes for the bytes that are not UTF-8."""
+    """Escapes the bytes of a file's name that are not UTF-8, so that a store can hold it."""
     return name.encode(errors="backslashreplace").decode()

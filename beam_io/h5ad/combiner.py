@@ -1,4 +1,4 @@
-"""The `Combiner` for AnnData."""
+"""This module connects the h5ad rules to the engine."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,12 +30,14 @@ from beam_io.values import JSON, digest, item_bytes
 
 @dataclass(frozen=True)
 class AtlasCombiner:
+    """The `Combiner` that stacks AnnData objects along their cells."""
+
     options: Options
     name = "h5ad"
     stay_lazy = "A staged handle, also one that is indexed, is read by the task that writes it."
 
     def __post_init__(self) -> None:
-        """Refuses at launch what needs no file to be judged."""
+        """Refuses, before the job starts, the options that are wrong whatever the files hold."""
         options, label = self.options, self.options.label
         made = metrics.stored_cell_metrics(options)
         if label is not None and (safe_name(str(label)) != label or label in ("_index", *made)):
@@ -87,7 +89,7 @@ class AtlasCombiner:
 
 
 def _load_if_small(block: RowsBlock) -> RowsBlock:
-    """Reads the small arrays of a remote file while this worker has it.
+    """Loads a small block of a remote file while this worker still has the file staged.
 
     One chunk of a column spans many files, and the task that writes it would download them all.
     """

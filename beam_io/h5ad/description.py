@@ -1,4 +1,4 @@
-"""What the planner is told about one AnnData."""
+"""These values describe one AnnData to the planner, and these blocks carry its values."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,19 +13,22 @@ from beam_io.h5ad.rows import Rows, narrowed
 from beam_io.values import Values
 
 MEASURED = "measured"
-"""The entry of varm that says which file measured which gene."""
+"""The name of the entry in varm that says which file measured which gene."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """The name and type of a data frame's column, without its values."""
+
     name: str
     dtype: str
-    """Of its values, which for a categorical are those of the categories. "|O" is text."""
+    """The type of its values, or of its categories if it has any. "|O" means text."""
     categories: Values | None = None
     ordered: bool = False
     masked: bool = False
     """It is stored with a mask, whether or not any value is missing."""
     missing: bool = False
+    """At least one of its values is missing."""
     empty: bool = False
     """It has no value at all, so it says nothing about the column's type."""
 
@@ -35,11 +38,12 @@ class Column:
 
 
 NAMES = Column("", "|O")
+"""The column type that the names of cells and genes are converted to, which is plain text."""
 
 
 @dataclass(frozen=True)
 class Frame:
-    """obs, or a data frame in obsm."""
+    """The columns of a data frame with a row for each cell: obs, or an entry of obsm."""
 
     path: str
     index_name: str | None
@@ -50,30 +54,34 @@ class Frame:
 
 @dataclass(frozen=True)
 class Matrix:
-    """An array with a row per cell."""
+    """The type of an array with a row for each cell: X, raw's X, or an entry of layers, obsm or
+    obsp."""
 
     path: str
     sparse: bool
     dtype: str
     tail: Shape
-    """The shape of one row. Empty for obsp, whose rows are as long as there are cells."""
+    """The shape of one row. It is empty for obsp, whose rows are as long as there are cells."""
     source_chunks: int = 1
-    """The rows that its source reads as a whole."""
+    """The number of rows in one chunk of its source."""
 
     @property
     def genes(self) -> str | None:
-        """The frame that names its columns, if they are genes."""
+        """The path of the frame that names its columns, or None if they are not genes."""
         if self.path == "X" or self.path.startswith("layers/"):
             return "var"
         return "raw/var" if self.path == "raw/X" else None
 
     @property
     def pairwise(self) -> bool:
+        """Whether its columns are cells too, as in obsp."""
         return self.path.startswith("obsp/")
 
 
 @dataclass(frozen=True)
 class GeneColumn:
+    """A column of var with its values, or codes, and a mask of the missing ones."""
+
     column: Column
     values: Values
     missing: Values
@@ -81,6 +89,8 @@ class GeneColumn:
 
 @dataclass(frozen=True)
 class Genes:
+    """The whole of var or raw/var. It is small enough to travel to the planner with its values."""
+
     path: str
     index_name: str | None
     names: Values
@@ -89,11 +99,11 @@ class Genes:
 
 @dataclass(frozen=True)
 class Node:
-    """A group, or with a dtype an array, of AnnData's on-disk layout."""
+    """A group of AnnData's on-disk layout, or an array if it has a `dtype`."""
 
     path: str
     attrs: str
-    """As JSON."""
+    """The node's attributes, as JSON text."""
     dtype: np.dtype | None = None
     shape: Shape = ()
 
@@ -108,24 +118,26 @@ class Extra:
 
 
 def cells_of(digest: str) -> str:
-    """The part of an input's digest that stays when its cells are read or annotated another way."""
+    """Returns the part of an input's digest that identifies its cells. That part stays the same
+    when they are read with other options or annotated differently."""
     return digest.partition("-")[0]
 
 
 @dataclass(frozen=True)
 class SampleDescription(Description):
-    """That of an input which the store has is a stub, with nothing but its `input`."""
+    """The description of one AnnData. For an input that the store has already, it is a stub that
+    holds only `input`."""
 
     rows: int = 0
     genes: tuple[Genes, ...] = ()
     frames: tuple[Frame, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     entries: tuple[tuple[str, int, int], ...] = ()
-    """(path, first row, stored values) of each block of a sparse matrix."""
+    """The (path, first row, number of stored values) of each block of a sparse matrix."""
     extras: tuple[Extra, ...] = ()
     notes: tuple[str, ...] = ()
     scales: tuple[tuple[str, Scale], ...] = ()
-    """By path, what the values of X, raw and the layers are."""
+    """The path and the `Scale` of X, of raw's X and of each layer."""
 
     @property
     def is_stub(self) -> bool:
@@ -138,23 +150,25 @@ class SampleDescription(Description):
 
 @dataclass(frozen=True)
 class Tally:
-    """The values that the store keeps of some rows of a sparse matrix."""
+    """How many values of a sparse block the store will keep. The planner needs this to place the
+    block, but learns only later which genes `min_cells` drops."""
 
     counts: Values
-    """In each row, if every gene stays."""
+    """The number of values in each kept row, if every gene stays."""
     rare: Values
-    """The rows, and the genes, of the values whose genes may yet be dropped."""
+    """Two rows, which give the row and the gene of each value whose gene may yet be dropped."""
 
     @classmethod
     def of(cls, counts: np.ndarray, rare: np.ndarray) -> Self:
         return cls(narrowed(counts, compress=True), narrowed(rare, compress=True))
 
     def summed(self) -> Self:
-        """As one row, which takes little room."""
+        """Returns the tally as if all rows were one, which is far smaller to send."""
         genes = np.sort(self.rare.array()[1])
         return self.of(self.counts.array().sum(keepdims=True), np.stack([genes * 0, genes]))
 
     def counts_with(self, kept_genes: Values | None) -> np.ndarray:
+        """Returns the number of values in each row, given the mask of the genes that stay."""
         counts, (rows, genes) = self.counts.array(), self.rare.array()
         if kept_genes is None:
             return counts
@@ -164,7 +178,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class RowsBlock(Block):
-    """Values for the input's cells from `start` to `stop`."""
+    """A block with values for the input's cells from `start` to `stop`."""
 
     start: int
     stop: int
@@ -172,15 +186,16 @@ class RowsBlock(Block):
 
 @dataclass(frozen=True)
 class MatrixBlock(RowsBlock):
-    """Its values are dense rows, or the `data` and `indices` of CSR."""
+    """Some rows of a matrix. Its values are dense rows, or the `data` and `indices` of CSR."""
 
     matrix: Matrix
     width: int
     genes: Values | None
+    """The input's own names for the columns, if they are genes."""
     counts: Values | None
-    """Of CSR: the values in each row."""
+    """The number of stored values in each row, or None if the rows are dense."""
     kept: Tally | None = None
-    """Of the rows that stay, if the block was screened."""
+    """The tally of the rows that the filters keep, if the block has been screened."""
 
     @property
     def rows(self) -> Rows:
@@ -189,7 +204,8 @@ class MatrixBlock(RowsBlock):
 
 @dataclass(frozen=True)
 class ColumnBlock(RowsBlock):
-    """Its values are codes or plain values, and perhaps a mask of the missing ones."""
+    """Some rows of a column. Its values are codes or plain values, and perhaps a mask of the
+    missing ones."""
 
     frame: str
     column: Column
@@ -197,29 +213,35 @@ class ColumnBlock(RowsBlock):
 
 @dataclass(frozen=True)
 class NamesBlock(RowsBlock):
-    """Cell names. It also stands in for whatever the input lacks in these rows."""
+    """The names of some cells. Every cell is in one such block, so it also fills these rows of the
+    columns and matrices that the input lacks."""
 
     column: Column
     present: frozenset[str]
+    """The paths of the columns and matrices that the input has."""
 
 
 @dataclass(frozen=True)
 class MetricsBlock(RowsBlock):
-    """Its values are the columns that `qc` adds to obs."""
+    """The metrics of some cells. Its values are the columns that `qc` adds to obs."""
 
 
 @dataclass(frozen=True)
 class HashesBlock(Block):
-    """The distinct `hash_names` of the input's cells, sorted, and each cell's row in `x` or -1."""
+    """What is needed to find an input's cells in other inputs. Its values are the distinct
+    `hash_names` of its cells, sorted, and each cell's row in `x`, or -1 if it is not there."""
 
     edges: Values
-    """How many lie below each value of the first byte, and then how many there are."""
+    """The position at which each value of the hashes' first byte begins, and then their number."""
     x: Rows | None = None
-    """All of an X that is in a file, or a few rows of a loaded one."""
+    """All of X if it is in a file, or a few of its rows if it is loaded."""
     genes: Values | None = None
+    """The names of the columns of `x`. They may be left out if they equal the store's."""
 
 
 @dataclass(frozen=True)
 class ExtraBlock(Block):
+    """One region of an array in uns, varm or varp."""
+
     path: str
     region: Region

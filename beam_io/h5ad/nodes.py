@@ -1,4 +1,5 @@
-"""AnnData's on-disk layout, spelled out so that it does not vary with anndata's version."""
+"""These functions build the groups and arrays of AnnData's on-disk layout. The layout is spelled
+out here so that a store does not vary with the version of anndata."""
 
 import json
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from beam_io.h5ad.description import Column, Node
 from beam_io.values import JSON
 
 _SECOND_VERSION = "array string-array rec-array string numeric-scalar dataframe categorical"
+"""The encoding types whose version is 0.2.0. All others have 0.1.0."""
 
 
 def _attrs(kind: str, **extra: JSON) -> str:
@@ -23,6 +25,7 @@ def group(path: str, kind: str = "dict", **attrs: JSON) -> Node:
 
 
 def array(path: str, dtype: DTypeLike, shape: Shape, kind: str | None = None) -> Node:
+    """Returns an array's node. Unless `kind` is given, its type and shape decide the encoding."""
     dtype = np.dtype(dtype)
     if dtype.kind == "O":
         usual = "string-array" if shape else "string"
@@ -32,18 +35,20 @@ def array(path: str, dtype: DTypeLike, shape: Shape, kind: str | None = None) ->
 
 
 def index_key(index_name: str | None, columns: Sequence[str]) -> str:
-    """Where a frame keeps its index. That key is the index's name too."""
+    """Returns the key under which a data frame stores its index. AnnData reads the key as the
+    index's name, so it is that name unless a column has taken it."""
     return index_name if index_name is not None and index_name not in columns else "_index"
 
 
 def frame(path: str, index: str, columns: Sequence[str], rows: int) -> list[Node]:
-    """The frame and its index."""
+    """Returns the nodes of a data frame's group and of its index."""
     attrs: dict[str, JSON] = {"_index": index, "column-order": list(columns)}
     return [group(path, "dataframe", **attrs), array(f"{path}/{index}", object, (rows,))]
 
 
 def column(path: str, spec: Column, rows: int) -> list[Node]:
-    """The column's group if it has one, the arrays with a value per row, and any categories."""
+    """Returns a column's nodes: its group if it needs one, the arrays with a value for each row,
+    and then any categories."""
     if spec.categories is not None:
         return [
             group(path, "categorical", ordered=spec.ordered),
@@ -61,7 +66,8 @@ def column(path: str, spec: Column, rows: int) -> list[Node]:
 
 
 def sparse(path: str, dtype: DTypeLike, shape: Shape, entries: int) -> list[Node]:
-    """The group, `data`, `indices` and `indptr`. SciPy needs one type for the last two."""
+    """Returns the nodes of a CSR matrix: its group, `data`, `indices` and `indptr`. The last two
+    get one type, as SciPy demands."""
     index = np.int32 if max(entries, *shape) < 2**31 else np.int64
     return [
         group(path, "csr_matrix", shape=list(shape)),

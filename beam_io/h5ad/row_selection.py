@@ -1,4 +1,4 @@
-"""Lazy arrays that select or reorder the rows and columns of others.
+"""The lazy arrays here select or reorder the rows and columns of other lazy arrays.
 
 Positions are integers from 0, in any order, and may repeat. Reading takes the wanted rows in the
 source's order, a band at a time, and skips long stretches that hold none.
@@ -24,7 +24,7 @@ from beam_io.storage.source import Source
 def take_rows(
     values: LazyArray, rows: np.ndarray, columns: np.ndarray | None = None, source_chunks: int = 1
 ) -> LazyArray:
-    """`values[rows][:, columns]`, of a dense matrix or of a frame's column. Does no I/O."""
+    """Returns a lazy `values[rows][:, columns]`, for a dense matrix or a data frame's column."""
     tail = values.shape[1:] if columns is None else (len(columns), *values.shape[2:])
     rows = rows.astype(np.int64)
     return _TakenRows((len(rows), *tail), values.dtypes, values, rows, columns, source_chunks)
@@ -37,9 +37,10 @@ def take_entries(
     columns: np.ndarray | None = None,
     width: int = 0,
 ) -> tuple[LazyArray, np.ndarray]:
-    """The same of CSR `data` and `indices`, and the stored values in each row of the result.
+    """Selects rows and columns from the lazy `data` and `indices` of a CSR matrix.
 
-    With `columns`, which needs the matrix's `width`, it reads the rows once to count those.
+    `counts` are the stored values in each row, and the result comes with its own. With `columns`,
+    which needs the matrix's `width`, the rows are read once to count what stays.
     """
     spans = np.stack([to_indptr(counts)[rows], counts[rows].astype(np.int64)])
     taken = _TakenEntries((0,), values.dtypes, values, spans, spans[1], 0, columns, width)
@@ -51,6 +52,7 @@ def take_entries(
 
 
 def take(matrix: Rows, rows: np.ndarray | None, columns: np.ndarray | None = None) -> Rows:
+    """Returns a lazy `matrix[rows][:, columns]`, where None stands for a whole axis."""
     rows = np.arange(matrix.shape[0]) if rows is None else rows
     if matrix.counts is None:
         return Rows.dense(take_rows(matrix.values, rows, columns, matrix.source_chunks))
@@ -60,13 +62,15 @@ def take(matrix: Rows, rows: np.ndarray | None, columns: np.ndarray | None = Non
 
 
 def read_rows(matrix: Rows, rows: np.ndarray) -> scipy.sparse.csr_matrix:
+    """Loads the rows at these positions as CSR. It is meant for a few rows."""
     return as_csr(take(matrix, rows).load())
 
 
 def _read_groups(
     starts: np.ndarray, stops: np.ndarray, band: int, gap: int
 ) -> Iterator[np.ndarray]:
-    """Which of the spans are read together. Each group is in the source's order."""
+    """Yields the indexes of the spans that one read should cover, in the source's order. A new read
+    begins at each multiple of `band`, and after more than `gap` unwanted items."""
     order = starts.argsort(kind="stable")
     starts, stops = starts[order], stops[order]
     apart = (np.diff(starts // band) > 0) | (starts[1:] - stops[:-1] > gap)
@@ -75,6 +79,8 @@ def _read_groups(
 
 @dataclass(frozen=True, eq=False)
 class _TakenRows(LazyArray):
+    """The lazy result of `take_rows`, which is `own[rows][:, columns]`."""
+
     own: LazyArray
     rows: np.ndarray
     columns: np.ndarray | None
@@ -85,10 +91,11 @@ class _TakenRows(LazyArray):
         return self.own.sources
 
     def _cut(self, region: Region) -> Self:
+        """Keeps only the stretch of `own` that the part needs, since loaded values travel with
+        it."""
         rows, tail, columns = self.rows[slice(*region[0])], list(region[1:]), self.columns
         if columns is not None:
             columns, tail[0] = columns[slice(*tail[0])], (0, self.own.shape[1])
-        # Loaded values travel with each part, so a part keeps only the rows that it needs.
         first, last = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
         first -= first % self.source_chunks
         own = self.own.cut(((first, last), *tail))
@@ -110,12 +117,15 @@ class _TakenRows(LazyArray):
 
 @dataclass(frozen=True, eq=False)
 class _TakenEntries(LazyArray):
+    """The lazy result of `take_entries`: the `data` and `indices` of the chosen rows of `own`."""
+
     own: LazyArray
     spans: np.ndarray
-    """Where each row starts in `own`, and how long it is there."""
+    """Two rows, which give where each chosen row starts in `own` and how long it is there."""
     counts: np.ndarray
+    """The length of each chosen row once `columns` have been selected."""
     skip: int
-    """A part may start and end within a row."""
+    """The values of the first row that are cut off, since a cut may fall within a row."""
     columns: np.ndarray | None
     width: int
 
@@ -124,6 +134,7 @@ class _TakenEntries(LazyArray):
         return self.own.sources
 
     def _cut(self, region: Region) -> Self:
+        """Keeps the rows that the region touches, and only the stretch of `own` that holds them."""
         indptr = to_indptr(self.counts)
         start, stop = (self.skip + edge for edge in region[0])
         rows = slice(indptr.searchsorted(start, "right") - 1, indptr.searchsorted(stop))
@@ -138,7 +149,8 @@ class _TakenEntries(LazyArray):
         )
 
     def bands(self) -> Iterator[tuple[np.ndarray, Buffers, np.ndarray, np.ndarray]]:
-        """Which rows, arrays that hold them, and their starts and lengths in those."""
+        """Reads the chosen rows in the source's order. For each read it yields which rows it
+        covers, the loaded `data` and `indices`, and each row's start and length in those."""
         filled = np.flatnonzero(self.spans[1])
         begins, ends = self.spans[:, filled].cumsum(axis=0)
         for which in _read_groups(begins, ends, 2 * LIMITS.band_elements, LIMITS.gap_elements):
@@ -155,6 +167,7 @@ class _TakenEntries(LazyArray):
             yield filled[which], arrays, starts, stops - starts
 
     def read_into(self, outs: Buffers) -> None:
+        """Copies each row from the read that holds it to its place, clipped to this part's ends."""
         indptr = to_indptr(self.counts) - self.skip
         for which, arrays, starts, lengths in self.bands():
             low, high = np.stack([indptr[which], indptr[which] + lengths]).clip(0, self.shape[0])

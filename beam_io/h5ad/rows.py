@@ -1,4 +1,4 @@
-"""Rows of a dense or sparse matrix, read in bands of bounded size."""
+"""This module holds the lazy rows of a dense or sparse matrix, and reads them in bounded bands."""
 
 import itertools
 import math
@@ -17,20 +17,34 @@ from beam_io.values import Values
 
 _CACHED = 2**16
 Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
+"""A band is some consecutive rows of a matrix, loaded into memory."""
 
 
 @dataclass(frozen=True)
 class Rows:
+    """Consecutive rows of a matrix, which are not read until they are needed. The values may lie in
+    a source, in memory or in the store."""
+
     values: LazyArray
+    """The dense rows, or the `data` and `indices` of a CSR matrix."""
     width: int
+    """The number of columns, which is 0 for an array of one dimension."""
     counts: Values | None = None
+    """The number of stored values in each row of a CSR matrix. It is None if the rows are dense."""
     first: int = 0
+    """The position of the first dense row in its source, by which bands are aligned to chunks."""
     source_chunks: int = 1
+    """The rows in one chunk of the source. Dense bands end where chunks do, so that no chunk is
+    decompressed twice."""
     file_dtype: np.dtype | None = None
+    """The type that the store should give a file's sparse matrix. It is not that of `values` for
+    float16, which SciPy lacks."""
     file_data: LazyArray | None = None
+    """The `data` of a whole sparse matrix in the file's own order, which needs no transposing."""
 
     @classmethod
     def of(cls, matrix: Band) -> Self:
+        """Wraps a matrix that is already loaded."""
         if isinstance(matrix, np.ndarray):
             return cls.dense(InMemory.of(matrix))
         counts = Values.of(np.diff(matrix.indptr))
@@ -49,6 +63,7 @@ class Rows:
         return self.values.dtypes[0] if self.file_dtype is None else self.file_dtype
 
     def cut(self, start: int, stop: int) -> Self:
+        """Returns the rows from `start` to `stop`, without reading any values."""
         if self.counts is None:
             region = ((start, stop), *grid.whole(self.values.shape[1:]))
             return replace(self, values=self.values.cut(region), first=self.first + start)
@@ -57,6 +72,7 @@ class Rows:
         return self._sparse_part(begin, end, Values.of(counts[start:stop], compress=True))
 
     def split(self, spans: Iterable[tuple[int, int]]) -> Iterator[Self]:
+        """Yields the rows of each (start, stop), summing `counts` only once for all of them."""
         if self.counts is None:
             yield from itertools.starmap(self.cut, spans)
             return
@@ -76,6 +92,7 @@ class Rows:
         return scipy.sparse.csr_matrix((*self.values.read(), indptr), self.shape)
 
     def bands(self, scale: int = 1) -> Iterator[Band]:
+        """Loads the rows in order, about `scale * LIMITS.band_elements` values at a time."""
         most = scale * LIMITS.band_elements
         if self.counts is None:
             rows, *tail = self.values.shape
@@ -88,21 +105,26 @@ class Rows:
 
 
 def narrowed(counts: np.ndarray, compress: bool = False) -> Values:
+    """Packs non-negative integers in the smallest type that holds them, as they travel with
+    blocks."""
     return Values.of(counts.astype(np.min_scalar_type(counts.max(initial=0))), compress)
 
 
 def as_csr(band: Band) -> scipy.sparse.csr_matrix:
+    """Returns the band as CSR. Dense float16 becomes float32, since SciPy has no float16."""
     if not isinstance(band, np.ndarray):
         return band
     return scipy.sparse.csr_matrix(band.astype(np.float32) if band.dtype == np.float16 else band)
 
 
 def to_indptr(counts: np.ndarray) -> np.ndarray:
+    """Turns the number of stored values in each row into CSR's `indptr`."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def band_edges(indptr: np.ndarray, most: int | None = None) -> list[tuple[int, int]]:
-    """Runs of rows with at most `most` stored values each, or one row if that has more."""
+    """Splits the rows into (start, stop) spans of at most `most` stored values. A row that has more
+    gets a span of its own."""
     most = most or LIMITS.band_elements
     edges, rows = [0], len(indptr) - 1
     while (at := edges[-1]) < rows:
@@ -112,12 +134,14 @@ def band_edges(indptr: np.ndarray, most: int | None = None) -> list[tuple[int, i
 
 
 def cached_parts(size: int) -> Iterator[slice]:
-    """Of so many values, such that what NumPy makes on the way stays in the processor's cache."""
+    """Cuts `size` values into slices so short that NumPy's temporaries fit the processor's
+    cache."""
     return (slice(start, start + _CACHED) for start in range(0, size, _CACHED))
 
 
 def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`table[indices]` in half the time: NumPy would first widen all the indices to 64 bits."""
+    """Returns `table[indices]` in half the time, as NumPy would first widen all indices to 64
+    bits."""
     found = np.empty(indices.shape, table.dtype)
     for part in cached_parts(len(indices)):
         found[part] = table.take(indices[part])

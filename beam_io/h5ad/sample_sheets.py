@@ -1,4 +1,4 @@
-"""Sample sheets: which files there are, and what is known of each."""
+"""This module reads sample sheets: tables with a row for each file, whose columns go into obs."""
 
 import csv
 import io
@@ -25,8 +25,10 @@ Constants = Mapping[str, pd.api.extensions.ExtensionArray]
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _WHOLE = r"[+-]?(0|[1-9]\d{0,17})"
 _DECIMAL = rf"({_WHOLE}\.\d*|[+-]?\.\d+)([eE][+-]?\d+)?|{_WHOLE}([eE][+-]\d+)?|-?[Ii]nf"
-"""A leading zero makes an ID, and so does an E without a point or a sign, as in the well 2E3."""
+"""The pattern of a decimal number. It excludes a leading zero, and an E with neither a point nor a
+sign (the well 2E3), since those mark IDs."""
 _GROUPED = r"[+-]?[1-9]\d{0,2}(\.\d{3})+"
+"""The pattern of a number with points between its thousands."""
 _ERROR_MARK = r"#[^\s\d#][^\s#]*[!?]|#{3,}|#NV|Err:\d+"
 """What spreadsheets put in a cell that they cannot compute, such as #DIV/0!, in any language."""
 _reader = partial(csv.reader, skipinitialspace=True)
@@ -34,14 +36,18 @@ _reader = partial(csv.reader, skipinitialspace=True)
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
+    """A sample sheet that has been read and checked."""
+
     name: str
     urls: tuple[str, ...]
     columns: Constants
+    """Every column but `path`, with a value for each file."""
     rows: Mapping[str, int]
+    """The row of each file, under the name that `_lookup_name` gives it."""
 
     @classmethod
     def of(cls, samples: object, options: Options | None = None) -> Self:
-        """From a DataFrame, or from the path or URL of a CSV or TSV file."""
+        """Reads a sheet from a DataFrame, or from the path or URL of a CSV or TSV file."""
         if isinstance(samples, pd.DataFrame):
             name, folder = "The sample sheet", ""
             table = samples.reset_index(drop=not _is_path(samples.index.name)).rename(columns=str)
@@ -68,6 +74,7 @@ class Sheet:
         return cls(name, tuple(urls), {head: table[head].array for head in table}, rows)
 
     def constants(self, source: str) -> Constants:
+        """Returns the row of the file with this name, and refuses a file that has none."""
         if (row := self.rows.get(_lookup_name(source))) is None:
             raise SchemaConflict(
                 f"{self.name} has no row for {source}.\nAdd one, or take the file off the list. "
@@ -77,7 +84,7 @@ class Sheet:
 
 
 def constants(sheet: Sheet | None, pattern: NamePattern | None, source: str) -> Constants:
-    """What a file's row and its name add to obs."""
+    """Returns the columns that a file adds to obs, from its row in the sheet and from its name."""
     known = sheet.constants(source) if sheet else {}
     fields = pattern.fields(as_utf8(source)) if pattern else {}
     if both := known.keys() & fields.keys():
@@ -86,7 +93,8 @@ def constants(sheet: Sheet | None, pattern: NamePattern | None, source: str) -> 
 
 
 def _storable(one: pd.api.extensions.ExtensionArray) -> pd.api.extensions.ExtensionArray:
-    """Text and dates become a category. It is the file's own, so other rows cannot change it."""
+    """Turns one text or date into a categorical with that value as its only category, so that a
+    change to other rows of the sheet cannot change this file's digest. Numbers stay as they are."""
     if getattr(one, "ordered", False) or pd.api.types.is_numeric_dtype(one.dtype):
         return one
     if pd.isna(value := one[0]):
@@ -109,17 +117,20 @@ def _no_paths(name: str, heads: Sequence[str]) -> InvalidArgument:
 
 
 def _url(path: str, folder: str) -> str:
+    """Returns the URL of a path in the sheet. A relative path starts at the sheet's own folder."""
     if "://" in path or path.startswith(("/", "~")):
         return Location.of(path).url
     return Location.of(folder + path.replace("\\", "/").removeprefix("./")).url
 
 
 def _lookup_name(name: str) -> str:
+    """Resolves the links in a local path, so that two paths to one file find the same row."""
     return name if "://" in name else os.path.realpath(name)
 
 
 def _parse(text: str, name: str) -> pd.DataFrame:
-    """The header is the first line with a cell that says path. What is above it is a title."""
+    """Parses the text of a sheet. Its header is the first line with a cell that says "path", and
+    that line also shows the separator. Lines above it are taken to be a title."""
     lines = [line.lstrip("\ufeff") for line in io.StringIO(text.rstrip("\x1a"), newline=None)]
     for number, line in enumerate(lines):
         splits = {mark: _cells(next(_reader([line], delimiter=mark), [])) for mark in ",\t;"}
@@ -130,10 +141,13 @@ def _parse(text: str, name: str) -> pd.DataFrame:
 
 
 def _cells(row: Sequence[str]) -> list[str]:
+    """Strips the white space and zero-width spaces that spreadsheets leave in cells."""
     return [cell.replace("\u200b", "").strip() for cell in row]
 
 
 def _table(lines: Sequence[str], first: int, mark: str, name: str) -> pd.DataFrame:
+    """Reads the table whose header is line `first` and whose separator is `mark`. It skips blank
+    lines, comments and repeated headers, and refuses rows that do not fit the header."""
     trimmed = (line.rstrip(" \n") + "\n" for line in lines[first:])
     reader, rows = _reader(trimmed, delimiter=mark, strict=True), {}
     try:
@@ -168,7 +182,8 @@ def _table(lines: Sequence[str], first: int, mark: str, name: str) -> pd.DataFra
 
 
 def _typed(cells: pd.Series, mark: str, what: str) -> pd.Series:
-    """Numbers or truth values if all cells are such, and else the text as it stands."""
+    """Returns a column as numbers or truth values if all its cells are such, and otherwise as text.
+    It refuses ambiguous numbers and a spreadsheet's error marks."""
     given = cells[~cells.str.lower().isin(_MISSING)].str.replace("\u2212", "-")
     given = given.str.replace("[\u00a0\u202f]", "", regex=True)  # Between thousands.
     # Spreadsheets write semicolons where the comma is the decimal mark.
@@ -198,7 +213,8 @@ def _typed(cells: pd.Series, mark: str, what: str) -> pd.Series:
 
 
 def _numbers(cells: pd.Series) -> pd.Series | None:
-    """The cells as truth values, integers or floats, if they all are one of those."""
+    """Returns the cells as truth values, integers or floats, or None if they are not all of one
+    kind."""
     if cells.empty:
         return None
     if cells.str.lower().isin(["true", "false"]).all():

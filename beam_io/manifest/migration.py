@@ -1,7 +1,7 @@
-"""What earlier releases recorded, in today's terms. No other module knows their formats.
+"""This module translates what earlier releases recorded. No other module knows their formats.
 
 Versions 1 and 2 of the manifest knew a source by a digest that cannot be made again, and kept the
-referents of references in the state. Version 1 also had no functions and no extents.
+referenced files in the state. Version 1 also had no functions and no extents.
 """
 
 import json
@@ -14,6 +14,7 @@ Saved = dict[str, Any]
 
 
 def manifest(saved: Saved) -> Saved:
+    """Translates a manifest of version 1 or 2 to the current fields."""
     state = dict(saved["state"])
     referenced_files = state.pop("referents", [])
     state = _atlas_state(state) if saved["format"] == "h5ad" else _dataset_state(state)
@@ -21,26 +22,30 @@ def manifest(saved: Saved) -> Saved:
 
 
 def recipe(saved: Saved) -> Saved:
-    """Of a manifest, or of the record of an unfinished job. Its fingerprint is like none today."""
+    """Translates the recipe in an old manifest, or in an unfinished job's record. Its fingerprint
+    is emptied, since no job of today could match it."""
     return saved | {"fingerprint": "", "sources": list(map(_source, saved["sources"]))}
 
 
 def first_job_record(get: Callable[[str], bytes | None]) -> Saved:
-    """Versions 1 and 2 of that record were one document, under another name."""
+    """Reads an unfinished job's record of version 1 or 2, which was one file with another name."""
     return json.loads(get("job.json") or b"")
 
 
 def _source(saved: Saved) -> Saved:
-    """Its options, view and stamp are unknown. Its name may hold a session."""
+    """Translates one source, whose options, view and stamp stay unknown. Parameters are removed
+    from its name, since they may hold a session's secret."""
     return saved | {"name": without_parameters(saved["name"]), "function": saved.get("token", "")}
 
 
 def _dataset_state(saved: Saved) -> Saved:
+    """Translates a dataset's state. Those releases read epochs as xarray does."""
     return {"type": "dataset", "epochs": "xarray"} | saved
 
 
 def _atlas_state(saved: Saved) -> Saved:
-    """The facts about files were parallel lists, and version 1 let no two files share a label."""
+    """Translates an atlas's state, turning its parallel lists into one record for each sample.
+    Version 1 has no `shared_labels`, since it let no two files share a label."""
     files, labels, shared = (
         [without_parameters(without_session(name)) for name in names]
         for names in (

@@ -1,7 +1,7 @@
-"""The manifest: what a store was made from, and the checksum of each object.
+"""This module defines the manifest: what a store was made from, and the checksum of each object.
 
-msgspec checks the types, and `json` makes the text. Only it keeps the NaN that an attribute may be,
-and the lone surrogates that a file's name may hold.
+msgspec checks the types, but `json` makes the text. Only `json` keeps the NaN that an attribute may
+be, and the lone surrogates that a file's name may hold.
 """
 
 import json
@@ -34,7 +34,7 @@ class WriteResult:
     files: int
     bytes_downloaded: int
     bytes_written: int
-    """Of chunks and shards, after compression."""
+    """The size of the chunks and shards that were written, after compression."""
     chunks: int
     notes: tuple[str, ...] = ()
     """Every decision that changed how data is stored, and every warning."""
@@ -50,31 +50,32 @@ class SavedArray(Struct, frozen=True, omit_defaults=True):
     chunks: tuple[int, ...]
     shards: tuple[int, ...] | None
     fill: str | None
-    """The value's bytes, in hexadecimal."""
+    """The bytes of the fill value, in hexadecimal."""
     dims: tuple[str, ...] | None
     separator: str
     compressor: dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
-    """Unset for the store's own, and None for no compression."""
+    """The array's compressor. It is unset if that is the store's, and None for no compression."""
     filters: dict[str, Any] | None = None
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """What a job makes its store from. An unfinished job leaves one too."""
+    """The sources and options that a job makes its store from. An unfinished job leaves one too, so
+    that a later job can tell whether to resume it."""
 
     fingerprint: str
-    """The same for two jobs that would write the same values. Empty if it is not known."""
+    """A digest that two jobs share if they would write the same values. It is empty if unknown."""
     outline: str = ""
-    """A digest of all arrays' and groups' metadata. Empty unless one job is known to have made
-    it all."""
+    """A digest of the metadata of all arrays and groups. It is empty unless one job is known to
+    have made them all."""
     evidence: str = ""
-    """As in `Layout`."""
+    """The `Layout.evidence` of the job."""
     options: dict[str, Any]
     sources: list[SourceRecord]
     arrays: dict[str, SavedArray] = {}
 
 
 class Manifest(Recipe, frozen=True, kw_only=True):
-    """The recipe of a committed store, with what verifying it and appending to it take."""
+    """The recipe of a committed store, with what is needed to verify it and to append to it."""
 
     version: int = VERSION
     format: str
@@ -84,9 +85,10 @@ class Manifest(Recipe, frozen=True, kw_only=True):
     result: WriteResult
     state: State
     referenced_files: list[ReferencedFile] = []
-    """The files that references name."""
+    """The files that the store's references point into."""
     checksum: Literal["crc32c"] = "crc32c"
     objects: dict[str, Checksum]
+    """The checksum of each object that jobs wrote, by its key."""
 
     def __post_init__(self) -> None:
         if isinstance(self.state, AtlasState) and len(self.state.samples) != len(self.sources):
@@ -94,7 +96,7 @@ class Manifest(Recipe, frozen=True, kw_only=True):
 
 
 def as_json(record: Struct) -> dict[str, Any]:
-    """A record as the dictionaries and lists that `json.dumps` takes."""
+    """Returns a record as the dictionaries and lists that `json.dumps` takes."""
     return msgspec.to_builtins(record, enc_hook=lambda scalar: np.asarray(scalar).item())
 
 
@@ -103,7 +105,7 @@ def to_bytes(record: Struct) -> bytes:
 
 
 def read_manifest(saved: object, store: str) -> Manifest:
-    """The manifest that any release wrote for that store, given as bytes or as parsed JSON."""
+    """Reads a manifest of any release, from bytes or parsed JSON. `store` names it in errors."""
     try:
         document: Any = json.loads(saved) if isinstance(saved, bytes) else saved
         if document["version"] > VERSION:

@@ -1,4 +1,4 @@
-"""What an append must know of a store, beyond what Zarr's own metadata says."""
+"""These records hold what an append must know of a store, beyond what Zarr's metadata says."""
 
 from typing import Any, Literal
 
@@ -6,31 +6,35 @@ from msgspec import Struct
 
 
 class SavedVariable(Struct, frozen=True):
+    """One variable of a store that was made from xarray datasets."""
+
     path: str
     dims: tuple[str, ...]
     role: Literal["data", "coordinate", "support"]
     coding: dict[str, Any]
-    """As `Coding.to_json` gives it."""
+    """How its values are encoded, as `Coding.to_json` gives it."""
 
 
 class DatasetState(Struct, frozen=True, tag="dataset"):
-    """Of a store that was made from xarray datasets."""
+    """The state of a store that was made from xarray datasets."""
 
     concat: list[str]
+    """The dimensions along which the sources were concatenated."""
     axes: list[str]
-    """The dimensions that grow: the concat dimensions, their namesakes in groups, and followers."""
+    """The dimensions that grow: those of `concat`, their namesakes in groups, and `followers`."""
     variables: dict[str, SavedVariable]
     followers: list[str] = []
     """The other dimensions of a ragged array, which grow with the last concat dimension."""
     keepbits: dict[str, int] = {}
+    """The mantissa bits to which each rounded variable was cut."""
     chunked: list[str] = []
     """The variables whose chunks the user chose with `encoding`."""
     epochs: Literal["udunits", "xarray"] = "udunits"
-    """Whose reading of the files' epochs the stored times follow."""
+    """The library whose reading of the files' epochs the stored times follow."""
     overlap: Literal["error", "first", "last"] = "error"
-    """What last decided between files that overlap."""
+    """The `overlap` option that last decided between files with the same steps."""
     simulations: list[dict[str, str]] = []
-    """The global attributes that name each run in it, where the store's own have lost some."""
+    """The global attributes that name each model run in the store, if its own have lost some."""
     inherited: list[str] = []
     """Digests of the attributes that came from the files, and not from the user."""
 
@@ -39,7 +43,7 @@ class SavedSample(Struct, frozen=True):
     """One input of an atlas. A count is None if it is not known."""
 
     file: str
-    """The name under which it came, from which its label may derive."""
+    """The name that the input had when it was written, from which its label may derive."""
     label: str
     numbered: str
     """The label, with a number if an earlier input has it too."""
@@ -49,6 +53,8 @@ class SavedSample(Struct, frozen=True):
 
 
 class SavedColumn(Struct, frozen=True):
+    """The type of one column of obs, or of a data frame in obsm."""
+
     name: str
     dtype: str
     ordered: bool
@@ -56,37 +62,44 @@ class SavedColumn(Struct, frozen=True):
 
 
 class SavedMatrix(Struct, frozen=True):
+    """The type of one matrix with a row for each cell. `tail` is the shape of a row."""
+
     sparse: bool
     dtype: str
     tail: tuple[int, ...]
 
 
 class SavedScale(Struct, frozen=True):
+    """Whether a matrix holds counts, or normalised or logged values, as in
+    `h5ad.cells.scale.Scale`."""
+
     kinds: tuple[str, ...]
     words: str
     totals: tuple[int, ...]
 
 
 class AtlasState(Struct, frozen=True, tag="atlas"):
-    """Of a store that was made from AnnData. The fields from `join` on are the writer's options."""
+    """The state of a store that was made from AnnData. The fields from `join` on are the writer's
+    options."""
 
     rows: int
     samples: list[SavedSample]
-    """In the order of the manifest's sources, and of their cells before any shuffle."""
+    """The samples, in the order of the manifest's sources and of their cells before any shuffle."""
     frames: dict[str, list[SavedColumn]]
     matrices: dict[str, SavedMatrix]
     extras: dict[str, str]
-    """By path, a digest of each element that has no cell axis."""
+    """A digest of each element that has no cell axis, by path."""
     measured: list[str]
     """The frames of genes for which the store records which file measured which."""
     rows_after_job: list[int]
-    """The rows after each job, following those whose jobs are not known, which is usually 0."""
+    """The number of rows after each job. The first entry counts the rows whose jobs are not known,
+    and is usually 0."""
     scales: dict[str, SavedScale] | None = None
-    """By path, what the values of X, raw and the layers are. None if that is not known."""
+    """The scales of X, raw's X and the layers, by path, or None if they were not recorded."""
     unshared_genes: dict[str, list[str]] = {}
-    """By frame, those that an inner join left out."""
+    """The genes that an inner join left out, by the path of their frame."""
     rare_genes: list[str] = []
-    """Those that `min_cells` left out."""
+    """The genes that `min_cells` left out."""
     join: Literal["outer", "inner"] = "outer"
     sharded: bool = True
     label: str | None = None

@@ -1,1 +1,1 @@
-"""One HTML page about a store, from its manifest and a bounded sample of its values."""
+"""This package makes one HTML page about a store, from its manifest and a sample of its values."""

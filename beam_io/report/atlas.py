@@ -1,4 +1,5 @@
-"""An atlas by sample: cells kept and dropped, the metrics' distributions, and shared genes."""
+"""This module charts an atlas by sample: cells kept and dropped, count metrics, and shared
+genes."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,11 +21,14 @@ _FEW = 1 / 3
 """A sample stands out if its median is below this share of the middle sample's."""
 _BINS = 48
 _MOST_MEASURED = 2**27
+"""The most entries that are read of the mask that says which file measured which gene."""
 _TITLES = {"n_genes_by_counts": "Genes per cell", "total_counts": "Counts per cell"}
 
 
 @dataclass(frozen=True)
 class _Count:
+    """How many cells or genes were kept, and of how many, if that is known."""
+
     kept: int
     read: int | None
 
@@ -34,6 +38,8 @@ class _Count:
 
 
 class Atlas:
+    """The figures and charts that `atlas.html` shows. Building it adds to `warnings`."""
+
     def __init__(self, stored: CommittedStore, sampler: Sampler, warnings: list[str]) -> None:
         assert isinstance(stored.state, AtlasState)
         self._state, self._arrays = stored.state, stored.arrays
@@ -65,6 +71,7 @@ class Atlas:
         self.gene_charts = list(self._gene_charts(names))
 
     def _read_cells(self) -> tuple[Cells | None, Metrics | None]:
+        """Samples the cells and their metrics. Either is None if it cannot be read."""
         cells = None
         try:
             cells = Cells.read(self._state, self._sampler) if self.cells else None
@@ -77,9 +84,13 @@ class Atlas:
             return cells, None
 
     def _note(self, error: NotSampled) -> None:
+        """Shows why values are absent: as a warning if the store is at fault, and else as a
+        remark."""
         (self._warnings if isinstance(error, Unreadable) else self.remarks).append(str(error))
 
     def _counts(self, cells: Cells | None) -> dict[str, _Count]:
+        """Returns the cells kept and read under each label. Where the manifest lacks them, the kept
+        cells are counted in obs, if all of it was sampled."""
         kept = [sample.cells_kept for sample in self._state.samples]
         totals: dict[str, _Count] = {}
         for sample in self._state.samples:
@@ -104,6 +115,8 @@ class Atlas:
     def _outliers(
         self, counts: Mapping[str, _Count], values: Mapping[str, Mapping[str, np.ndarray]]
     ) -> set[str]:
+        """Warns of the samples that lost most of their cells or have low metrics, and returns their
+        labels."""
         odd = [name for name, own in counts.items() if own.share < 0.5]
         if odd:
             self._warnings.append(f"More than half of the cells were dropped from {listed(odd)}.")
@@ -119,6 +132,7 @@ class Atlas:
         return set(odd)
 
     def _gene_charts(self, shown: Sequence[str]) -> Iterator[Chart]:
+        """Yields the charts of how the files share genes, and sets the sentence `shared_genes`."""
         state, samples = self._state, self._state.samples
         try:
             files, in_files, held = self._measured()
@@ -148,7 +162,8 @@ class Atlas:
             yield Chart("Genes of each file that are in the store", rows)
 
     def _measured(self) -> tuple[list[int], np.ndarray, list[int]]:
-        """The files looked at, how many of them have each gene, and how many genes each has."""
+        """Returns the positions of the files that were sampled, how many of them have each gene,
+        and how many genes each of them has."""
         path, total = f"varm/{MEASURED}", len(self._state.samples)
         if "var" not in self._state.measured:
             if path in self._arrays and total > 1:
@@ -168,7 +183,7 @@ class Atlas:
 
 
 def _by_sample(cells: Cells, metrics: Metrics) -> dict[str, dict[str, np.ndarray]]:
-    """By metric and sample, the finite values."""
+    """Returns the finite values of each metric, split by sample."""
     order = np.argsort(metrics.owners, kind="stable")
     owners, starts = np.unique(metrics.owners[order], return_index=True)
     return {
@@ -182,6 +197,7 @@ def _by_sample(cells: Cells, metrics: Metrics) -> dict[str, dict[str, np.ndarray
 
 
 def _count_rows(counts: Mapping[str, _Count], odd: set[str]) -> list[Row]:
+    """Returns a bar for each count, split into kept and dropped. The names in `odd` are flagged."""
     most = max([1, *(own.read or own.kept for own in counts.values())])
     rows = []
     for name, own in counts.items():
@@ -198,7 +214,7 @@ def _cell_chart(counts: Mapping[str, _Count], odd: set[str]) -> Chart | None:
 
 
 def _sharing_chart(in_files: np.ndarray, files: int) -> Chart:
-    """By the number of files, in at most a dozen classes."""
+    """Charts the genes by the number of files that have them, in at most a dozen classes."""
     width, classes = ceil_div(max(files - 2, 1), 9), collections.Counter[str]()
     for n, genes in reversed(list(enumerate(np.bincount(in_files).tolist()))):
         low = (n - 2) // width * width + 2
@@ -212,6 +228,8 @@ def _sharing_chart(in_files: np.ndarray, files: int) -> Chart:
 def _violins(
     metric: str, values: Mapping[str, np.ndarray], names: Sequence[str], odd: set[str]
 ) -> Chart | None:
+    """Charts one metric with a violin for each sample in `names`, or returns None if none has
+    values."""
     if not (shown := {name: values[name] for name in names if name in values}):
         return None
     ends = np.array([np.quantile(own, [0.005, 0.995]) for own in shown.values()])
@@ -230,6 +248,7 @@ def _violins(
 
 
 def _powers(scale: AxisScale) -> list[Tick]:
+    """Returns the ticks of a logarithmic axis: powers of ten, and their triples if it is short."""
     factors = (1, 3) if scale.high - scale.low < 2.2 else (1,)
     every = ceil_div(int(scale.high - scale.low) + 1, 5)
     values = (n * 10.0**power for power in range(0, int(scale.high) + 1, every) for n in factors)
@@ -238,6 +257,7 @@ def _powers(scale: AxisScale) -> list[Tick]:
 
 
 def _outline(places: np.ndarray) -> str:
+    """Returns the SVG points of a violin, from values that are given in percent of the axis."""
     # Counts take few values, which bins narrower than their steps would turn into a comb.
     step = np.median(np.diff(distinct)) if len(distinct := np.unique(places)) > 1 else 0
     sigma = max(1, 0.7 * step * _BINS / 100, 0.9 * places.std() * len(places) ** -0.2 * _BINS / 100)

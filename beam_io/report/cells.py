@@ -1,4 +1,4 @@
-"""A bounded sample of an atlas's cells: whose they are, and their count metrics."""
+"""This module reads a bounded number of an atlas's cells, with their samples and count metrics."""
 
 import itertools
 from collections.abc import Container, Mapping
@@ -12,24 +12,27 @@ from beam_io.manifest.states import AtlasState
 from beam_io.report.sampling import Sampler, spread
 
 _BLOCK, _MOST_BLOCKS = 2**17, 16
-"""Of a column of obs. A block is one of its chunks."""
+"""The cells in one chunk of a column of obs, and the most chunks that are read."""
 _RUN, _MOST_RUNS = 128, 160
-"""Of the rows of X."""
+"""The consecutive rows of X that are read at once, and the most such runs."""
 _MOST_RUN_VALUES = 2**23
 _MOST_METRICS = 8
 _MOST_UNSHUFFLED = 2**24
-"""Undoing a shuffle takes memory for every cell."""
+"""The most cells for which a shuffle is undone, since that takes memory for each of them."""
 
 
 @dataclass(frozen=True)
 class Cells:
+    """The cells that the report looks at, and the sample that each belongs to."""
+
     rows: np.ndarray
     owners: np.ndarray
-    """For each, a position among `samples`."""
+    """The sample of each cell, as a position in `samples`."""
     samples: list[str]
 
     @classmethod
     def read(cls, state: AtlasState, sampler: Sampler) -> "Cells":
+        """Chooses chunks of obs that are spread over the store, and finds their cells' samples."""
         total, column = state.rows, f"obs/{state.label}"
         starts = [n * _BLOCK for n in spread(ceil_div(total, _BLOCK), _MOST_BLOCKS)]
         rows = np.concatenate([np.arange(at, min(at + _BLOCK, total)) for at in starts])
@@ -40,12 +43,14 @@ class Cells:
 
 
 def _column(sampler: Sampler, path: str, rows: np.ndarray) -> np.ndarray:
+    """Reads an array of obs at `rows`, which must be whole chunks."""
     blocks = (rows[at : at + _BLOCK] for at in range(0, len(rows), _BLOCK))
     return np.concatenate([sampler.read(path, [range(b[0], b[-1] + 1)]) for b in blocks])
 
 
 def _owners_by_position(state: AtlasState, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Files follow each other, until each job shuffles the cells that it adds."""
+    """Works out each row's sample in a store without a label column, and returns the labels too.
+    Files follow each other, except that each job may have shuffled the cells that it added."""
     total, seed = state.rows, state.shuffle
     if len(state.samples) == 1:
         return np.zeros(len(rows), int), [state.samples[0].label]
@@ -67,16 +72,19 @@ def _owners_by_position(state: AtlasState, rows: np.ndarray) -> tuple[np.ndarray
 
 @dataclass(frozen=True)
 class Metrics:
+    """The count metrics of some cells, by name, with each cell's sample in `owners`."""
+
     owners: np.ndarray
     values: Mapping[str, np.ndarray]
     sampled: str
-    """In words."""
+    """A sentence for the page, which says which cells the metrics cover."""
 
     @classmethod
     def read(
         cls, state: AtlasState, paths: Container[str], sampler: Sampler, cells: Cells
     ) -> "Metrics | None":
-        """Those in obs, or else the two that a few rows of X give."""
+        """Reads the metrics that `qc` stored in obs, or else computes two from a few rows of X. It
+        returns None if there is no numeric X either."""
         total = state.rows
         if names := _stored_metrics(state, paths):
             values = {name: _column(sampler, f"obs/{name}", cells.rows) for name in names}
@@ -105,7 +113,8 @@ class Metrics:
 
 
 def _stored_metrics(state: AtlasState, paths: Container[str]) -> list[str]:
-    """Without `qc`, columns of these names are the files' own, and may describe other values."""
+    """Returns the names of the metrics in obs to chart. Without `qc` there are none, since columns
+    of these names then come from the files, and may describe other values."""
     if not state.qc:
         return []
     names = ["n_genes_by_counts", "total_counts"]
@@ -115,7 +124,7 @@ def _stored_metrics(state: AtlasState, paths: Container[str]) -> list[str]:
 
 
 def _runs(cells: Cells, length: int) -> list[slice]:
-    """Runs of neighbours, spread over the samples and over each one's cells."""
+    """Chooses slices of `length` neighbouring cells, spread over the samples and within each."""
     order = np.argsort(cells.owners, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(cells.owners[order])) + 1)
     chosen = [groups[i] for i in spread(len(groups), _MOST_RUNS)]
@@ -127,6 +136,7 @@ def _runs(cells: Cells, length: int) -> list[slice]:
 def _measure(
     sampler: Sampler, sparse: bool, genes: int, rows: range
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Reads some rows of X, and returns each cell's number of genes and total count."""
     if not sparse:
         values = np.nan_to_num(sampler.read("X", [rows, range(genes)]))
         return (values != 0).sum(axis=1), values.sum(axis=1, dtype=float)

@@ -1,4 +1,5 @@
-"""Charts with a labelled row for each file or sample. The page draws them, so names stay text."""
+"""This module holds charts with a labelled row for each file or sample. The page's template draws
+them, so that names stay text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,21 +13,26 @@ from beam_io.netcdf.cf import times
 
 Tone = Literal["held", "dropped", "gap", "overlap"]
 Tick = tuple[float, str]
+"""The position and the label of a tick on an axis."""
 _PLACES = 1000
-"""Marks closer than this share of a row are drawn as one."""
+"""The resolution of a row. Bars that are closer than one part in this many are drawn as one."""
 _SINCE = "microseconds since 1970-01-01"
 _DAY = times.DAY // times.MICROSECOND
 
 
 class Bar(NamedTuple):
+    """One coloured stretch of a row."""
+
     start: float
-    """In percent of the row, like the width."""
+    """The left edge in percent of the row, which is also the unit of `width`."""
     width: float
     tone: Tone
 
 
 @dataclass(frozen=True)
 class Row:
+    """One line of a chart: a label, a value in words, and either bars or a violin."""
+
     label: str
     value: str = ""
     bars: Sequence[Bar] = ()
@@ -41,7 +47,7 @@ class Chart:
     title: str
     rows: Sequence[Row]
     ticks: Sequence[Tick] = ()
-    """At places in percent."""
+    """The ticks of the axis, with their positions in percent."""
     caption: str = ""
 
 
@@ -52,7 +58,7 @@ def number(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Formats a fraction, and never rounds it to 0% or 100%."""
     if 0 < share < 0.001 or 0.999 < share < 1:
         return "under 0.1%" if share < 0.5 else "over 99.9%"
     return f"{100 * share:.1f}%".replace(".0%", "%")
@@ -60,19 +66,21 @@ def percent(share: float) -> str:
 
 @dataclass(frozen=True)
 class AxisScale:
-    """A range of numbers, or with a calendar, of microseconds since 1970."""
+    """The range of a chart's axis. With a calendar, its ends are microseconds since 1970."""
 
     low: float
     high: float
     calendar: str | None = None
 
     def place(self, values: np.ndarray | float) -> np.ndarray:
+        """Returns the positions of values in percent of the axis."""
         if self.high == self.low:
             return np.full(np.shape(values), 50.0)
         return 100 * (np.asarray(values, float) - self.low) / (self.high - self.low)
 
     def bars(self, starts: np.ndarray, stops: np.ndarray, tone: Tone) -> list[Bar]:
-        """At most a few hundred, however many stretches there are."""
+        """Returns bars that cover the stretches. Close ones merge, so there are a few hundred at
+        most."""
         first, last = (self.place(ends) * _PLACES / 100 for ends in (starts, stops))
         first = first.round().astype(int).clip(0, _PLACES - 1)
         last = np.maximum(last.round().astype(int), first + 1).clip(None, _PLACES)
@@ -80,7 +88,7 @@ class AxisScale:
         return [Bar(round(a, 1), round(b - a, 1), tone) for a, b in edges.tolist()]
 
     def ticks(self, most: int = 4) -> list[Tick]:
-        """Round values within the range, with their labels."""
+        """Returns round values within the range, with their labels."""
         if self.calendar is None:
             locator = MaxNLocator(most, steps=[1, 2, 5, 10])
             found = [(at, number(at)) for at in locator.tick_values(self.low, self.high)]
@@ -90,9 +98,11 @@ class AxisScale:
         return within or [(self.low, label(self.low, self.calendar))]
 
     def placed_ticks(self, most: int = 4) -> list[Tick]:
+        """Returns the same as `ticks`, with positions in percent of the axis."""
         return [(round(float(self.place(at)), 1), text) for at, text in self.ticks(most)]
 
     def _dates(self, calendar: str, most: int) -> list[Tick]:
+        """Returns about `most` ticks at round times, days, months or years of the calendar."""
         days = (self.high - self.low) / _DAY
         if days < 15 * most:
             seconds = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
@@ -115,6 +125,7 @@ class AxisScale:
 
 
 def label(value: float, calendar: str | None) -> str:
+    """Formats a value of an axis as a number, or as a date if there is a calendar."""
     if calendar is None:
         return f"{value:,.0f}" if value == round(value) and abs(value) < 1e15 else f"{value:.7g}"
     text = times.describe_step(round(value, -3), calendar)
@@ -122,11 +133,11 @@ def label(value: float, calendar: str | None) -> str:
 
 
 def depth(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
-    """How many of the ranges hold each position."""
+    """Returns, for each position below `size`, how many of the ranges contain it."""
     changes = np.bincount(starts, minlength=size + 1) - np.bincount(stops, minlength=size + 1)
     return changes.cumsum()[:size]
 
 
 def stretches(mask: np.ndarray) -> np.ndarray:
-    """A row of start and stop for each run of true values."""
+    """Returns a row of (start, stop) for each run of true values."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)

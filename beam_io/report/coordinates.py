@@ -1,4 +1,4 @@
-"""A store's variables, and the values that label positions along its dimensions."""
+"""This module presents a store's variables, and the coordinates that label their dimensions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ from beam_io.targets.stored import CommittedStore
 from beam_io.values import as_text
 
 MOST_STEPS = 2**23
-"""A longer coordinate is not read."""
+"""The length of the longest coordinate that is read."""
 
 
 @dataclass(frozen=True)
 class Variable:
+    """One variable of the store, with the means to decode and describe its stored values."""
+
     name: str
     dims: tuple[str, ...]
     role: str
@@ -46,25 +48,26 @@ class Variable:
 
     @property
     def is_quantity(self) -> bool:
-        """Text and dates are quoted rather than drawn."""
+        """Whether its values can be drawn. Text and dates are quoted instead."""
         return self.is_numeric and self.coding.calendar is None
 
     def numbers(self, raw: np.ndarray) -> np.ndarray:
-        """Unpacked, with NaN for what is missing. Times stay in their units."""
+        """Unpacks stored values to floats, with NaN for missing ones. Times stay in their units."""
         values = self.coding.without_time().decode(raw)
         if self.coding.timed and raw.dtype == np.int64:
             values = np.where(raw == times.NAT, np.nan, values)
         return np.abs(values) if values.dtype.kind == "c" else values.astype(float, copy=False)
 
     def steps(self, raw: np.ndarray) -> np.ndarray:
-        """The same, but times are microseconds since 1970 in their calendar."""
+        """Returns the same as `numbers`, but with times as microseconds since 1970 in their
+        calendar."""
         if (calendar := self.coding.calendar) is None:
             return self.numbers(raw)
         epoch, unit = times.scale(self.coding.attrs["units"], calendar)
         return self.numbers(raw) * (unit / times.MICROSECOND) + epoch / times.MICROSECOND
 
     def describe(self, raw: np.ndarray) -> str:
-        """One value, in words."""
+        """Formats one stored value for the page."""
         if self.is_numeric:
             value = self.steps(raw).item()
             return label(value, self.coding.calendar) if np.isfinite(value) else "missing"
@@ -74,6 +77,9 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Dimension:
+    """One dimension of the store. `raw` has the stored values of its coordinate, if they were
+    read."""
+
     name: str
     size: int
     coordinate: Variable | None = None
@@ -106,7 +112,8 @@ class Dimension:
         return base_name(self.name) + (f" ({units})" if units else "")
 
     def places(self, picks: range) -> np.ndarray:
-        """Where the positions are drawn."""
+        """Returns where these positions are drawn: at their coordinate's values, or else at their
+        numbers."""
         at = np.arange(picks.start, picks.stop, picks.step)
         return at.astype(float) if self.steps is None else self.steps[at]
 
@@ -115,13 +122,15 @@ class Dimension:
         return AxisScale(places.min(), places.max(), self.calendar)
 
     def label(self, at: int) -> str:
+        """Names one position by its coordinate's value, or else by its number."""
         if self.coordinate is None or self.raw is None:
             return f"position {at:,}"
         return f"{self.coordinate.describe(self.raw[at : at + 1])} {self.units}".strip()
 
 
 class Dataset:
-    """What the manifest says of a store from netCDF files. Coordinates are read once, on demand."""
+    """The variables and dimensions of a store made from datasets. Coordinates are read on first
+    use."""
 
     def __init__(self, stored: CommittedStore, sampler: Sampler, warnings: list[str]) -> None:
         self.sampler, self.warnings = sampler, warnings
@@ -148,7 +157,8 @@ class Dataset:
         joined = [dim for dim in state.axes if base_name(dim) in last]
         timed = [d for d in self.sizes if self.is_time(d)]
         self.step_dims = list(dict.fromkeys([*joined, *timed]))
-        """Those along which a variable has a first, a middle and a last step, likeliest first."""
+        """The dimensions along which a first, middle and last step can be shown, the likeliest
+        first."""
         self._dimensions: dict[str, Dimension] = {}
 
     def is_time(self, dim: str) -> bool:
@@ -163,7 +173,8 @@ class Dataset:
         return self._dimensions[dim]
 
     def _read(self, coordinate: Variable) -> np.ndarray | None:
-        """None leaves the dimension with positions."""
+        """Reads a coordinate, or returns None if it is too costly or unreadable. The dimension is
+        then labelled by position."""
         array = coordinate.array
         if cost(array, [range(array.shape[0])]) > self.sampler.left // 2:
             return None

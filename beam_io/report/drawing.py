@@ -1,4 +1,4 @@
-"""Maps and lines as pictures for the page."""
+"""This module draws maps and lines with matplotlib, as pictures for the page."""
 
 import base64
 import contextlib
@@ -19,7 +19,7 @@ from beam_io.report.coordinates import Dimension
 
 _INCHES, _DPI = (4.4, 2.8), 130
 _MOST_CELLS = 400
-"""Along one side of a map, which is about as many as it has pixels."""
+"""The most grid cells along one side of a map, which is about as many as it has pixels."""
 _MOST_POINTS = 2000
 _STYLE = {
     "font.size": 9,
@@ -32,6 +32,8 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A WebP image, which prints as a data URL so that the page needs no other file."""
+
     webp: bytes
 
     def __str__(self) -> str:
@@ -53,6 +55,7 @@ class Side:
         return Side(self.dimension, self.picks[::every])
 
     def annotate(self, axis: Axis) -> None:
+        """Gives a matplotlib axis this dimension's title and ticks."""
         axis.set_label_text(_short(self.dimension.title))
         if self.dimension.calendar:
             axis.set_ticks(*zip(*self.dimension.scale(self.picks).ticks(3), strict=True))
@@ -62,6 +65,7 @@ class Side:
 
 
 def _short(text: str) -> str:
+    """Cuts text to 40 printable characters, to fit beside an axis."""
     text = "".join(letter if letter.isprintable() else " " for letter in text[:41])
     return text if len(text) <= 40 else text[:39] + "…"
 
@@ -78,13 +82,16 @@ def _picture(figure: Figure) -> Picture:
 
 
 def colour_range(values: np.ndarray) -> tuple[float, float]:
-    """Without the outliers, which would leave the rest in one colour."""
+    """Returns the ends of a colour scale. They leave out the outliers, which would put all other
+    values in one colour."""
     finite = values[np.isfinite(values)]
     low, high = np.quantile(finite, [0.01, 0.99], method="nearest")
     return (low, high) if low < high else (finite.min(), finite.max())
 
 
 def draw_map(values: np.ndarray, y: Side, x: Side, limits: tuple[float, float]) -> Picture:
+    """Draws a 2-D array with the colour scale `limits`, thinned to about one cell for each
+    pixel."""
     rows, columns = (ceil_div(size, _MOST_CELLS) for size in values.shape)
     y, x = y.thinned(rows), x.thinned(columns)
     with _figure() as figure:
@@ -102,7 +109,7 @@ def draw_map(values: np.ndarray, y: Side, x: Side, limits: tuple[float, float]) 
 
 
 def _keep_proportions(axes: Axes, y: Side, x: Side) -> None:
-    """Where both sides are in one unit, and the map would not become a sliver."""
+    """Gives both sides one scale if they are in one unit, unless the map would become a sliver."""
     units = {side.dimension.units.lower()[:6] for side in (y, x)}
     if len(units) == 1 and 0.3 < np.ptp(y.places) / np.ptp(x.places) < 2:
         axes.set_aspect("equal")
@@ -111,7 +118,8 @@ def _keep_proportions(axes: Axes, y: Side, x: Side) -> None:
 def draw_line(
     values: np.ndarray, x: Side, limits: tuple[float, float], breaks: Sequence[int] = ()
 ) -> Picture:
-    """The line stops after each position in `breaks`."""
+    """Draws a line on a value axis that covers `limits`. It breaks after each position in
+    `breaks`."""
     places, values = x.places, np.where(np.isfinite(values), values, np.nan)
     after = np.asarray(breaks, int) + 1
     if len(values) > _MOST_POINTS:

@@ -1,4 +1,5 @@
-"""The page. All text passes one filter on its way there, and is then escaped."""
+"""This module renders the page. All text is cleared of secrets on its way there, and then
+escaped."""
 
 from collections.abc import Mapping
 
@@ -26,7 +27,8 @@ _MOST_NOTES = 100
 
 @quiet()  # Libraries remark on odd values and calendars, which the page simply shows.
 def render(location: Location, source_options: Options | None = None) -> tuple[bytes, list[str]]:
-    """The page about a store, and its warnings. The options are for files that references name."""
+    """Returns the page about a store, and its warnings. `source_options` are the storage options
+    for the files that references point into."""
     stored = open_store(location)
     manifest, sampler = stored.manifest, Sampler(stored, location, source_options)
     folder, sources = tables.source_files(stored.sources)
@@ -64,6 +66,7 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
 def _dataset(
     stored: CommittedStore, sampler: Sampler, sources: list[SourceRecord], warnings: list[str]
 ) -> Mapping[str, object]:
+    """Returns the values that `dataset.html` needs, and adds a warning if the timeline has gaps."""
     dataset = Dataset(stored, sampler, warnings)
     timeline = make_timeline(dataset, sources)
     # The last job has warned only of the gaps that it made.
@@ -76,7 +79,8 @@ def _dataset(
 
 
 def _fit_to_show(value: object) -> object:
-    """Attributes may quote a signed URL, or be of any length."""
+    """Removes secrets from text and shortens it. Attributes may quote a signed URL, or be very
+    long."""
     if type(value) is not str:
         return value
     text = scrub(value[: 10 * _LONGEST_TEXT])

@@ -1,4 +1,4 @@
-"""A quick preview at each variable: its first, middle and last step."""
+"""This module previews each variable of a store by its first, middle and last step."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,18 +18,20 @@ from beam_io.text import MiB, listed
 
 MOST_VARIABLES = 300
 MOST_PICTURES = 90
-"""Drawing them is most of the time that a report takes."""
+"""The most pictures on a page. Drawing them is most of the time that a report takes."""
 _PICTURE_BYTES = 4 * MiB
 MOST_VALUES = 2**20
-"""In one panel."""
+"""The most values that are read for one panel."""
 _LARGEST_SHARE = 768 * MiB
-"""Of the budget, for one variable."""
+"""The most of the sampler's budget that one variable may use."""
 _Y = re.compile(r"(r|grid_)?lat(itude)?(_?\d*)|n?y|nlat|south_north.*|j", re.IGNORECASE)
 _X = re.compile(r"(r|grid_)?lon(gitude)?(_?\d*)|n?x|nlon|west_east.*|i", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One step of a variable, or one stretch of a series, with its range of values in `facts`."""
+
     title: str
     facts: str
     picture: Picture | None = None
@@ -37,31 +39,37 @@ class Panel:
 
 @dataclass(frozen=True)
 class Preview:
+    """The panels that the page shows for one variable."""
+
     variable: Variable
     panels: Sequence[Panel] = ()
     remarks: Sequence[str] = ()
-    """What was sampled, where that is less than whole steps."""
+    """Sentences that say what was sampled, where that is less than whole steps."""
 
 
 @dataclass
 class _Excerpt:
-    """Which values of a variable are read, and how they are cut into panels."""
+    """The plan of which values of a variable are read, and how they are cut into panels."""
 
     dimensions: list[Dimension]
     step_axis: int | None
+    """The axis along which the panels differ, which is usually time."""
     shown: list[int]
     """The axes of one panel: y and x, only x, or none."""
     picks: list[range]
+    """The positions that are read along each axis. `steps` overrides those of the step axis."""
     steps: list[tuple[str, range]] = field(default_factory=list)
     """Each panel's title, and its part of the step axis."""
     remarks: list[str] = field(default_factory=list)
 
     @property
     def is_series(self) -> bool:
+        """Whether the panels are lines along the step axis itself."""
         return self.shown == [self.step_axis]
 
     @property
     def selection(self) -> list[range | list[int]]:
+        """The positions to read for all panels together."""
         selection: list[range | list[int]] = list(self.picks)
         if self.step_axis is not None:
             parts = [part for _, part in self.steps]
@@ -69,6 +77,8 @@ class _Excerpt:
         return selection
 
     def panels(self, values: np.ndarray) -> Iterator[tuple[str, np.ndarray, list[Side]]]:
+        """Cuts the values of `selection` into panels, and yields each one's title, values and
+        sides."""
         start = 0
         for title, part in self.steps or [("", range(1))]:
             own, picks = values, list(self.picks)
@@ -85,7 +95,8 @@ def _chain(parts: Sequence[range]) -> Iterator[int]:
 
 
 class Previews:
-    """Makes them in turn, and shares out the sampler's budget and the room for pictures."""
+    """The previews of a store's data variables, which share the sampler's budget and the page's
+    room for pictures."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._pictures, self._room = dataset, MOST_PICTURES, _PICTURE_BYTES
@@ -107,6 +118,8 @@ class Previews:
             dataset.warnings.append(f"Every sampled value is missing in {listed(self._empty, 10)}.")
 
     def _preview(self, variable: Variable, share: int) -> Preview:
+        """Reads and draws one variable within `share` bytes, and records any panel that is all
+        missing."""
         if 0 in variable.array.shape:
             return Preview(variable, remarks=["It has no values."])
         excerpt = _choose_excerpt(self._dataset, variable, share)
@@ -136,6 +149,7 @@ class Previews:
     def _draw(
         self, values: np.ndarray, sides: list[Side], limits: tuple[float, float], is_series: bool
     ) -> Picture:
+        """Draws one panel as a map or a line, and charges it to the page's room for pictures."""
         if len(sides) == 2:
             picture = draw_map(values, sides[0], sides[1], limits)
         else:
@@ -148,6 +162,7 @@ class Previews:
 
 
 def _facts(values: np.ndarray) -> str:
+    """Says what range the values have, and what share of them is missing."""
     known = values[~np.isnan(values)]
     if not known.size:
         return "all missing"
@@ -157,6 +172,8 @@ def _facts(values: np.ndarray) -> str:
 
 
 def _choose_excerpt(dataset: Dataset, variable: Variable, share: int) -> _Excerpt:
+    """Plans a variable's panels within `share` bytes. Axes that are not drawn stay at their first
+    position."""
     dims, dimensions = variable.dims, [dataset.dimension(dim) for dim in variable.dims]
     share = min(share, dataset.sampler.left)  # The coordinates have just taken their part.
     step_axis = next((dims.index(dim) for dim in dataset.step_dims if dim in dims), None)
@@ -182,12 +199,16 @@ def _choose_excerpt(dataset: Dataset, variable: Variable, share: int) -> _Excerp
 
 
 def _shown(dimensions: Sequence[Dimension], step_axis: int | None) -> list[int]:
+    """Chooses the axes to draw: y and x if they can be recognised, or else the last two that are
+    longer than 1. The step axis is drawn only if there is no other."""
     long = [axis for axis, dimension in enumerate(dimensions) if dimension.size > 1]
     others = [axis for axis in long if axis != step_axis]
     if not others:
         return long
 
     def find(letter: str, names: re.Pattern[str]) -> list[int]:
+        """Returns the last axis with such a name or CF `axis` attribute, as a list of at most
+        one."""
         return [
             axis
             for axis in others
@@ -200,7 +221,8 @@ def _shown(dimensions: Sequence[Dimension], step_axis: int | None) -> list[int]:
 
 
 def _fit_series(excerpt: _Excerpt, variable: Variable, share: int) -> None:
-    """All of it, or else a stretch at its start, its middle and its end."""
+    """Plans one panel for a whole series, or if that is too much, stretches at its start, middle
+    and end."""
     (axis,) = excerpt.shown
     along, chunk = excerpt.dimensions[axis], variable.array.chunks[axis]
     excerpt.steps = [(f"{along.label(0)} to {along.label(along.size - 1)}", range(along.size))]
@@ -220,7 +242,8 @@ def _fit_series(excerpt: _Excerpt, variable: Variable, share: int) -> None:
 
 
 def _fit_window(excerpt: _Excerpt, variable: Variable, share: int) -> None:
-    """Shrinks what is shown towards the middle, by whole chunks, and then thins it."""
+    """Shrinks the drawn region towards its middle, by whole chunks, until it costs at most `share`.
+    It is then thinned to `MOST_VALUES`."""
     array, picks = variable.array, excerpt.picks
     counts = {axis: ceil_div(array.shape[axis], array.chunks[axis]) for axis in excerpt.shown}
     kept = dict(counts)

@@ -1,4 +1,4 @@
-"""Reading a store's values within a budget, however large the store is."""
+"""This module reads a store's values within a fixed budget, however large the store is."""
 
 import math
 from collections.abc import Sequence
@@ -19,22 +19,22 @@ from beam_io.text import GiB, KiB, MiB, format_size
 from beam_io.values import item_bytes
 
 BUDGET = 3 * GiB
-"""Of chunks as they are decoded, for one report."""
+"""The bytes of decoded chunks that one report may read."""
 LARGEST_CHUNK = 256 * MiB
 _LEAST_COST = 512 * KiB
-"""A request takes about as long as decoding this much."""
+"""The least that a chunk is charged, since a request takes about as long as decoding this much."""
 _AT_ONCE = 128 * MiB
 
 Selection = Sequence[range | Sequence[int]]
-"""Rising positions along each axis."""
+"""The rising positions to read along each axis."""
 
 
 class NotSampled(Exception):
-    """The message says why the values are not on the page."""
+    """Raised when values cannot be shown. Its message tells the page's reader why."""
 
 
 class Unreadable(NotSampled):
-    """The store is at fault, rather than the budget."""
+    """Raised when the store is at fault, rather than the budget."""
 
 
 def _chunk_bytes(array: ArraySpec) -> int:
@@ -42,6 +42,8 @@ def _chunk_bytes(array: ArraySpec) -> int:
 
 
 def _chunks(array: ArraySpec, selection: Selection) -> int:
+    """Counts the chunks that a selection touches."""
+
     def along(picks: range | Sequence[int], size: int) -> int:
         if isinstance(picks, range) and picks and picks.step <= size:
             return picks[-1] // size - picks[0] // size + 1
@@ -51,15 +53,18 @@ def _chunks(array: ArraySpec, selection: Selection) -> int:
 
 
 def cost(array: ArraySpec, selection: Selection) -> int:
+    """Returns the bytes that reading a selection takes from the budget."""
     return _chunks(array, selection) * max(_chunk_bytes(array), _LEAST_COST)
 
 
 def spread(size: int, most: int) -> list[int]:
-    """Evenly spaced positions, the first and the last among them."""
+    """Returns up to `most` evenly spaced positions below `size`, from the first to the last."""
     return np.unique(np.linspace(0, size - 1, min(size, most)).round().astype(int)).tolist()
 
 
 class Sampler:
+    """Reads selections from a store through zarr, until the budget that is `left` runs out."""
+
     def __init__(
         self, stored: CommittedStore, location: Location, source_options: Options | None
     ) -> None:
@@ -69,7 +74,8 @@ class Sampler:
         self.decoded = 0
 
     def read(self, path: str, selection: Selection | None = None) -> np.ndarray:
-        """The numbers as stored, with every axis kept. By default all of them."""
+        """Returns the selected values as stored, with every axis kept. The default is the whole
+        array."""
         array = self._stored.arrays[path]
         selection = [range(size) for size in array.shape] if selection is None else selection
         if (size := _chunk_bytes(array)) > LARGEST_CHUNK:
@@ -105,7 +111,7 @@ class Sampler:
 
 
 class _Complete(zarr.storage.WrapperStore):
-    """Zarr would read a lost chunk as missing values."""
+    """A Zarr store that raises for a lost chunk, which zarr would read as missing values."""
 
     def __init__(self, store: Store, stored: CommittedStore) -> None:
         super().__init__(store)

@@ -1,4 +1,4 @@
-"""What the manifest says of any store: its arrays and its sources."""
+"""This module builds the tables of arrays and sources, from the manifest alone."""
 
 import collections
 import itertools
@@ -20,7 +20,7 @@ MOST_SOURCES = 1000
 
 
 def source_files(records: Sequence[SourceRecord]) -> tuple[str, list[SourceRecord]]:
-    """The folder that they share, and the sources under their names within it."""
+    """Returns the folder that all sources share, and their records with names relative to it."""
     paths = [record.name.partition("?")[0] for record in records]
     # What the first and the last in order share, all of them do.
     ends = (path.split("/")[:-1] for path in (min(paths, default=""), max(paths, default="")))
@@ -31,6 +31,8 @@ def source_files(records: Sequence[SourceRecord]) -> tuple[str, list[SourceRecor
 
 @dataclass(frozen=True)
 class ArrayRow:
+    """One row of the table of arrays, formatted for the page."""
+
     path: str
     dtype: str
     shape: str
@@ -43,7 +45,7 @@ class ArrayRow:
 
 
 def array_rows(store: CommittedStore) -> list[ArrayRow]:
-    """The largest first."""
+    """Returns the rows of the table of arrays, the largest first."""
     manifest = store.manifest
     stored = stored_bytes(manifest)
     arrays = sorted(store.arrays.values(), key=lambda array: (-array.nbytes, array.path))
@@ -67,7 +69,8 @@ def array_rows(store: CommittedStore) -> list[ArrayRow]:
 
 
 def stored_bytes(manifest: Manifest) -> collections.Counter[str]:
-    """By array. An object's key is its array's path and a few more parts."""
+    """Sums the sizes of the stored objects by array. An object's key begins with its array's
+    path."""
     sizes = collections.Counter[str]()
     for key, (size, _) in manifest.objects.items():
         while key and key not in manifest.arrays:
@@ -82,6 +85,7 @@ def _shape(sizes: Sequence[int], dims: Sequence[str] | None = None) -> str:
 
 
 def _codec(array: ArraySpec, manifest: Manifest) -> str:
+    """Names an array's compression in a few words."""
     if array.filters is not None:
         return str(array.filters)
     own = array.compressor or Compression.of(manifest.compressor)

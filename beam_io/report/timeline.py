@@ -1,4 +1,4 @@
-"""Which steps a store has, which file gave them, and where there are gaps and overlaps."""
+"""This module charts which steps a store has, which file gave them, and any gaps and overlaps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _DURATIONS = {"day": 86400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
 
 @dataclass(frozen=True)
 class Timeline:
+    """The chart and the findings about the dimension along which the files were concatenated."""
+
     dim: str
     summary: str
     chart: Chart
@@ -27,11 +29,13 @@ class Timeline:
     """Gaps were looked for, and there are none."""
     overlaps: int
     findings: Sequence[tuple[str, str]]
-    """The first few, each with its tone."""
+    """The tone and the sentence for each of the first few gaps and overlaps."""
     remarks: Sequence[str]
 
 
 def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline | None:
+    """Builds the timeline from the coordinate and the sources' extents. It returns None if the
+    store has fewer than two steps."""
     placed = [(source.name, source.extent) for source in sources if source.extent]
     dim = placed[0][1].dim if placed else next(iter(dataset.step_dims), "")
     if dataset.sizes.get(dim, 0) < 2:
@@ -96,11 +100,14 @@ def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline
 
 @dataclass(frozen=True)
 class _Files:
+    """The sources whose extents are recorded, with the lowest and highest step of each."""
+
     names: list[str]
     lows: np.ndarray
     highs: np.ndarray
     by_variables: list[np.ndarray]
-    """For each set of variables, a mask of the files that have it."""
+    """For each set of variables, a mask of the files that have it. Only those can overlap each
+    other."""
 
     @classmethod
     def of(cls, placed: Sequence[tuple[str, Extent]]) -> "_Files":
@@ -117,22 +124,27 @@ class _Files:
 
 @dataclass(frozen=True)
 class _Axis:
+    """The steps of the timeline."""
+
     steps: np.ndarray
-    """Rising."""
+    """The steps in rising order. With a calendar they are microseconds since 1970."""
     calendar: str | None
     timed: bool = False
+    """The steps are times, so gaps between them are worth looking for."""
     by_position: bool = False
+    """The steps are positions in the store, and not a coordinate's values."""
     whole: bool = True
-    """False if the steps are only the files' ends."""
+    """Every step is listed. Otherwise `steps` holds only the ends of the files."""
 
     @property
     def interval(self) -> float:
-        """The usual one."""
+        """The median distance between neighbouring steps."""
         intervals = np.diff(self.steps)
         return float(np.quantile(intervals, 0.5, method="lower")) if intervals.size else 1
 
     @property
     def pace(self) -> str:
+        """The clause of the summary that says how far apart times usually are, or ""."""
         if self.calendar is None or len(self.steps) < 2 or not self.whole:
             return ""
         interval = self.interval
@@ -144,6 +156,7 @@ class _Axis:
         return f", usually {usual} apart ({self.calendar} calendar)"
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
+        """Returns the position of the step that is closest to each value."""
         return np.searchsorted((self.steps[1:] + self.steps[:-1]) / 2, values)
 
     def label(self, at: int) -> str:
@@ -154,7 +167,8 @@ class _Axis:
 
 
 def _axis(dataset: Dataset, dim: str, extents: Sequence[Extent]) -> _Axis:
-    """From the coordinate, or else from what the manifest says of the files."""
+    """Takes the steps from the coordinate if it can be used, and otherwise from the files'
+    extents."""
     dimension = dataset.dimension(dim)
     by_position = any(extent.by_position for extent in extents)
     if dimension.steps is not None and not by_position:

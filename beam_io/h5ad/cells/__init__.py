@@ -1,1 +1,1 @@
-"""What is measured of cells and genes, and the filters that go by it."""
+"""This package measures cells and genes, and filters them by the results."""

@@ -1,4 +1,5 @@
-"""`keep_cells`: a pandas expression that judges each cell by itself."""
+"""This module parses and evaluates `keep_cells`, a pandas expression over each cell's own
+values."""
 
 import ast
 import re
@@ -13,6 +14,7 @@ from beam_io.errors import InvalidArgument
 
 _EXAMPLE = "Write it like 'n_genes_by_counts >= 200 and pct_counts_mt < 10'."
 _QUOTED = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]*)`""")
+"""Matches text in quotes (group 1) or a column's name in backticks (group 2)."""
 _SYNTAX = (
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.Attribute, ast.keyword),
     *(ast.Name, ast.Constant, ast.List, ast.Tuple),
@@ -23,19 +25,23 @@ _METHODS = (
     *("contains", "endswith", "fullmatch", "len", "lower", "match", "startswith", "upper"),
 )
 _MISFITS = (TypeError, ValueError, AttributeError, ArithmeticError, NotImplementedError, re.error)
+"""The errors that pandas raises when an expression does not fit the types of its columns."""
 
 
 @dataclass(frozen=True)
 class Expression:
+    """A `keep_cells` expression whose syntax has been checked."""
+
     text: str
     names: tuple[str, ...]
-    """The columns that it uses."""
+    """The names of the columns that it uses."""
     matched: tuple[tuple[str, object], ...] = ()
-    """Each column and constant that it tests for equality."""
+    """The (column, constant) pairs that it tests for equality."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Cells are judged a band at a time, so whatever looks at other cells is refused."""
+        """Checks the text. Cells are filtered a band at a time, so anything that depends on other
+        cells, such as a mean, is refused."""
         quoted: dict[str, str] = {}
 
         def as_name(match: re.Match[str]) -> str:
@@ -67,7 +73,7 @@ class Expression:
         return cls(text, used, tuple((quoted.get(name, name), value) for name, value in matched))
 
     def holds(self, cells: pd.DataFrame) -> np.ndarray:
-        """For each cell. Where the answer is a missing value, it is no."""
+        """Returns a mask of the cells for which it is true. A missing result counts as false."""
         for name, value in self.matched:
             self._check_kind(name, cells[name], value)
         try:
@@ -85,7 +91,8 @@ class Expression:
         return found.astype("boolean").to_numpy(bool, na_value=False)
 
     def _check_kind(self, name: str, column: pd.Series, value: object) -> None:
-        """To pandas no text equals a number, so `leiden != 3` would keep every cell."""
+        """Refuses to compare text with a number. pandas finds them unequal without an error, so
+        `leiden != 3` would keep every cell."""
         present = column.dropna()
         if present.empty:
             return
@@ -102,6 +109,8 @@ class Expression:
 
 
 def _matched(node: ast.AST) -> Iterator[tuple[str, object]]:
+    """Yields the (column, constant) pairs that one node compares with `==`, `!=`, `in` or
+    `isin`."""
     match node:
         case (
             ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq() | ast.In() | ast.NotIn()], [other])
@@ -113,7 +122,8 @@ def _matched(node: ast.AST) -> Iterator[tuple[str, object]]:
 
 
 def _dotted_name(node: ast.AST) -> str | None:
-    """Such as Seurat's percent.mt."""
+    """Returns the node's text if it looks like a column's name with a dot, as Seurat's percent.mt
+    does."""
     if isinstance(node, ast.Attribute) and node.attr not in _METHODS:
         return text if re.fullmatch(r"[\w.]+", text := ast.unparse(node)) else None
     return None
@@ -127,6 +137,8 @@ def _is_boolean(values: pd.Series) -> bool:
 
 
 def _is_per_cell(node: ast.AST, called: bool) -> bool:
+    """Whether a node is syntax that looks at one cell only. `called` says that it is being called
+    as a function."""
     if isinstance(node, ast.Attribute):
         return node.attr in _METHODS
     if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "isin":

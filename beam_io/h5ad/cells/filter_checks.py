@@ -1,4 +1,5 @@
-"""Checking that the metrics and filters mean, for every file, what the user takes them to mean."""
+"""These checks make sure that the metrics and filters mean, in every file, what the user
+expects."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +19,7 @@ from beam_io.text import did_you_mean, listed
 _GENES = "Gene Expression"
 """What Cell Ranger calls the features that are genes."""
 _Holders = dict[Genes, list[str]]
-"""The names of the files that have each var."""
+"""The names of the files that have each distinct var."""
 
 
 def check_filters(
@@ -28,7 +29,8 @@ def check_filters(
     x: Matrix | None,
     findings: Findings,
 ) -> None:
-    """`obs` and `x` are those that the store would have."""
+    """Reports whatever would make `qc`, `keep_cells` or `min_cells` fail or mislead. `obs` and `x`
+    are those that the store would have."""
     used = _used_metrics(files, options, obs, findings)
     needs_x = {"qc": options.qc, "min_cells": options.min_cells, "keep_cells": used}
     if x is None or np.dtype(x.dtype).kind not in "biuf":
@@ -51,7 +53,8 @@ def check_filters(
 def _used_metrics(
     files: Sequence[SampleDescription], options: Options, obs: Frame, findings: Findings
 ) -> list[str]:
-    """The metrics that `keep_cells` uses. Any other name must be a column that every file has."""
+    """Returns the metrics that `keep_cells` uses. Any other name in it must be a column that every
+    file has, or else a conflict is reported."""
     if options.keep_cells is None:
         return []
     names = Expression.parse(options.keep_cells).names
@@ -77,6 +80,7 @@ def _used_metrics(
 
 
 def _check_features(holders: _Holders, findings: Findings) -> None:
+    """Warns if the metrics would count features that are not genes, such as antibodies."""
     kinds, files, column = set[str](), list[str](), ""
     for var, names in holders.items():
         for found in (c for c in var.columns if c.column.name.startswith("feature_type")):
@@ -94,7 +98,8 @@ def _check_features(holders: _Holders, findings: Findings) -> None:
 def _check_pattern(
     name: str, pattern: str, holders: _Holders, used: Collection[str], findings: Findings
 ) -> None:
-    """A share of zero is true only of a file that really has no such gene."""
+    """Reports the files in which a pattern of `qc_vars` matches no gene. That is a conflict if they
+    seem to have such genes under other names, or if `keep_cells` relies on the pattern."""
     lists = {names: metrics.matching(pattern, names).any() for names in {v.names for v in holders}}
     if not (unmatched := [var for var in holders if not lists[var.names]]):
         return
@@ -116,7 +121,8 @@ def _check_pattern(
 
 
 def _other_name(pattern: str, var: Genes) -> tuple[str, str] | None:
-    """Evidence that a file has such genes after all, and the remedy."""
+    """Looks for a gene that matches the pattern under another spelling, or in a column of var.
+    Returns the finding and its remedy as sentences, or None."""
     loose = re.compile(pattern, re.IGNORECASE)
     for gene in var.names.array():
         if loose.search(gene) or loose.search(re.sub("[._]", "-", gene)):

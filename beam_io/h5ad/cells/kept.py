@@ -1,4 +1,4 @@
-"""What the filters keep, once every input has been screened."""
+"""This module works out which cells and genes stay, once every input has been screened."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -20,16 +20,20 @@ _FILES_IN_A_NOTE = 20
 
 @dataclass(frozen=True)
 class Kept:
+    """The cells and genes that `keep_cells` and `min_cells` leave."""
+
     rows: Mapping[str, int]
-    """By input."""
+    """The number of cells that stay, by input ID."""
     masks: Mapping[str, Values]
-    """Of the inputs that lose cells."""
+    """A mask of the cells that stay, for each input that loses any."""
     genes: Mapping[str, GeneOrder]
+    """The genes of var and raw/var, with a mask of those that stay."""
     tallies: Mapping[tuple[str, str], list[tuple[int, Tally]]]
-    """By input and sparse matrix, the first row and the tally of each block that was screened."""
+    """The first row and the tally of each screened block, by input ID and sparse matrix."""
 
     @classmethod
     def of(cls, draft: AtlasDraft, screened: Sequence[Screened]) -> Self:
+        """Merges the results of screening, and notes in the draft's findings how much is kept."""
         rows, masks = {file.input.id: file.rows for file in draft.files}, {}
         parts, tallies = collections.defaultdict(list), collections.defaultdict(list)
         for found in sorted(screened, key=lambda found: found.start):
@@ -49,6 +53,7 @@ class Kept:
 
 
 def _report_cells(draft: AtlasDraft, kept: Sequence[int]) -> None:
+    """Notes how many cells each file keeps, and refuses to make a new store without any."""
     read = [file.rows for file in draft.files]
     if not sum(kept) and draft.existing is None:
         raise SchemaConflict(
@@ -73,7 +78,8 @@ def _report_cells(draft: AtlasDraft, kept: Sequence[int]) -> None:
 def _without_rare(
     draft: AtlasDraft, order: GeneOrder, enough: int, screened: Sequence[Screened]
 ) -> GeneOrder:
-    """The store's own genes stay, whatever an append brings."""
+    """Drops the genes that fewer than `enough` kept cells have. An append never drops the genes
+    that the store has already."""
     seen = np.zeros(order.names.shape, np.int64)
     for found in screened:
         seen += found.seen.array() if found.seen else 0

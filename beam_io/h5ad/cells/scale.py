@@ -1,4 +1,4 @@
-"""Telling counts from normalised, logged and scaled values, by a small sample of a matrix.
+"""This module tells counts from normalised, logged and scaled values, by an excerpt of a matrix.
 
 Fractions alone prove nothing, since many tools give fractional counts. So a matrix gets all the
 kinds of value that it may hold, and only evidence takes a kind away.
@@ -20,25 +20,29 @@ _UNDO: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "logs to base 2": lambda logs: np.exp2(logs) - 1,
     "logs to base 10": lambda logs: 10**logs - 1,
 }
+"""The inverse of `log1p` in each base, by the words that messages use for it."""
 LOGS = tuple(_UNDO)
 _LARGEST_LOG = 25
-"""Above the logarithm of any count, also of one per million to base 2."""
+"""A bound above the logarithm of any count, even of counts per million to base 2."""
 _ROWS = 16
-"""So many neighbouring rows are read in each place, and so many can show a trend."""
+"""The number of neighbouring rows that are read in each place, and the fewest that show a trend."""
 _FIXED_TOTALS, _OWN_TOTAL = (1, 10**4, 10**5, 10**6), 0
-"""What cells are customarily normalised to. Any other total is taken to follow from the file's
-depth, like scanpy's default, the median, which differs between files that were treated alike."""
+"""The totals that cells are customarily normalised to, and a marker for any other. Another total is
+taken to follow from the file's depth, like scanpy's default of the median, which differs between
+files that were treated alike."""
 _ANY_TOTAL = (_OWN_TOTAL, *_FIXED_TOTALS)
 
 
 @dataclass(frozen=True)
 class Scale:
+    """What the values of a matrix may be. Matrices can be stacked if their scales overlap."""
+
     kinds: tuple[str, ...]
-    """What the values may be."""
+    """The kinds of value that the evidence allows, such as `COUNTS` or one of `LOGS`."""
     words: str
-    """What they are and how that is known, for messages."""
+    """A phrase for messages, which says what the values are and how that is known."""
     totals: tuple[int, ...] = _ANY_TOTAL
-    """What each cell may have been normalised to, before any logarithm."""
+    """The totals that each cell may have been normalised to, before any logarithm."""
 
 
 UNDECIDED = Scale((COUNTS, NORMALISED, *LOGS, SCALED, MIXED), "fractions")
@@ -46,18 +50,19 @@ UNDECIDED = Scale((COUNTS, NORMALISED, *LOGS, SCALED, MIXED), "fractions")
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A little of one matrix."""
+    """A few thousand values of one matrix, and a way to read some of its rows."""
 
     values: np.ndarray
-    """From its start, middle and end. They are finite, and not zero."""
+    """Finite values other than zero, from the start, middle and end of the matrix."""
     rows: Callable[[], Rows]
-    """Gives the matrix, of which some rows are read only if the values have fractions."""
+    """A function that returns the lazy matrix. It is called only if the values have fractions."""
 
     @classmethod
     def of(
         cls, shape: Shape, read: Callable[[Region], np.ndarray], rows: Callable[[], Rows]
     ) -> "Excerpt":
-        """`shape` and `read` are those of a dense matrix, or of a sparse one's `data`."""
+        """Reads an excerpt through `read`. `shape` is that of a dense matrix, or of a sparse one's
+        `data`."""
         length, tail = (16, [(0, min(shape[1], 512))]) if shape[1:] else (2048, [])
         spans = [(0, shape[0])]
         if (last := shape[0] - length) > 3 * length:
@@ -67,11 +72,13 @@ class Excerpt:
 
     @property
     def whole(self) -> bool:
+        """Whether all the values are whole numbers, and none is negative."""
         return bool((self.values >= 0).all() and _share_of_whole(self.values) == 1)
 
 
 def infer_scales(excerpts: Mapping[str, Excerpt], log1p: bool) -> dict[str, Scale]:
-    """The scale of each matrix that shows a value. `log1p` is scanpy's mark on X in uns."""
+    """Returns the scale of each matrix whose excerpt has any value. `log1p` says that uns has
+    scanpy's mark of a logged X."""
     counts = [path for path, own in excerpts.items() if own.whole and (own.values > 1).any()]
     signs = ["uns has log1p"] * log1p
     signs += [f"whole counts are in {path.removesuffix('/X')}" for path in counts[:1]]
@@ -83,7 +90,8 @@ def infer_scales(excerpts: Mapping[str, Excerpt], log1p: bool) -> dict[str, Scal
 
 
 def _scale(excerpt: Excerpt, signs: Sequence[str]) -> Scale:
-    """`signs` are what else in the file shows that these are not its counts."""
+    """Infers the scale of one matrix. `signs` are phrases for whatever else in the file shows that
+    this matrix does not hold its counts."""
     values, why = excerpt.values, f" ({', and '.join(signs)})" if signs else ""
     if excerpt.whole:
         return Scale((COUNTS,), "whole counts")
@@ -109,7 +117,8 @@ def _scale(excerpt: Excerpt, signs: Sequence[str]) -> Scale:
 
 
 def _some_rows(rows: Rows) -> list[np.ndarray]:
-    """The sorted values of distinct rows at the start, middle and end of a matrix's values."""
+    """Reads rows from the start, middle and end of a matrix. Returns the sorted non-zero values of
+    each, leaving out empty and repeated rows."""
     if rows.counts is None:
         total, count = rows.values.shape[0], min(_ROWS, max(LIMITS.band_elements // rows.width, 1))
         starts = [0, (total - count) // 2, total]
@@ -127,7 +136,8 @@ def _some_rows(rows: Rows) -> list[np.ndarray]:
 
 
 def _normalised(rows: Sequence[np.ndarray], genes: int, linear: bool = False) -> Scale | None:
-    """The scale of rows that show that they were normalised or logged."""
+    """Returns the scale of rows that show signs of being normalised or logged, or else None.
+    `linear` says that logarithms are already ruled out."""
     units = {row[0] for row in rows}
     if _sum_alike(rows) or (_are_multiples(rows) and len(units) > max(len(rows), _ROWS) / 2):
         return _with_totals(NORMALISED, "normalised values", rows, genes)
@@ -141,7 +151,8 @@ def _normalised(rows: Sequence[np.ndarray], genes: int, linear: bool = False) ->
 
 
 def _with_totals(kind: str, words: str, rows: Sequence[np.ndarray], genes: int) -> Scale:
-    """`rows` are not logged. If their sums differ, genes were dropped after normalising."""
+    """Returns a scale of this kind, with the totals that the rows may have been normalised to. The
+    rows are not logged. If their sums differ, genes were dropped after normalising."""
     sums, units = [row.sum() for row in rows], np.array([row[0] for row in rows])
     if _sum_alike(rows):
         fixed = tuple(total for total in _FIXED_TOTALS if abs(sums[0] / total - 1) < 1e-3)
@@ -160,11 +171,13 @@ def _with_totals(kind: str, words: str, rows: Sequence[np.ndarray], genes: int) 
 
 
 def _share_of_whole(values: np.ndarray) -> float:
+    """Returns the fraction of the values that are whole numbers."""
     return 1 - np.count_nonzero(values != values.round()) / max(values.size, 1)
 
 
 def _single_counts(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """What a single count has become in each row, as those are most of a cell's values."""
+    """Estimates what a count of 1 has become in each sorted row. Most of a cell's counts are 1, so
+    the lower quartile is one of them."""
     return np.array([row[len(row) // 4] for row in rows])
 
 
@@ -186,10 +199,12 @@ def _finite_nonzero(values: np.ndarray) -> np.ndarray:
 
 
 def _are_linear(rows: Sequence[np.ndarray]) -> bool:
+    """Whether sorted rows cannot be logarithms, being too large or multiples of one unit."""
     return any(row[-1] > _LARGEST_LOG for row in rows) or _are_multiples(rows)
 
 
 def _sum_alike(rows: Sequence[np.ndarray]) -> bool:
+    """Whether all rows have the same sum, and there are enough of them to rule out chance."""
     sums = np.array([row.sum() for row in rows])
     return len(sums) >= 3 and sum(map(len, rows)) >= 12 and bool(np.ptp(sums) < 1e-4 * sums.mean())
 

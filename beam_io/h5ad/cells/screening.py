@@ -1,4 +1,5 @@
-"""One reading of some of an input's cells, which answers all that the filters must know.
+"""This module screens cells: it reads them once before the layout is fixed, to learn which cells
+stay and how many values each leaves in the store.
 
 Whether a gene is in `min_cells` cells is known only once every input has been read. But a gene that
 is in that many cells here will stay, so it is enough to note the few values of the others.
@@ -35,43 +36,48 @@ from beam_io.limits import LIMITS
 from beam_io.values import Values
 
 INDEX = "index"
-"""What pandas calls the cell names in an expression."""
+"""The name under which a pandas expression refers to the cell names."""
 
 
 @dataclass(frozen=True)
 class Screened:
-    """What the planner learns of an input's cells from `start` on."""
+    """The result of screening one range of an input's cells, which begins at `start`."""
 
     input_id: str
     start: int
     keep: Values | None
-    """A mask, if cells are filtered."""
+    """A mask of the cells that stay, or None without `keep_cells`."""
     seen: Values | None
-    """The kept cells that have each gene, counted up to `min_cells`."""
+    """The number of kept cells that have each gene, counted only up to `min_cells`."""
     tallies: tuple[tuple[str, int, Tally], ...]
-    """By the path and the first row of each block of a sparse matrix."""
+    """The path, first row and tally of each block of a sparse matrix."""
     distinct: tuple[tuple[str, Values], ...]
-    """By path, the values of plain columns that become categories."""
+    """The path and distinct values of each plain column that is categorical in the store."""
 
 
 @dataclass(frozen=True)
 class Screening:
+    """The question that asks workers to screen cells. `needs` picks the blocks, and `run` reads
+    them."""
+
     options: Options
     matrices: Mapping[str, Matrix]
     genes: Mapping[str, GeneOrder]
     may_lose_genes: bool
+    """The store may lack some of an input's genes, as after an inner join."""
     measures_first: bool
-    """Cell metrics need a reading of their own. Else they are summed while X is written."""
+    """The cell metrics are computed here. Otherwise they are summed while X is written."""
     expression: Expression | None
     columns: Mapping[str, Column]
-    """Those of obs that the expression uses."""
+    """The columns of obs that the expression uses, by name."""
     labels: Mapping[str, str]
-    """By input, if the expression uses them."""
+    """The label of each input, by its ID. It is empty unless the expression uses the labels."""
     categorical: frozenset[str]
     """The paths of the store's categorical columns."""
 
     @property
     def measures(self) -> bool:
+        """Whether metrics must be computed here, either to be stored or for the expression."""
         used = set(self.expression.names) if self.expression else set()
         return self.measures_first or bool(used - {*self.columns, self.options.label, INDEX})
 
@@ -80,6 +86,7 @@ class Screening:
         return self.measures or self.options.min_cells is not None
 
     def needs(self, block: RowsBlock) -> bool:
+        """Whether the block must be screened before it can be placed."""
         if isinstance(block, NamesBlock):
             return self.expression is not None or self.measures_first
         if isinstance(block, ColumnBlock):
@@ -93,11 +100,14 @@ class Screening:
         return self.matrices[block.matrix.path].sparse and (every or self.must_read(block))
 
     def _brings_categories(self, block: ColumnBlock) -> bool:
+        """Whether the block's plain values go into a categorical column, which may need new
+        categories."""
         plain = block.column.categories is None and not block.column.empty
         return plain and f"{block.frame}/{block.column.name}" in self.categorical
 
     def must_read(self, block: MatrixBlock) -> bool:
-        """Whether a block's own counts may differ from the store's."""
+        """Whether the block's values must be read to count how many of them the store gets.
+        Otherwise its own `counts` tell."""
         stored = self.matrices[block.matrix.path]
         if block.counts is None or (stored.genes == "var" and self.options.min_cells):
             return True
@@ -108,7 +118,11 @@ class Screening:
         return self.may_lose_genes and self.genes[stored.genes].loses(block.genes)
 
     def run(self, blocks: Sequence[RowsBlock]) -> Iterator[RowsBlock | Screened]:
-        """The blocks cover one range of rows, which with obsp is the whole input."""
+        """Screens the blocks of one range of cells, which is the whole input if it has obsp.
+
+        It yields each block again, with a tally if its matrix is sparse, then any metrics as a new
+        block, and last the `Screened` for the planner.
+        """
         blocks = sorted(blocks, key=lambda block: block.start)
         first, rows = blocks[0], max(block.stop for block in blocks) - blocks[0].start
         matrices = [block for block in blocks if isinstance(block, MatrixBlock)]
@@ -142,7 +156,8 @@ class Screening:
         yield Screened(first.input_id, first.start, keep, seen, tuple(tallies), tuple(offered))
 
     def _obs(self, blocks: Sequence[RowsBlock], rows: int) -> pd.DataFrame:
-        """What the expression uses of obs, as the store would hold it."""
+        """Loads the columns of obs that the expression uses, in the types that the store gives
+        them."""
         first, obs = blocks[0], {}
 
         def read(own: Sequence[ColumnBlock | NamesBlock], merged: Column) -> pd.Series:
@@ -166,11 +181,13 @@ class Screening:
 
 
 _Counted = tuple[np.ndarray, np.ndarray]
-"""Of a band's kept rows: the values in each, and the rows and genes of those that may yet go."""
+"""The number of values in each kept row of a band, and the rows and genes of those values that
+`min_cells` may yet drop."""
 
 
 class _CellRange:
-    """What has been learnt of a range of cells. X comes first, as all else depends on it."""
+    """The state of screening one range of cells. X must be read first, since it decides which cells
+    stay and which genes are rare."""
 
     def __init__(self, screening: Screening, obs: pd.DataFrame, genes: Values | None) -> None:
         self.screening, self.obs, self.options = screening, obs, screening.options
@@ -180,6 +197,8 @@ class _CellRange:
         self.seen = np.zeros(screening.genes["var"].names.shape, np.int64)
 
     def evaluate(self, band: scipy.sparse.csr_matrix, start: int) -> np.ndarray:
+        """Measures the band that begins at row `start`, and returns a mask of its cells that
+        stay."""
         rows, found = slice(start, start + band.shape[0]), {}
         if self.screening.measures:
             self.metrics.append(found := self.measure.cells(band))
@@ -190,12 +209,15 @@ class _CellRange:
         return self.keep[rows]
 
     def _columns(self, block: MatrixBlock) -> Columns:
+        """Returns where the block's columns go in the store."""
         stored = self.screening.matrices[block.matrix.path]
         if stored.pairwise and self.screening.expression is not None:
             return Columns.of_cells(block.width, self.keep)
         return Columns.of(block, stored.tail or (block.width,), self.screening.genes)
 
     def filter_x(self, block: MatrixBlock, start: int) -> list[_Counted]:
+        """Reads a block of X, decides which of its cells stay, and counts their values and
+        genes."""
         columns, counted = self._columns(block), []
         # Each band opens the file, and has pandas evaluate the expression.
         for band in map(as_csr, block.rows.bands(scale=3)):
@@ -206,6 +228,8 @@ class _CellRange:
         return counted
 
     def count(self, block: MatrixBlock, start: int) -> list[_Counted]:
+        """Counts the values that the kept rows of a block leave in the store, reading it only if
+        needed."""
         if block.counts is not None and not self.screening.must_read(block):
             return [
                 (block.counts.array()[self.keep[start:][: block.stop - block.start]], _NO_VALUES)
@@ -219,7 +243,8 @@ class _CellRange:
         return counted
 
     def _count_genes(self, band: scipy.sparse.csr_matrix) -> np.ndarray:
-        """Counts the genes that are still rare, and gives the places of their values."""
+        """Adds the band's cells to the count of each gene that is still below `min_cells`, and
+        returns the positions of those genes' values in the band."""
         places = [_NO_VALUES[0]]
         for ((start, stop),) in grid.bounded(((0, band.nnz),), LIMITS.counted_elements):
             places.append(at := start + self._rare(band.indices[start:stop]))
@@ -228,16 +253,20 @@ class _CellRange:
         return np.concatenate(places)
 
     def _rare(self, genes: np.ndarray) -> np.ndarray:
-        """The places of those that are not yet known to stay."""
+        """Returns the positions in `genes` of those that have not yet reached `min_cells`."""
         rare = self.seen < (self.options.min_cells or 0)
         return np.flatnonzero(look_up(rare, genes)) if rare.any() else _NO_VALUES[0]
 
     def _count(self, band: scipy.sparse.csr_matrix, rare: np.ndarray) -> _Counted:
+        """Counts a band. `rare` are the positions of values whose genes were rare when it was
+        read."""
         at = rare[self.seen[band.indices[rare]] < (self.options.min_cells or 0)]
         rows = band.indptr.searchsorted(at, "right") - 1
         return np.diff(band.indptr), np.stack([rows, band.indices[at]])
 
     def tally(self, bands: Sequence[_Counted]) -> Tally:
+        """Joins the counts of a block's bands, forgetting the genes that have since reached
+        `min_cells`."""
         counts, rare, row = [], [], 0
         for own, (rows, genes) in bands:
             still = self.seen[genes] < (self.options.min_cells or 0)
@@ -247,10 +276,13 @@ class _CellRange:
         return Tally.of(np.concatenate(counts), np.concatenate(rare, axis=1))
 
     def all_metrics(self) -> Iterator[np.ndarray]:
+        """Yields each metric for the whole range, in the order of `metrics.cell_columns`."""
         for column in metrics.cell_columns(self.options):
             yield np.concatenate([found[column.name] for found in self.metrics], dtype=column.dtype)
 
     def seen_so_far(self) -> Values | None:
+        """Returns the number of kept cells that have each gene, up to `min_cells`, if that is
+        set."""
         if (enough := self.options.min_cells) is None:
             return None
         return Values.of(self.seen.clip(0, enough).astype(np.min_scalar_type(enough)), True)

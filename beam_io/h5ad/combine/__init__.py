@@ -1,1 +1,1 @@
-"""The rules that stack AnnData objects."""
+"""This package holds the rules that stack AnnData objects. It opens no source itself."""

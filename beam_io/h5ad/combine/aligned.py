@@ -1,4 +1,4 @@
-"""Entries of varm and varp, where the store has only some of the genes that they describe."""
+"""This module cuts the entries of varm and varp down to the genes that the store keeps."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,8 @@ from beam_io.values import Values
 
 @dataclass(frozen=True)
 class Loaded:
-    """Part of an array of a sparse entry, whose size in the store depends on its values."""
+    """Part of one array of a sparse entry, sent to the planner. The planner needs the values to
+    know how large the entry will be in the store."""
 
     path: str
     start: int
@@ -24,19 +25,22 @@ class Loaded:
 
 
 def sparse_arrays(extra: Extra) -> list[str]:
-    """The paths of `data`, `indices` and `indptr`, if the entry is sparse and aligned to var."""
+    """Returns the paths of an entry's `data`, `indices` and `indptr`, or nothing unless it is
+    sparse and aligned to var."""
     kind = json.loads(extra.nodes[0].attrs).get("encoding-type")
     return [n.path for n in extra.nodes[1:]] if follows_var(extra) and kind == "csr_matrix" else []
 
 
 def follows_var(extra: Extra) -> bool:
+    """Whether the entry has a row for each gene of var."""
     return extra.path.startswith(("varm/", "varp/"))
 
 
 def take_sparse(
     extra: Extra, genes: np.ndarray, loaded: Mapping[str, list[Loaded]]
 ) -> tuple[list[Node], list[np.ndarray]]:
-    """The entry's nodes in the store, and the values of its arrays."""
+    """Selects `genes` from a sparse entry. Returns its new nodes, and the values of its three
+    arrays."""
     arrays = []
     for node in extra.nodes[1:]:
         arrays.append(array := np.empty(node.shape, node.dtype))
@@ -50,20 +54,22 @@ def take_sparse(
 
 
 def gene_axes(extra: Extra, node: Node) -> int:
-    """How many of a node's first axes are genes, in a dense entry or a data frame."""
+    """Returns how many of a node's leading axes are genes, in a dense entry or a data frame."""
     parent, _, name = node.path.rpartition("/")
     is_categories = name == "categories" and parent.startswith(f"{extra.path}/")
     return 0 if node.dtype is None or is_categories else 1 + node.path.startswith("varp/")
 
 
 def take_nodes(extra: Extra, size: int) -> Iterator[Node]:
+    """Yields the nodes of a dense entry or a data frame, resized to `size` genes."""
     for node in extra.nodes:
         axes = gene_axes(extra, node)
         yield replace(node, shape=(size,) * axes + node.shape[axes:])
 
 
 def take_pieces(block: ExtraBlock, genes: np.ndarray) -> Iterator[Piece]:
-    """A block may hold only some genes, which may lie anywhere among the store's."""
+    """Yields a piece for each run of the store's genes that the block holds. `genes` gives, for
+    each gene of the store, its position in the input."""
     pairwise, ((first, last), *tail) = block.path.startswith("varp/"), block.region
     columns, tail = (genes, [(0, len(genes))]) if pairwise else (None, tail)
     places = np.flatnonzero((genes >= first) & (genes < last))

@@ -1,4 +1,5 @@
-"""Finding the cell names that repeat, by their hashes and a range of those at a time."""
+"""This module finds the cell names that repeat between inputs, or between an input and the store.
+Names are compared by their hashes, and each worker takes one range of hashes."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -20,15 +21,18 @@ from beam_io.values import Values
 
 _STORED_AT_ONCE = 2**17
 _MOST_CANDIDATES = 2**21
-"""Of the store's cells, which all have the same few names if every file numbers its cells."""
+"""The most cells of the store that are kept as possible duplicates. If every file numbers its
+cells, all of them would qualify."""
 
 
 @dataclass(frozen=True)
 class Repeating:
+    """The answer for one range of hashes."""
+
     inputs: frozenset[str]
-    """Those with a name that another input has too, or the store."""
+    """The IDs of the inputs with a cell name that another input, or the store, has too."""
     twins: tuple[tuple[str, str], ...] = ()
-    """The names of pairs of inputs in which such cells have the same values too."""
+    """The names of the pairs of inputs that hold the same cells, by their values as well."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,15 @@ class StoredCells:
 
     names: LazyArray
     suffixes: Collection[str]
-    """All that `index_unique` has added to them."""
+    """Every suffix that `index_unique` has added to the stored names."""
     shared: Collection[str]
-    """Those that new names may get too. A name with another suffix cannot be repeated."""
+    """The suffixes that new names may get too. A name with any other cannot be repeated."""
     x: StoredMatrix | None
     genes: Values
 
     def matching(self, ordered: np.ndarray) -> tuple[np.ndarray, Candidates | None]:
-        """Those of the sorted hashes that would be repeated, and the cells that may be twins."""
+        """Scans the store's names for the sorted hashes of the new ones. Returns the hashes that
+        would be repeated, and the stored cells that share a barcode with a new cell."""
         repeated, found, room = [ordered[:0]], [], _MOST_CANDIDATES
         keys = np.sort(barcode_keys(ordered))
         lengths = sorted({len(suffix) for suffix in self.suffixes}, reverse=True)
@@ -71,18 +76,23 @@ class StoredCells:
         )
 
     def _suffix(self, name: str, lengths: Sequence[int]) -> str:
+        """Returns the longest known suffix that the name ends with, or ""."""
         return next((end for n in lengths if (end := name[-n:]) in self.suffixes), "")
 
 
 @dataclass(frozen=True)
 class NameCheck:
+    """The question of whether cell names repeat, and whether whole cells do."""
+
     cells: int
+    """The number of cells in all new inputs."""
     genes: Values
-    """Those of the store, which a block need not carry."""
+    """The store's genes. A block that has the same ones need not carry them."""
     stored: StoredCells | None = None
 
     def ranges(self, block: HashesBlock) -> Iterator[HashesBlock]:
-        """Only the first has X, so twins are sought in a fair sample of about a million cells."""
+        """Cuts a block into ranges of hashes, the same for every input. Only the first range keeps
+        X, so duplicate cells are sought in a fair sample of about a million."""
         step = max(256 * LIMITS.compared_names // max(self.cells, 1), 1)
         edges = block.edges.array()[[*range(0, 256, step), 256]].tolist()
         block = replace(block, genes=None) if block.genes == self.genes else block
@@ -91,6 +101,7 @@ class NameCheck:
             block = replace(block, x=None, genes=None)
 
     def compare(self, blocks: Sequence[HashesBlock]) -> Repeating:
+        """Compares one range of hashes across all inputs and the store."""
         blocks = sorted(blocks, key=lambda block: (block.file, block.input_id))
         cells = {block.input_id: block.values.read() for block in blocks}
         ordered = np.concatenate([hashes for hashes, _ in cells.values()])
@@ -111,6 +122,7 @@ class NameCheck:
     def _candidates(
         self, block: HashesBlock, hashes: np.ndarray, rows: np.ndarray
     ) -> Candidates | None:
+        """Returns those of a block's cells whose rows of X can be read, or None if it has no X."""
         if (x := block.x) is None:
             return None
         hashes, rows = hashes[rows >= 0], rows[rows >= 0].astype(np.int64)

@@ -1,4 +1,4 @@
-"""The rule that gives a column one type across inputs."""
+"""These rules give a column one type across all inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +13,12 @@ from beam_io.h5ad.description import Column
 from beam_io.values import Values, exact_cast
 
 Variants = Mapping[Column, Sequence[Input]]
+"""Each type that a column has, with the inputs in which it has that type."""
 
 
 def merge_columns(what: str, variants: Variants, absent: bool, findings: Findings) -> Column:
-    """The narrowest column that holds every variant. `absent` means that some rows have none."""
+    """Returns the narrowest column that holds every variant, and reports a mix of text and numbers.
+    `absent` means that some inputs lack the column."""
     typed = [column for column in variants if not column.empty] or list(variants)[:1]
     first = typed[0]
     missing = absent or any(column.missing for column in variants)
@@ -50,6 +52,7 @@ def merge_columns(what: str, variants: Variants, absent: bool, findings: Finding
 
 
 def _union(lists: Sequence[Values], dtype: np.dtype) -> Values:
+    """Returns the sorted union of several lists of categories."""
     found = {value for values in set(lists) for value in values.array().tolist()}
     return Values.of(np.array(sorted(found), dtype), compress=True)
 
@@ -57,7 +60,8 @@ def _union(lists: Sequence[Values], dtype: np.dtype) -> Values:
 def extend_column(
     what: str, stored: Column, variants: Variants, absent: bool, findings: Findings
 ) -> Column:
-    """A column of the store, with any new categories after its own."""
+    """Returns the store's column with any new categories after its own. An append cannot change its
+    type, so variants that do not fit are reported as conflicts."""
     typed = [column for column in variants if not column.empty]
     odd = [column for column in typed if column.is_text != stored.is_text]
     categorical = stored.categories is not None
@@ -78,7 +82,8 @@ def extend_column(
 def with_categories(
     what: str, stored: Column, offered: Sequence[Values], findings: Findings
 ) -> Column:
-    """If the column is categorical, it gets those of the values that it lacks."""
+    """Appends to a categorical column the `offered` values that are not yet among its categories.
+    Any other column is returned as it is."""
     if stored.categories is None or not offered:
         return stored
     known = stored.categories.array()

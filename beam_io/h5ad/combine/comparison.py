@@ -1,4 +1,4 @@
-"""Whether an input is one of the store's samples, by what the store holds of its cells.
+"""This module tells whether an input is one of the store's samples, by comparing their cells.
 
 Each cell becomes a hash of its name and values, which depends on no layout or type. So a filtered
 or shuffled sample is compared without lining up its rows, and a band at a time.
@@ -30,12 +30,13 @@ from beam_io.manifest.states import SavedSample
 from beam_io.values import Values
 
 _FIRST_CELLS, _CELLS_AT_ONCE = 64, 2**17
-"""Another sample shows in its first cells, so the rest need not be read."""
+"""The number of stored cells that are compared first, and then at a time. A different sample shows
+in its first cells, so the rest need not be read."""
 
 
 @dataclass(frozen=True)
 class Same:
-    """The input has the cells of the store's sample at this position."""
+    """The answer that an input has the cells of the store's sample at position `sample`."""
 
     input_id: str
     sample: int
@@ -43,22 +44,30 @@ class Same:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The question of whether inputs equal samples of the store that have no digest to go by."""
+
     possible: Mapping[str, Sequence[int]]
-    """By input, the positions of the samples that it may be, the likeliest first."""
+    """For each input ID, the positions of the samples that it may be, the likeliest first."""
     samples: Sequence[SavedSample]
     jobs: Sequence[int]
+    """The store's number of rows after each job, as in `AtlasState.rows_after_job`."""
     shuffle: int | None
     separator: str | None
+    """The store's `index_unique`."""
     names: LazyArray
     columns: Mapping[str, tuple[Column, Sequence[LazyArray]]]
+    """The type and lazy arrays of each stored column, by path."""
     matrices: Mapping[str, tuple[Matrix, StoredMatrix]]
-    """These and `columns` are by path. What an input lacks of them must be blank in its rows."""
+    """The stored matrices that can be compared, by path. Any matrix or column that an input lacks
+    must be blank in the sample's rows."""
     genes: Mapping[str, Values]
 
     @classmethod
     def of(
         cls, possible: Mapping[str, Sequence[int]], atlas: ExistingAtlas, stored: ExistingStore
     ) -> "Comparison":
+        """Gathers lazy arrays for all that the store holds of each cell and that can be
+        compared."""
         state, columns = atlas.state, {}
         for frame in atlas.frames.values():
             for column in frame.columns:
@@ -83,6 +92,8 @@ class Comparison:
             yield block.input_id, block
 
     def answer(self, blocks: Sequence[RowsBlock]) -> Iterator[Same]:
+        """Hashes every cell of one input, and yields the first possible sample all of whose stored
+        cells are among them."""
         hashes, first, places = np.zeros(max(block.stop for block in blocks), np.uint64), "", {}
         # An input that is listed twice sends each block twice.
         for (path, _), block in {(_path(b), b.start): b for b in blocks}.items():
@@ -107,7 +118,8 @@ class Comparison:
                     return
 
     def _column_positions(self, block: MatrixBlock) -> np.ndarray:
-        """Of each column in the store, or -1. Genes that repeat there fit only the same list."""
+        """Returns the store's position for each of the block's columns, or -1. If gene names repeat
+        in the store, only an identical list of genes can be matched."""
         genes = self.genes.get(block.matrix.genes or "")
         if genes is None or block.genes is None or genes == block.genes:
             own = np.arange(block.width)
@@ -117,11 +129,16 @@ class Comparison:
         return index.get_indexer(block.genes.array())
 
     def _suffixes(self, at: int) -> list[str]:
+        """Returns the suffixes that `index_unique` may have given the cell names of sample `at`."""
         own, separator = self.samples[at], self.separator
         return [""] if separator is None else [separator + own.numbered, separator + own.label]
 
     def _stored_positions(self, at: int, first: str, cells: int) -> Iterator[np.ndarray]:
-        """Where a sample is. Samples of unknown length come first, unfiltered and in order."""
+        """Yields each array of rows that sample `at` may occupy in the store.
+
+        There is one if the manifest records its length. Samples of unknown length come first,
+        unfiltered and in order, and are sought by their `first` cell's name and number of `cells`.
+        """
         if (kept := self.samples[at].cells_kept) is None:
             last, end = sum(own.cells_kept is None for own in self.samples) - 1, self.jobs[0]
             for _, (span,) in grid.split(((0, end),), (_CELLS_AT_ONCE,)):
@@ -140,7 +157,8 @@ class Comparison:
     def _stored_hashes(
         self, at: int, sample: np.ndarray, places: Mapping[str, np.ndarray]
     ) -> Iterator[np.ndarray]:
-        """Of the store's cells in a sample's rows, in parts. `places` are those of the input."""
+        """Yields the hashes of the stored cells in the rows `sample`, a part at a time. `places`
+        gives, for each matrix, the store's columns that the input has."""
         ends, order = self._suffixes(at), sample.argsort()
         for rows in np.split(sample[order], range(_FIRST_CELLS, len(sample), _CELLS_AT_ONCE)):
             (names,) = take_rows(self.names, rows).read()
@@ -166,25 +184,28 @@ class Comparison:
 
 
 def _path(block: Block) -> str:
+    """Returns the path of a block's column or matrix, or "" for any other block."""
     if isinstance(block, ColumnBlock):
         return f"{block.frame}/{block.column.name}"
     return block.matrix.path if isinstance(block, MatrixBlock) else ""
 
 
 def _tied_to_path(path: str, hashes: np.ndarray) -> np.ndarray:
-    """Equal values count differently in two elements. Zero, which stands for blank, stays."""
+    """Multiplies hashes by an odd hash of the path, so that equal values in two elements hash
+    differently. Zero, which stands for a blank, stays zero."""
     return hashes * (hash_array(np.array([path], object)) | np.uint64(1))
 
 
 def _without_padding(
     band: scipy.sparse.csr_matrix, measured: np.ndarray
 ) -> scipy.sparse.csr_matrix:
-    """Without the NaN that a dense store has for the columns that a file lacks."""
+    """Zeroes, in place, the NaN that a dense store holds for columns that the file did not have."""
     band.data[np.isnan(band.data) & ~measured[band.indices]] = 0
     return band
 
 
 def _hash_values(values: np.ndarray) -> np.ndarray:
+    """Hashes each value, so that equal numbers hash alike in any dtype."""
     if values.dtype == object:
         return hash_array(values, categorize=False)
     # Zero and NaN each have several forms.
@@ -195,6 +216,7 @@ def _hash_values(values: np.ndarray) -> np.ndarray:
 
 
 def _hash_column(column: Column, values: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+    """Hashes each cell of a column by its value and not its code. A missing value gives zero."""
     there = ~is_missing(values, mask, codes=column.categories is not None)
     known = column.categories.array()[values[there]] if column.categories else values[there]
     hashes = np.zeros(len(values), np.uint64)
@@ -203,7 +225,8 @@ def _hash_column(column: Column, values: np.ndarray, mask: np.ndarray | None = N
 
 
 def _hash_rows(bands: Iterable[scipy.sparse.csr_matrix], places: np.ndarray) -> np.ndarray:
-    """`places` are those of the columns among the store's."""
+    """Hashes each row as the sum over its non-zero values, each hashed with its column in the
+    store. `places` gives those columns, and a value whose place is -1 does not count."""
     found = []
     for band in bands:
         band.sum_duplicates()

@@ -1,4 +1,4 @@
-"""The rules on what values mean: one scale in each matrix, and metrics only of counts."""
+"""These rules keep each matrix on one scale, and allow metrics only of counts."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,8 @@ _CHOOSE_X = "Choose the matrix with x (--x raw, --x layers/NAME)"
 def common_scale(
     path: str, files: Sequence[SampleDescription], stored: Mapping[str, Scale], findings: Findings
 ) -> Scale | None:
-    """The scale that a matrix has in the store, if any of its values were seen."""
+    """Returns the scale that the files and the store share for one matrix, and reports a conflict
+    if they share none. It returns None if no value of the matrix was seen."""
     found = [(stored[path], THE_STORE)] if path in stored else []
     if not (found := found + _scales(path, files)):
         return None
@@ -45,7 +46,9 @@ def common_scale(
 def check_counts(
     option: str, metrics: Sequence[str], files: Sequence[SampleDescription], findings: Findings
 ) -> None:
-    """Sums mean something only for counts. Which genes a cell has outlasts all but scaling."""
+    """Reports a conflict if `option` needs these metrics and a file's X does not hold counts. The
+    number of genes in a cell is allowed too for normalised and logged values, which keep their
+    zeros."""
     sums = any(not name.endswith("n_genes_by_counts") for name in metrics)
     odd: dict[str, list[str]] = {}
     for scale, source in _scales("X", files):

@@ -1,4 +1,4 @@
-"""The first half of planning: which elements the store will have, and of what type."""
+"""This module holds the draft of an atlas, and the questions that it asks about values."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -24,19 +24,24 @@ T = TypeVar("T", Genes, Frame, Matrix, Extra)
 
 @dataclass
 class AtlasDraft:
+    """The elements that the store will have and their types, as far as the descriptions tell.
+    `make_draft` fills it in."""
+
     files: list[SampleDescription]
+    """The inputs that the job will write, without those that the store has already."""
     options: Options
     existing: ExistingAtlas | None
     findings: Findings = field(default_factory=Findings)
     records: list[SourceRecord] | None = None
-    """As in `Layout.kept`."""
+    """The store's records of its sources, brought up to date, as in `Layout.kept`."""
     labels: list[str] = field(default_factory=list)
+    """The label of each of `files`."""
     genes: dict[str, Genes] = field(default_factory=dict)
     frames: dict[str, Frame] = field(default_factory=dict)
     matrices: dict[str, Matrix] = field(default_factory=dict)
     extras: list[Extra] = field(default_factory=list)
     unshared: dict[str, list[str]] = field(default_factory=dict)
-    """The genes that an inner join leaves out."""
+    """The genes that an inner join leaves out, by the path of their frame."""
     scales: dict[str, Scale] = field(default_factory=dict)
 
     @property
@@ -45,7 +50,8 @@ class AtlasDraft:
 
     @property
     def measures_first(self) -> bool:
-        """Cell metrics describe all of a file's genes, so the X that is written may not do."""
+        """Whether the cell metrics need a reading of X before it is written. They do if they are
+        more than sums, or if the store's X has other cells, genes or order than the files'."""
         options, order = self.options, self.gene_orders["var"]
         if not options.qc:
             return False
@@ -55,6 +61,8 @@ class AtlasDraft:
 
     @property
     def questions(self) -> AtlasQuestions | None:
+        """The questions whose answers the layout depends on, or None if there is nothing to
+        write."""
         if not self.files:
             return None
         options, first = self.options, self.files[0].input.id
@@ -67,6 +75,7 @@ class AtlasDraft:
         )
 
     def _names(self) -> NameCheck:
+        """Returns the question of whether cell names repeat, among the files or in the store."""
         cells, genes = sum(file.rows for file in self.files), self.genes["var"].names
         if (existing := self.existing) is None:
             return NameCheck(cells, genes)
@@ -78,6 +87,7 @@ class AtlasDraft:
         return NameCheck(cells, genes, StoredCells(*own))
 
     def _screening(self) -> Screening:
+        """Returns the question of which cells, genes and values the filters keep."""
         options, used = self.options, self.expression.names if self.expression else ()
         stored = self.existing.frames if self.existing else {}
         inputs = (file.input.id for file in self.files)
@@ -98,16 +108,18 @@ class AtlasDraft:
         return {path: GeneOrder(genes.names) for path, genes in self.genes.items()}
 
     def lacks_genes(self, path: str, files: Iterable[SampleDescription]) -> bool:
+        """Whether any of the files lacks a gene that the store has in the frame `path`."""
         lists = {genes.names for file in files for genes in file.genes if genes.path == path}
         return not all(self.gene_orders[path].measured(names).all() for names in lists)
 
     def replaces(self, what: str) -> None:
+        """Notes that the job overwrites a column or an entry that the files have too."""
         self.findings.note(f"{what} of the files is replaced by the one that this job makes.")
 
     def holders(
         self, parts: Callable[[SampleDescription], Iterable[T]]
     ) -> dict[str, list[tuple[T, SampleDescription]]]:
-        """By path, each file's part of that path."""
+        """Groups the `parts` of all files by path, and pairs each with the file that has it."""
         found: dict[str, list[tuple[T, SampleDescription]]] = {}
         for file in self.files:
             for part in parts(file):
@@ -115,12 +127,13 @@ class AtlasDraft:
         return found
 
     def lacking(self, holders: Iterable[Input]) -> list[str]:
-        """The files with cells that are not among the holders."""
+        """Returns the names of the files that have cells and are not among `holders`."""
         have = {source.id for source in holders}
         return [file.input.name for file in self.files if file.rows and file.input.id not in have]
 
     def keeps(self, what: str, lacking: Sequence[str]) -> bool:
-        """An inner join keeps only what every file has."""
+        """Whether the store gets an element that the files in `lacking` do not have. An inner join
+        leaves it out, with a note."""
         if lacking and self.options.join == "inner":
             self.findings.note(
                 f"Left out {what}: the join is inner, and it is not in {listed(lacking)}."

@@ -1,4 +1,4 @@
-"""Finding cells that two inputs both hold, as when a sample is issued again with other cells.
+"""This module finds cells that two inputs both hold, as when a sample is issued again.
 
 A name is no evidence, since barcodes repeat between samples by chance. So the names only point to
 the few pairs of inputs that share more than chance explains, and some of their rows are compared.
@@ -14,34 +14,38 @@ from beam_io.h5ad.cells.barcodes import barcode_keys
 from beam_io.values import Values
 
 _BARCODES = 737_280
-"""In 10x's shortest list. Two samples share one in so many of their pairs of cells by chance."""
+"""The length of 10x's shortest list of barcodes, which sets how often two cells share one by
+chance."""
 _SIZES = 100
-"""Of two unrelated cells, about one pair in so many has the same number of values."""
+"""About one in this many pairs of unrelated cells has the same number of stored values."""
 _MOST_PAIRS, _MOST_CELLS = 32, 16
-"""So many pairs of inputs are compared, and so many cells of each pair."""
+"""The most pairs of inputs whose values are compared, and the most cells compared in each pair."""
 _MOST_CHANGED = 8
-"""So many more pairs are compared in case their values were changed, and the sizes with them."""
+"""The most further pairs that are compared in case their values, and so their sizes, were
+changed."""
 _MOST_MATCHES = 2**22
-"""Bounds the pairs of equal names that are counted, where every file has the same names."""
+"""The most pairs of equal names that are counted, which matters where all files have the same
+names."""
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Some cells of an input or of the store, chosen by the hashes of their names."""
+    """Some cells of an input or of the store, which may be duplicates of cells elsewhere."""
 
     name: str
     total: int
-    """How many cells it has in all."""
+    """The number of cells in the whole input or store."""
     read: Callable[[np.ndarray], scipy.sparse.csr_matrix]
-    """Loads rows of its X."""
+    """A function that loads rows of its X."""
     genes: Values
     hashes: np.ndarray
     rows: np.ndarray
     sizes: np.ndarray | None
-    """The stored values of each, if X is sparse."""
+    """The number of stored values of each cell, or None if X is dense."""
 
     def keys(self, sized: bool) -> tuple[np.ndarray, np.ndarray]:
-        """What a cell shares with its twin: its barcode and, if `sized`, its size. Then its row."""
+        """Returns a key for each cell that its duplicate would share, and each cell's row. The key
+        stands for the barcode and, if `sized`, for the number of stored values too."""
         keys = barcode_keys(self.hashes)
         if self.sizes is None:
             return (keys[:0], self.rows[:0]) if sized else (keys, self.rows)
@@ -52,10 +56,10 @@ class Candidates:
 
 
 def find_duplicates(inputs: Sequence[Candidates]) -> list[tuple[str, str]]:
-    """The names of pairs that hold some of the same cells."""
+    """Returns the names of the pairs of inputs that hold some of the same cells."""
     by_size = _likely_pairs(inputs, sized=True)
     by_name = _likely_pairs(inputs, sized=False)
-    # Sparse matrices over the same genes give others the same size, unless their values changed.
+    # In sparse matrices over the same genes, duplicates have one size unless their values changed.
     lists = {own.genes: n for n, own in enumerate(inputs)}
     form = np.array([-1 if own.sizes is None else lists[own.genes] for own in inputs])
     alike = (form[by_name["i"]] == form[by_name["j"]]) & (form[by_name["i"]] >= 0)
@@ -68,7 +72,8 @@ def find_duplicates(inputs: Sequence[Candidates]) -> list[tuple[str, str]]:
 
 
 def _likely_pairs(inputs: Sequence[Candidates], sized: bool) -> np.ndarray:
-    """Pairs with more equal keys than chance gives. Those that share the most come first."""
+    """Finds the pairs of inputs that share more keys than chance explains. Returns records of
+    (rank, unsized, i, j), with the pairs that share the most first."""
     keys = [own.keys(sized)[0] for own in inputs]
     owners = np.arange(len(inputs)).repeat([len(own) for own in keys])
     _, codes, uses = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
@@ -89,14 +94,15 @@ def _likely_pairs(inputs: Sequence[Candidates], sized: bool) -> np.ndarray:
 
 
 def _share_cells(first: Candidates, second: Candidates, sized: bool) -> bool:
-    """Whether cells of one barcode agree in their values, over the genes that both have."""
+    """Whether cells with the same key in two inputs also agree in their values. It reads a few such
+    cells, and compares them over the genes that both inputs have."""
     (keys, own_rows), (other_keys, other_rows) = first.keys(sized), second.keys(sized)
     # A barcode may come more than once in a file of several samples, and in the store.
     keys, once = np.unique(keys, return_index=True)
     at = keys.searchsorted(other_keys) % len(keys)
     pairs = np.stack([own_rows[once][at], other_rows], axis=1)[keys[at] == other_keys]
     pairs = pairs[pairs[:, 1].argsort()]
-    # Twins lie together where chance scatters, and neighbours are cheap to read.
+    # Real duplicates lie close together, unlike chance matches, and neighbours are cheap to read.
     spans = pairs[_MOST_CELLS - 1 :, 1] - pairs[: 1 - _MOST_CELLS, 1]
     pairs = pairs[spans.argmin() if spans.size else 0 :][:_MOST_CELLS]
     rows, others = first.read(pairs[:, 0]), second.read(pairs[:, 1])
@@ -115,9 +121,10 @@ def _share_cells(first: Candidates, second: Candidates, sized: bool) -> bool:
 
 
 def _resemble(rows: scipy.sparse.csr_matrix, others: scipy.sparse.csr_matrix) -> bool:
-    """Whether most cells have far more nearly the genes of their others than of any other cell.
+    """Whether most rows have nearly the same genes as the matching row of `others`, and as no
+    other.
 
-    Which genes a cell shows is largely chance, and outlasts a new alignment or a correction.
+    Which genes a cell shows is largely chance, and survives a new alignment or a correction.
     """
     if rows.shape[0] < _MOST_CELLS // 2:
         return False
@@ -130,6 +137,7 @@ def _resemble(rows: scipy.sparse.csr_matrix, others: scipy.sparse.csr_matrix) ->
 
 
 def _value_set(row: scipy.sparse.csr_matrix) -> frozenset[tuple[int, float]]:
-    """In a form that does not depend on the layout or the type of the matrix."""
+    """Returns a row's non-zero (column, value) pairs, whatever the layout and type of its
+    matrix."""
     values = np.nan_to_num(row.data.real.astype(np.float32))
     return frozenset(zip(row.indices[values != 0].tolist(), values[values != 0], strict=True))

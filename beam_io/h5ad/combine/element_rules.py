@@ -1,4 +1,4 @@
-"""The first half of planning: which elements the store will have, and of what type."""
+"""These rules make the draft: they choose which elements the store will have, and their types."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,8 @@ def make_draft(
     known: recognition.KnownSamples | None,
     answers: Sequence[Same],
 ) -> AtlasDraft:
+    """Sets aside the files that the store has, and applies every rule to the others. It raises the
+    conflicts of each stage together, so that one refusal lists them all."""
     existing, findings = known.atlas if known else None, Findings(options.accept)
     options = existing.options(options) if existing else options
     files, records = known.separate_new(answers, findings) if known else (files, None)
@@ -55,6 +57,7 @@ def make_draft(
 
 
 def _choose_genes(draft: AtlasDraft) -> None:
+    """Joins the files' var, and their raw/var if all have one. An append extends the store's."""
     existing, findings = draft.existing, draft.findings
     holders = draft.holders(lambda file: file.genes)
     lacking = draft.lacking(file.input for _, file in holders.get("raw/var", ()))
@@ -80,6 +83,7 @@ def _choose_genes(draft: AtlasDraft) -> None:
 
 
 def _choose_matrices(draft: AtlasDraft) -> None:
+    """Decides which matrices the store has, and checks that each holds values on one scale."""
     stored = draft.existing.matrices if draft.existing else {}
     holders = draft.holders(lambda file: file.matrices)
     for path in dict.fromkeys([*stored, *holders]):
@@ -110,7 +114,11 @@ def _merge_matrix(
     lacking: list[str],
     stored: Matrix | None,
 ) -> Matrix:
-    """Sparse if any file's is, in a type that holds every file's values."""
+    """Returns the store's type for one matrix, which an append takes from `stored`.
+
+    A new matrix is sparse if any file's is. Its dtype holds every file's values, and NaN too if it
+    is dense and has gaps. `lacking` names the files that do not have the matrix.
+    """
     variants = ([stored] if stored else []) + list(dict.fromkeys(matrix for matrix, _ in found))
     first, findings = variants[0], draft.findings
     path = first.path
@@ -175,6 +183,7 @@ def _merge_matrix(
 
 
 def _choose_frames(draft: AtlasDraft) -> None:
+    """Decides the columns and the index name of obs and of each data frame in obsm."""
     stored = draft.existing.frames if draft.existing else {}
     holders = draft.holders(lambda file: file.frames)
     before = ["the store"] if draft.existing and draft.existing.rows else []
@@ -225,7 +234,8 @@ def _choose_frames(draft: AtlasDraft) -> None:
 
 
 def _choose_extras(draft: AtlasDraft) -> None:
-    """An element without a cell axis is kept if it is the same in every file."""
+    """Keeps each entry of uns, varm and varp that is the same in every file and still true of the
+    store. An append adds none."""
     same_genes = {
         path: len({genes.names for genes, _ in found}) == 1
         for path, found in draft.holders(lambda file: file.genes).items()

@@ -1,4 +1,4 @@
-"""The store that an append continues."""
+"""This module reads what the planner must know of the store that an append continues."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -23,28 +23,37 @@ KEPT_OPTIONS = (
     *("label", "index_unique", "qc", "qc_vars", "percent_top"),
     *("keep_cells", "min_cells", "genes", "shuffle"),
 )
+"""The options that shape every row, which an append therefore takes from the store."""
 
 
 @dataclass(frozen=True)
 class ExistingAtlas:
+    """The store that an append continues, in the same terms as the descriptions of new files."""
+
     state: AtlasState
     arrays: Mapping[str, ArraySpec]
     groups: Mapping[str, Mapping[str, JSON]]
     genes: dict[str, Genes]
+    """The names in var and raw/var, without their columns."""
     frames: dict[str, Frame]
     matrices: dict[str, Matrix]
     gene_columns: dict[str, list[Column]]
+    """The types of the columns of var and raw/var. They are read only if the append may add
+    genes."""
     gene_totals: np.ndarray
+    """The number of cells and the total count of each gene, if the store has metrics."""
     cell_names: LazyArray
     measured: dict[str, np.ndarray]
-    """Read only for an append that may add genes."""
+    """The masks of which file measured which gene. They are read only if the append may add
+    genes."""
     gene_ids: dict[str, Genes]
-    """`genes`, with the columns that hold their IDs."""
+    """The same frames as `genes`, with the columns that hold gene IDs."""
     x: StoredMatrix | None
     scales: dict[str, Scale]
 
     @classmethod
     def load(cls, stored: ExistingStore, adds_genes: bool) -> "ExistingAtlas":
+        """Reads the store's genes and categories. Arrays with a row for each cell stay lazy."""
         state, genes, ids, gene_columns, frames = stored.state, {}, {}, {}, {}
         assert isinstance(state, AtlasState)
 
@@ -52,6 +61,7 @@ class ExistingAtlas:
             return Values.of(stored.read(path), compress=True)
 
         def gene_column(frame: str, name: str) -> Column:
+            """Tells the type of a column of var from the arrays that store it."""
             path = f"{frame}/{name}"
             if f"{path}/categories" in stored.arrays:
                 categories = read(f"{path}/categories")
@@ -96,18 +106,22 @@ class ExistingAtlas:
 
     @property
     def numbered(self) -> list[str]:
+        """The samples' labels, each with a number if an earlier sample has it too."""
         return [sample.numbered for sample in self.state.samples]
 
     def entries(self, path: str) -> int:
+        """Returns the number of stored values in a sparse matrix, or 0 if the store has none
+        there."""
         return self.arrays[f"{path}/data"].shape[0] if f"{path}/data" in self.arrays else 0
 
     def dropped_genes(self, path: str) -> set[str]:
-        """Those that the store's join or `min_cells` left out."""
+        """Returns the genes that the store's join or `min_cells` left out."""
         rare = self.state.rare_genes if path == "var" else ()
         return {*self.state.unshared_genes.get(path, ()), *rare}
 
     def options(self, given: Options) -> Options:
-        """Options that shape every row carry over from the store, and may not contradict it."""
+        """Returns the options with those of the store filled in, and refuses any that contradict
+        them."""
         kept = {name: getattr(self.state, name) for name in KEPT_OPTIONS}
         for name, own in kept.items():
             if (value := getattr(given, name)) is not None and value is not False and value != own:
@@ -119,7 +133,7 @@ class ExistingAtlas:
 
 
 def _ids(stored: ExistingStore, frame: str) -> Iterator[GeneColumn]:
-    """The columns of the store's var that hold IDs."""
+    """Yields the columns of the store's var or raw/var that hold gene IDs, as plain text."""
     for name in stored.groups[frame]["column-order"]:
         path = f"{frame}/{name}"
         text = next(p for p in (f"{path}/categories", f"{path}/values", path) if p in stored.arrays)
@@ -134,7 +148,8 @@ def _ids(stored: ExistingStore, frame: str) -> Iterator[GeneColumn]:
 def _scales(
     state: AtlasState, matrices: Mapping[str, StoredMatrix], log1p: bool
 ) -> dict[str, Scale]:
-    """As the store records them, or else as its values show them."""
+    """Returns the scales that the manifest records. If it has none, they are inferred from the
+    values."""
     if state.scales is not None:
         return {path: Scale(**asdict(own)) for path, own in state.scales.items()}
     excerpts = {path: rows.excerpt() for path, rows in matrices.items()}

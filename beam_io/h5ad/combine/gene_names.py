@@ -1,4 +1,4 @@
-"""Whether files name their genes alike, so that joining them by name joins the same genes."""
+"""These checks make sure that files name their genes alike, so that a join by name is right."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,11 +16,12 @@ _ID_COLUMN = re.compile(r"(gene|feature|ensembl)[_. ]?ids?", re.IGNORECASE)
 _VERSION = re.compile(r"^(ENS[A-Z]*G\d+)\.\d+")
 _PUNCTUATION = re.compile(r"\W|_")
 _CASES = 10
-"""Fly genes such as Dl and dl differ only in case, so it takes this many such pairs."""
+"""The number of names differing only in case that shows a change of spelling. Fewer prove nothing,
+since fly genes such as Dl and dl are distinct."""
 
 
 def texts(found: GeneColumn) -> np.ndarray:
-    """A column's text for each gene, which is empty where it has none."""
+    """Returns a column's text for each gene, and "" where it has none."""
     values, missing, column = found.values.array(), found.missing.array(), found.column
     if not column.is_text or column.empty:
         return np.full(values.shape, "", object)
@@ -28,7 +29,8 @@ def texts(found: GeneColumn) -> np.ndarray:
 
 
 def named_apart(first: np.ndarray, second: np.ndarray, shared: int) -> bool:
-    """Whether two lists of genes share too few names to be named in one way.
+    """Whether two lists of genes, with `shared` names in common, seem to follow different naming
+    schemes.
 
     Genes without a symbol go by their IDs, so symbols and IDs can have a third in common.
     """
@@ -39,6 +41,7 @@ def named_apart(first: np.ndarray, second: np.ndarray, shared: int) -> bool:
 
 
 def _share_of_ids(names: np.ndarray) -> float:
+    """Estimates the fraction of the names that are Ensembl gene IDs."""
     some = names[:: len(names) // 500 + 1]
     return sum(map(bool, map(_ENSEMBL.match, some))) / max(len(some), 1)
 
@@ -49,7 +52,8 @@ def holds_ids(name: str, values: np.ndarray) -> bool:
 
 
 def check_ids(holders: Sequence[tuple[Genes, Input]], kept: Values, findings: Findings) -> None:
-    """A name that has two IDs would put two genes in one column of the matrix."""
+    """Refuses a `kept` name to which files give different IDs, since two genes would then share one
+    column of the matrix."""
     variants: dict[str, dict[tuple[Values, GeneColumn], Input]] = {}
     for genes, source in holders:
         for found in (found for found in genes.columns if found.column.is_text):
@@ -67,7 +71,8 @@ def check_ids(holders: Sequence[tuple[Genes, Input]], kept: Values, findings: Fi
 def _clashes(
     variants: Mapping[tuple[Values, GeneColumn], Input], kept: set[str]
 ) -> Iterator[tuple[str, str]]:
-    """The names to which the variants of one column give different IDs, each with a message."""
+    """Yields each name that has different IDs in different files' column, with words that say so.
+    The version of an Ensembl ID does not count."""
     seen, known = set[tuple[str, str]](), dict[str, tuple[str, Input]]()
     for (names, found), source in variants.items():
         if not holds_ids(found.column.name, ids := texts(found)):
@@ -119,4 +124,5 @@ def check_spellings(
 
 
 def _plain(name: str) -> str:
+    """Returns a name without an Ensembl version, and with all punctuation turned into dots."""
     return _PUNCTUATION.sub(".", _VERSION.sub(r"\1", name))

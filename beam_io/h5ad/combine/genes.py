@@ -1,4 +1,4 @@
-"""Joining the inputs' genes, and merging what their var frames say about them."""
+"""This module joins the inputs' genes, and merges what their var frames say about them."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,8 @@ _NAME_ALIKE = "Make the files name genes alike (symbols or IDs), with var_index 
 
 @functools.lru_cache(maxsize=4)
 def positions(own: Values, joined: Values) -> np.ndarray | None:
-    """Where each of an input's genes goes, or -1. None if they stay where they are."""
+    """Returns the position of each of an input's genes in the joined list, or -1. If the lists are
+    equal it returns None."""
     if own == joined:
         return None
     return as_index(joined).get_indexer(own.array()).astype(np.int32)
@@ -33,16 +34,20 @@ def positions(own: Values, joined: Values) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class GeneOrder:
-    """The joined genes, and a mask of those that the store keeps if that is not all."""
+    """The genes of the store, and how an input's genes map onto them."""
 
     names: Values
+    """The joined genes, before `min_cells` drops any."""
     kept: Values | None = None
+    """A mask of the joined genes that the store keeps, or None if it keeps all."""
 
     @property
     def size(self) -> int:
         return int(self.kept.array().sum()) if self.kept else self.names.shape[0]
 
     def positions(self, own: Values) -> np.ndarray | None:
+        """Returns the store's column for each of an input's genes, or -1. None means that none
+        moves."""
         joined = positions(own, self.names)
         if self.kept is None:
             return joined
@@ -51,22 +56,25 @@ class GeneOrder:
         return places if joined is None else np.where(joined < 0, -1, places[joined])
 
     def loses(self, own: Values) -> bool:
+        """Whether the store leaves out any of an input's genes."""
         return (at := self.positions(own)) is not None and bool((at < 0).any())
 
     def measured(self, own: Values) -> np.ndarray:
-        """Which of the store's genes an input has."""
+        """Returns a mask of the store's genes that an input has."""
         at = self.positions(own)
         return np.ones(self.size, bool) if at is None else np.isin(np.arange(self.size), at)
 
     def taken(self, own: Values) -> np.ndarray | None:
-        """The inverse of `positions`, for an input that has all of the store's genes."""
+        """Returns the input's position for each of the store's genes, all of which it must have.
+        None means that none moves."""
         return None if (at := self.positions(own)) is None else at.argsort()[(at < 0).sum() :]
 
     def dropped(self) -> list[str]:
         return self.names.array()[~self.kept.array()].tolist() if self.kept else []
 
     def keep(self, genes: Genes) -> Genes:
-        """The frame of the kept genes. Its columns may cover only the last ones."""
+        """Returns the frame without the dropped genes. In an append its columns cover only the new
+        genes, which come last."""
         if self.kept is None:
             return genes
         kept = self.kept.array()
@@ -79,10 +87,11 @@ class GeneOrder:
 
 
 Holders = Sequence[tuple[Genes, Input]]
+"""Each input's var, or each input's raw/var, paired with that input."""
 
 
 def join_genes(holders: Holders, options: Options, findings: Findings) -> tuple[Genes, list[str]]:
-    """A new store's genes, and those that an inner join leaves out.
+    """Returns a new store's genes, and the names that an inner join leaves out.
 
     Identical lists keep their order. Otherwise a union is sorted, as in `anndata.concat`.
     """
@@ -122,7 +131,8 @@ def join_genes(holders: Holders, options: Options, findings: Findings) -> tuple[
 def extend_genes(
     holders: Holders, options: Options, existing: ExistingAtlas, findings: Findings
 ) -> Genes:
-    """The store's genes and any that are added, with columns for the latter."""
+    """Returns the store's genes followed by those that `new_genes` lets an append add. The columns
+    of the result cover only the added genes."""
     stored = existing.genes[path := holders[0][0].path]
     if all(genes.names == stored.names for genes, _ in holders):
         return stored
@@ -167,7 +177,11 @@ def _as_values(names: Sequence[str]) -> Values:
 def _compare(
     holders: Holders, first: Values, owner: str, keeps_all: bool, findings: Findings
 ) -> tuple[set[str], set[str]]:
-    """The union and the intersection of the files' genes, which are checked against `first`."""
+    """Returns the union of the files' genes, and the genes that they all share with `first`.
+
+    It reports names that are ambiguous, of another scheme or spelled in two ways. `owner` says
+    whose list `first` is, and `keeps_all` that genes outside it reach the store too.
+    """
     path, known = holders[0][0].path, set(firsts := first.array())
     lists: dict[Values, list[str]] = {}
     for genes, source in holders:
@@ -214,7 +228,8 @@ def _compare(
 def _merge_frames(
     holders: Holders, names: Values, stored: Sequence[Column] | None, findings: Findings
 ) -> Iterator[GeneColumn]:
-    """Each gene takes the first value that is present. An append has only the `stored` columns."""
+    """Yields the merged columns of var for the genes `names`. Each gene takes the first value that
+    any file has for it. An append gets only the `stored` columns."""
     path, size = holders[0][0].path, names.shape[0]
     variants: dict[str, dict[Column, list[Input]]] = {}
     distinct: dict[Values, dict[GeneColumn, Input]] = {}

@@ -1,4 +1,5 @@
-"""From an input's rows to a window of the store's matrix."""
+"""The lazy arrays here are windows: an input's rows, converted to the form of the store's
+matrix."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,15 +24,18 @@ from beam_io.values import Values
 
 @dataclass(frozen=True)
 class Columns:
-    """Where an input's columns go among the store's."""
+    """A mapping from an input's columns to the `width` columns of the store's matrix."""
 
     width: int
     moved: Values | None = None
-    """The new position of each, or -1. Otherwise they keep their order, after `shift` others."""
+    """The store's position for each column, or -1 if it is dropped. If this is None, the columns
+    keep their order and start at `shift`."""
     shift: int = 0
 
     @classmethod
     def of(cls, block: MatrixBlock, tail: Shape, genes: Mapping[str, GeneOrder]) -> Self:
+        """Maps a block's columns by gene name, or else by position. `tail` is the shape of a stored
+        row."""
         width, moved = tail[0] if tail else 0, None
         if block.genes is not None and block.matrix.genes is not None:
             moved = genes[block.matrix.genes].positions(block.genes)
@@ -42,13 +46,15 @@ class Columns:
 
     @classmethod
     def of_cells(cls, width: int, keep: np.ndarray, rows: np.ndarray | None = None) -> Self:
-        """For obsp. The kept cells go to `rows`, or else close ranks."""
+        """Maps the columns of obsp, which are cells. The kept ones go to `rows`, or else are
+        numbered from 0."""
         moved = np.full(len(keep), -1, np.int32 if width < 2**31 else np.int64)
         moved[keep] = np.arange(keep.sum()) if rows is None else rows
         return cls(width, Values.of(moved))
 
     def place(self, band: scipy.sparse.csr_matrix) -> scipy.sparse.csr_matrix:
-        """The rows as the store holds them, except that their indices may be unsorted."""
+        """Moves a band's values to the store's columns. The indices of the result may be
+        unsorted."""
         if self.moved is None and not self.shift:
             return band
         data, indptr = band.data, band.indptr
@@ -64,20 +70,27 @@ class Columns:
 
 @dataclass(frozen=True, eq=False)
 class SparseWindow(LazyArray):
-    """`data` and `indices` of some rows, after the first `skip`. It may end within a row."""
+    """A stretch of the store's `data` and `indices`, computed from an input's rows as it is read.
+    It may start and end within a row."""
 
     rows: Rows
     columns: Columns
     counts: Values
+    """The number of values that the plan expects each row to leave in the store."""
     skip: int
+    """The number of values in the first row that come before the window."""
     first_row: int
+    """The store's position for the first row, before any shuffle."""
     what: str
+    """The words that name the matrix and its file in an error."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.rows.values.sources
 
     def _cut(self, region: Region) -> Self:
+        """Keeps the rows that the region touches, and skips what precedes it in the first of
+        them."""
         counts = self.counts.array()
         ends = np.cumsum(counts, dtype=np.int64)
         start, stop = (self.skip + edge for edge in region[0])
@@ -91,6 +104,8 @@ class SparseWindow(LazyArray):
         )
 
     def read_into(self, outs: Buffers) -> None:
+        """Converts the rows a band at a time. A row of another length than planned is refused,
+        since it would shift all later ones."""
         data, indices = outs
         counts = self.counts.array()
         row, at = 0, -self.skip
@@ -117,7 +132,7 @@ class SparseWindow(LazyArray):
 
 @dataclass(frozen=True, eq=False)
 class DenseWindow(LazyArray):
-    """Whole rows."""
+    """Whole rows of the store's dense matrix, computed from an input's rows as they are read."""
 
     rows: Rows
     columns: Columns
@@ -136,6 +151,7 @@ class DenseWindow(LazyArray):
         )
 
     def read_into(self, outs: Buffers) -> None:
+        """Converts the rows a band at a time, and fills the columns that the input lacks."""
         (out,) = outs
         moved = self.columns.moved.array() if self.columns.moved else None
         row = 0

@@ -1,4 +1,4 @@
-"""From an input's blocks to pieces of the store's arrays."""
+"""This module turns an input's blocks into pieces of the store's arrays."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,27 +38,35 @@ class Slot(NamedTuple):
     """An input's place in the store, before any shuffle."""
 
     row: int
+    """The row of its first cell."""
     label: str
+    """The text that `index_unique` appends to its cell names."""
     code: int
+    """The code of its label in the label column of obs."""
     keep: Values | None
-    """A mask, if some of its cells are left out."""
+    """A mask of the cells that stay, or None if all do."""
 
 
 @dataclass(frozen=True)
 class AtlasPlacement:
+    """The `Placement` of an atlas: all that a worker needs to find where any block goes."""
+
     options: Options = field(default_factory=Options)
     rows: int = 0
     slots: Mapping[str, Slot] = field(default_factory=dict)
-    """By input."""
+    """The slot of each input, by its ID."""
     genes: Mapping[str, GeneOrder] = field(default_factory=dict)
     matrices: Mapping[str, Matrix] = field(default_factory=dict)
     starts: Mapping[tuple[str, str, int], int] = field(default_factory=dict)
-    """The stored values that come before each (input, sparse matrix, first row of a block)."""
+    """Where each sparse block begins in the store's `data`, by (input ID, path, first row)."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     indexes: tuple[str, ...] = ()
+    """The paths of the arrays that hold the cell names, in obs and in the frames of obsm."""
     extras: Mapping[str, tuple[str, Values | None]] = field(default_factory=dict)
-    """The input that supplies each array, and the genes to take if it has others too."""
+    """For each array of uns, varm and varp, the ID of the input that supplies it, and the positions
+    of the genes to take if the store has only some."""
     order: Permutation | None = None
+    """The shuffle of the new cells, if there is one."""
 
     def pieces(self, block: Block) -> Iterator[Piece]:
         if (slot := self.slots.get(block.input_id)) is None:
@@ -78,6 +86,7 @@ class AtlasPlacement:
             yield from aligned.take_pieces(block, genes.array())
 
     def _rows(self, block: RowsBlock, slot: Slot, region: Region) -> Iterator[Piece]:
+        """Yields the pieces of a block whose kept cells go to `region` of the store's rows."""
         if isinstance(block, MatrixBlock) and block.matrix.path in self.matrices:
             yield from self._matrix(block, slot, region)
         elif isinstance(block, NamesBlock):
@@ -91,9 +100,11 @@ class AtlasPlacement:
             yield Piece(first_array(path, column), region, Converted.of(block.values, conversion))
 
     def _tail(self, matrix: Matrix) -> Shape:
+        """Returns the shape of one row of the matrix in the store."""
         return (self.rows,) if matrix.pairwise else matrix.tail
 
     def _cell_columns(self, block: MatrixBlock, slot: Slot) -> Columns:
+        """Maps the columns of an input's obsp to the rows that its cells get in the store."""
         if slot.keep is None and self.order is None:
             return Columns(self.rows, shift=slot.row)
         keep = slot.keep.array() if slot.keep else np.ones(block.width, bool)
@@ -101,6 +112,8 @@ class AtlasPlacement:
         return Columns.of_cells(self.rows, keep, self.order.places(rows) if self.order else rows)
 
     def _matrix(self, block: MatrixBlock, slot: Slot, region: Region) -> Iterator[Piece]:
+        """Yields a block's dense rows, or its `data` and `indices` and then its part of `indptr`.
+        With a shuffle, the planner supplies `indptr` instead."""
         matrix = self.matrices[path := block.matrix.path]
         ((first, last),), tail = region, self._tail(matrix)
         if matrix.pairwise:
@@ -126,6 +139,8 @@ class AtlasPlacement:
             yield Piece.filled(f"{path}/indptr", ((first + 1, last + 1),), indptr[1:])
 
     def _names(self, block: NamesBlock, slot: Slot, region: Region) -> Iterator[Piece]:
+        """Yields the cells' names and label, and blanks for each column and matrix that the input
+        lacks."""
         options = self.options
         suffix = "" if options.index_unique is None else options.index_unique + slot.label
         conversion = Conversion.between(block.column, NAMES, f"a cell name in {block.file}")
@@ -142,7 +157,7 @@ class AtlasPlacement:
 
 
 def _kept(block: RowsBlock, slot: Slot) -> tuple[RowsBlock, int]:
-    """The block without the cells that are left out, and its first row in the store."""
+    """Returns the block without the cells that are filtered out, and its first row in the store."""
     if slot.keep is None:
         return block, slot.row + block.start
     keep = slot.keep.array()
@@ -157,17 +172,21 @@ def _kept(block: RowsBlock, slot: Slot) -> tuple[RowsBlock, int]:
 
 
 def first_array(path: str, column: Column) -> str:
+    """Returns the path of a column's codes or values, by which its array group is known."""
     if column.categories is not None:
         return f"{path}/codes"
     return f"{path}/values" if column.masked else path
 
 
 def absent_cells(path: str, column: Column, start: int, stop: int) -> Piece:
+    """Returns the piece that marks a column as missing in the rows from `start` to `stop`."""
     arrays = blank_cell(column), np.array(True)
     return Piece.filled(first_array(path, column), ((start, stop),), *arrays[: 1 + column.masked])
 
 
 def absent_rows(matrix: Matrix, tail: Shape, start: int, stop: int, before: int) -> Piece:
+    """Returns the piece for rows that lack a matrix. Dense rows are blank. Sparse rows are empty,
+    so their `indptr` repeats `before`, the number of stored values that precede them."""
     if matrix.sparse:
         return Piece.filled(f"{matrix.path}/indptr", ((start + 1, stop + 1),), np.array(before))
     blanks = InMemory.of(blank(matrix.dtype), shape=(stop - start, *tail))

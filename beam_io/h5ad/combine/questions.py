@@ -1,4 +1,4 @@
-"""What the planner asks about values that it cannot see, and which blocks meet to answer it."""
+"""This module routes blocks to the questions that an atlas's draft asks about values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,14 +17,20 @@ Answer = Repeating | Screened | Loaded
 
 @dataclass(frozen=True)
 class AtlasQuestions:
+    """All questions of a draft: repeated names, screening, and the values of sparse varm and
+    varp."""
+
     names: NameCheck
     screening: Screening
     undivided: frozenset[str]
-    """Inputs with obsp. What a filter leaves of one row of it depends on all their cells."""
+    """The IDs of the filtered inputs that have obsp. Each is screened whole, since what stays of
+    one row of obsp depends on all its cells."""
     loaded: frozenset[tuple[str, str]]
-    """The inputs and paths of the arrays that the planner must see."""
+    """The (input ID, path) of each array whose values the planner must see."""
 
     def ask(self, block: Block) -> Iterator[tuple[str, Block]]:
+        """Sends each block that is needed to a topic: a range of name hashes, the extras, or a
+        range of one input's cells."""
         if isinstance(block, HashesBlock):
             yield from ((f"names {n}", part) for n, part in enumerate(self.names.ranges(block)))
         elif isinstance(block, ExtraBlock) and (block.input_id, block.path) in self.loaded:
@@ -37,6 +43,7 @@ class AtlasQuestions:
                 yield f"{block.input_id} {n}", _cut(block, *span)
 
     def answer(self, blocks: Sequence[Block]) -> Iterator[Answer | Block]:
+        """Answers one topic, whose kind shows in the type of its blocks."""
         if isinstance(blocks[0], HashesBlock):
             yield self.names.compare([block for block in blocks if isinstance(block, HashesBlock)])
         for block in blocks:
@@ -47,6 +54,7 @@ class AtlasQuestions:
 
 
 def _cut(block: RowsBlock, start: int, stop: int) -> RowsBlock:
+    """Returns the part of a block for the input's cells from `start` to `stop`."""
     if (start, stop) == (block.start, block.stop):
         return block
     span = start - block.start, stop - block.start

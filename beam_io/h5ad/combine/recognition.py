@@ -1,4 +1,4 @@
-"""Which inputs are the same sample, whatever their names and keys.
+"""This module finds the inputs that are the same sample, whatever their names and keys.
 
 Cells have no coordinate that would reveal a file's second arrival as an overlap.
 """
@@ -26,21 +26,25 @@ _OFF_THE_LIST = 'Take it off the list, or rebuild the store with if_exists="repl
 
 @dataclass
 class KnownSamples:
-    """Which inputs a store has. A sample and its record have the same position."""
+    """The `Recognition` of an atlas: which of the listed files the store has already. A sample and
+    its source record have the same position."""
 
     files: list[SampleDescription]
     records: Sequence[SourceRecord]
     atlas: ExistingAtlas
     found: dict[str, int] = field(default_factory=dict)
-    """By input, the record that it is, as far as no values are needed to tell."""
+    """The position of each input's record, by input ID, where no values were needed to find it."""
     witness: Input | None = None
-    """Its values must show that the unchanged files without a view are read as they were."""
+    """The smallest unchanged file whose record has no view. Its values are compared with the store,
+    as evidence that all such files are still read in the same way."""
     questions: Comparison | None = None
 
     @classmethod
     def of(
         cls, files: list[SampleDescription], stored: ExistingStore, options: Options
     ) -> "KnownSamples":
+        """Looks the files up in the store, and prepares a comparison for those that remain in
+        doubt."""
         atlas = ExistingAtlas.load(stored, options.new_genes == "add")
         self = cls(files, stored.sources, atlas)
         self._look_up()
@@ -49,6 +53,8 @@ class KnownSamples:
         return self
 
     def _look_up(self) -> None:
+        """Fills `found` with the files that are unchanged, and then with those that have a record's
+        digest under a new name."""
         known, by_digest = KnownSources(self.records), collections.defaultdict(list)
         for file in self.files:
             if (at := known.unchanged(file.input.record())) is not None:
@@ -72,7 +78,8 @@ class KnownSamples:
                 taken.add(alike[0])
 
     def _possible_matches(self) -> dict[str, list[int]]:
-        """For each input, the records without a digest that only its values can tell it from."""
+        """Returns, by input ID, the records without a digest that the input may be, going by name
+        and size. Only values can settle those. It also chooses the witness."""
         unknown, possible = collections.defaultdict(list), {}
         for at, record in enumerate(self.records):
             for key in (record.name, record.size) if not record.digest else ():
@@ -99,10 +106,11 @@ class KnownSamples:
         return possible
 
     def _fits(self, file: SampleDescription, at: int, named: Collection[int] | None = None) -> bool:
-        """Whether that sample had as many cells, and left all that the file would leave.
+        """Whether sample `at` may have come from the file: it had as many cells, and the store has
+        every column and matrix that the file would give.
 
-        Where its length is not known, the file's size stands in. One of which no cell was kept has
-        no values to compare, so it must be among the `named`.
+        If the sample's length is unknown, the file's size stands in. A sample of which no cell was
+        kept has no values to compare, so it must be among the records `named` like the file.
         """
         atlas, state, sample = self.atlas, self.atlas.state, self.atlas.state.samples[at]
         if sample.cells_read is None:
@@ -116,12 +124,13 @@ class KnownSamples:
         return whole and sample.cells_read == file.rows
 
     def _matches(self, answers: Sequence[Same]) -> tuple[dict[str, int], bool]:
-        """The record of each known input, and whether the witness agrees with the store."""
+        """Returns the record of each known input, and whether the witness agrees with the store."""
         same = {answer.input_id: answer.sample for answer in answers}
         return self.found | same, self.witness is None or self.witness.id in same
 
     def _relabelled(self, found: Mapping[str, int]) -> list[str]:
-        """The known files whose cells bear a label that a new store would not give them."""
+        """Names the known files whose stored cells have a label that a new store would not give
+        them."""
         state, stale, fitting = self.atlas.state, {}, set()
         if state.label is None and state.index_unique is None:
             return []
@@ -142,7 +151,8 @@ class KnownSamples:
     def separate_new(
         self, answers: Sequence[Same], findings: Findings
     ) -> tuple[list[SampleDescription], list[SourceRecord] | None]:
-        """The new files, and the store's records as they are now. None if nothing changes."""
+        """Returns the files that the store lacks, and its records under their present names and
+        versions. The records are None if the job has nothing to commit."""
         found, agrees = self._matches(answers)
         if self.witness and not agrees:
             findings.conflict(
@@ -182,6 +192,8 @@ class KnownSamples:
     def _check_new(
         self, files: Sequence[SampleDescription], known: Sequence[Input], findings: Findings
     ) -> None:
+        """Refuses new files that were read by another method than the store's, that reuse a stored
+        name, or whose cells the store has already. `known` are the recognised inputs."""
         sources, reused, shown = KnownSources(self.records), [], {own.options for own in known}
         if refusal := other_method(
             sources, (f.input for f in files if f.input.options not in shown)
@@ -196,10 +208,10 @@ class KnownSamples:
                     f"{_what_differs(self.records[named[-1]], source.record())}.",
                     _OFF_THE_LIST + keyed * (source.name == source.label),
                 )
-            elif rows and (twin := by_cells.get(cells_of(source.digest))):
+            elif rows and (earlier := by_cells.get(cells_of(source.digest))):
                 findings.conflict(
-                    f"The store has the cells of {source.name} already, from {twin.name}, but read "
-                    "or annotated another way.",
+                    f"The store has the cells of {source.name} already, from {earlier.name}, but "
+                    "read or annotated another way.",
                     _OFF_THE_LIST,
                 )
             elif named:
@@ -213,6 +225,7 @@ class KnownSamples:
 
 
 def _what_differs(stored: SourceRecord, now: SourceRecord) -> str:
+    """Says, for a message, why a file does not match the record of the same name."""
     if stored.is_same_file(now):
         return "is read another way, though the file is unchanged"
     if stored.view == now.view:
@@ -221,7 +234,8 @@ def _what_differs(stored: SourceRecord, now: SourceRecord) -> str:
 
 
 def check_distinct(files: Sequence[SampleDescription], findings: Findings) -> None:
-    """A link shares its file's version. Copies may be meant, as in a trial at scale."""
+    """Refuses inputs with identical cells. One file listed twice, as through a link, is always an
+    error. Copies can be accepted, since they may be meant, as in a trial at scale."""
     alike = collections.defaultdict(list)
     for file in files:
         alike[cells_of(file.input.digest) if file.rows else file.input.id].append(file.input)
@@ -234,7 +248,7 @@ def check_distinct(files: Sequence[SampleDescription], findings: Findings) -> No
 
 
 def check_twins(twins: Sequence[tuple[str, str]], findings: Findings) -> None:
-    """`twins` are the names of pairs in which cells agree in their barcodes and values."""
+    """Refuses the named pairs of inputs, which share some cells by their barcodes and values."""
     if twins:
         findings.conflict(
             "Some of the same cells, by their names and values, are in "

@@ -1,4 +1,4 @@
-"""The labels that tell samples apart."""
+"""This module chooses the labels that tell an atlas's samples apart."""
 
 import collections
 import re
@@ -9,7 +9,8 @@ from beam_io.h5ad.column_conversion import as_utf8
 
 
 def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence[str]) -> list[str]:
-    """The user's key, or else the file's name, with as many folders as make it unique.
+    """Returns a label for each input: the user's key, or else the file's name with as many folders
+    as make it unique.
 
     `taken` are the labels of the store's `files`. Only inputs with the same key share a label.
     """
@@ -33,7 +34,7 @@ def keeps_label(source: Input, label: str, former_name: str) -> bool:
 
 
 def numbered(labels: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
-    """The labels, with -2, -3 and so on after those that repeat."""
+    """Appends -2, -3 and so on to the labels that repeat, or that are `taken`."""
     used, uses, found = set(taken), collections.Counter[str](), []
     for label in labels:
         new = label
@@ -46,6 +47,8 @@ def numbered(labels: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
 
 
 def _stem(source: Input) -> str:
+    """Returns the text from which a label is derived: the input's path without its suffix, or its
+    number if it has no name."""
     return str(source.ordinal) if source.anonymous else _without_suffix(source.name)
 
 
@@ -54,5 +57,6 @@ def _without_suffix(name: str) -> str:
 
 
 def _endings(stem: str) -> Iterator[str]:
+    """Yields the possible labels of a path, shortest first: "c", "b/c" and "a/b/c" for "a/b/c"."""
     parts = stem.split("/")
     return ("/".join(parts[start:]) for start in reversed(range(len(parts))))

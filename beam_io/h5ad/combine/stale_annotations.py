@@ -1,4 +1,4 @@
-"""Annotations that hold only while what they describe stays the same: palettes and index names."""
+"""These rules cover palettes and index names, which stacking or appending can make untrue."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,7 +14,8 @@ NO_COLOUR = "#808080"
 def stale_palettes(
     files: Sequence[SampleDescription], obs: Frame, genes: Mapping[str, Genes], label: str | None
 ) -> set[str]:
-    """A palette colours categories by position, so every file must have the store's own."""
+    """Returns the paths in uns of the palettes that would colour the wrong categories. A palette
+    goes by position, so it holds only if every file has the store's categories."""
     own = {column for file in files for column in _coloured(file.frames[0], file.genes)}
     stored = {(column.name, column.categories) for column in _coloured(obs, list(genes.values()))}
     stale = {
@@ -27,6 +28,7 @@ def stale_palettes(
 
 
 def _coloured(obs: Frame, genes: Sequence[Genes]) -> Iterator[Column]:
+    """Yields the columns that scanpy may keep a palette for, which are those of obs and var."""
     yield from obs.columns
     yield from (found.column for frame in genes if frame.path == "var" for found in frame.columns)
 
@@ -34,7 +36,8 @@ def _coloured(obs: Frame, genes: Sequence[Genes]) -> Iterator[Column]:
 def longer_palettes(
     obs: Frame, stored: Mapping[str, ArraySpec], findings: Findings
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The store's palettes that an append outgrows. Only their new entries are to be written.
+    """Yields the path of each stored palette that an append outgrows, with a grey one of the new
+    length, of which only the new entries are to be written.
 
     scanpy would discard a palette that is too short, and with it every label's colour.
     """
@@ -49,14 +52,15 @@ def longer_palettes(
 
 
 def index_name(path: str, names: set[str | None], findings: Findings) -> str | None:
-    """The name that all files give a frame's index."""
+    """Returns the name that all files give a frame's index, or None if they disagree."""
     if len(names) > 1:
         findings.note(f"The index of {path} has no name, as the files name it differently.")
     return next(iter(names)) if len(names) == 1 else None
 
 
 def index_is_column(frame: Frame | Genes, column: Column | None) -> bool:
-    """AnnData keeps an index and a column of its name as one array, so they must be equal."""
+    """Whether the column can serve as the frame's index. AnnData stores an index and a column of
+    the same name as one array, so they must be equal plain text."""
     if column is None or not column.is_text or column.masked or column.categories is not None:
         return False
     if isinstance(frame, Frame):

@@ -1,4 +1,5 @@
-"""Reading a few rows of a matrix that is in the store, to compare new files with it."""
+"""This module reads a few rows of a matrix in the store, so that new files can be compared with
+it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,12 +17,13 @@ from beam_io.h5ad.rows import Rows
 from beam_io.values import Values
 
 _RUN = 1024
-"""Rows that lie so near each other are read together."""
+"""Rows within one stretch of this length are read together."""
 
 
 @dataclass(frozen=True, eq=False)
 class _DataAndIndices(LazyArray):
-    """The `data` and `indices` of CSR, read together."""
+    """Joins the store's separate `data` and `indices` into the one lazy array that `Rows`
+    expects."""
 
     parts: tuple[LazyArray, ...]
 
@@ -35,7 +37,11 @@ class _DataAndIndices(LazyArray):
 
 @dataclass(frozen=True)
 class StoredMatrix:
+    """A matrix in the store, which gives `Rows` for a range of cells. It is not `Rows` itself,
+    since that would need all of `indptr` in memory."""
+
     count: int
+    """The number of rows."""
     width: int
     values: LazyArray
     """The dense matrix, or the `data` of a sparse one."""
@@ -49,6 +55,7 @@ class StoredMatrix:
         return cls(rows, rows if matrix.pairwise else matrix.tail[0], *arrays)
 
     def between(self, start: int, stop: int) -> Rows:
+        """Returns the lazy rows from `start` to `stop`, reading only their part of `indptr`."""
         if self.indices is None or self.indptr is None:
             return Rows.dense(self.values).cut(start, stop)
         (ends,) = self.indptr.cut(((start, stop + 1),)).read()
@@ -59,6 +66,7 @@ class StoredMatrix:
         )
 
     def read_rows(self, rows: np.ndarray) -> scipy.sparse.csr_matrix:
+        """Loads the rows at these positions as CSR, in the order given."""
         bands, runs = [], rows // _RUN
         for run in np.unique(runs):
             own = rows[runs == run]

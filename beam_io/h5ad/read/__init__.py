@@ -1,1 +1,1 @@
-"""h5ad files as handles or AnnData, and either as blocks."""
+"""This package opens h5ad files as handles or AnnData, and turns either into blocks."""

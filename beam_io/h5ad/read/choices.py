@@ -1,4 +1,4 @@
-"""What to read of each file: which matrix is X, what names the genes, and what is left out."""
+"""This module applies the options `x`, `drop` and `var_index` to the elements of a file."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,17 +16,21 @@ from beam_io.text import did_you_mean, listed
 
 _SLOTS = ("X", "obs", "var", "raw", *STACKED, *FIXED)
 FORMER_NAME = "former_name"
+"""The column of var that keeps the names which `var_index` replaces, if their index had no name."""
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The user's choice of which matrix is X, what is left out, and which column names the
+    genes."""
+
     x: str | None = None
     drop: tuple[str, ...] = ()
     var_index: str | None = None
 
     @classmethod
     def of(cls, x: str | None, drop: str | Iterable[str] | None, var_index: str | None) -> Self:
-        """Checks the options as users give them."""
+        """Checks the options as users give them, and brings them to one spelling."""
         x = {"X": None, "raw/X": "raw"}.get(x, x) if isinstance(x, str) else x
         if x not in (None, "raw") and not (str(x).startswith("layers/") and str(x) != "layers/"):
             raise InvalidArgument(f'x={x!r} must be "raw" or "layers/NAME".')
@@ -44,7 +48,7 @@ class Choices:
         return cls(x, tuple(sorted(paths)), var_index)
 
     def apply(self, elements: Elements) -> None:
-        """Reads no more than the genes' names."""
+        """Changes `elements` in place. It reads nothing from the file but the frames of genes."""
         had = {f"{slot}/{name}" for slot, found in elements.mappings.items() for name in found}
         elements.x, elements.log1p = self.x or "X", "uns/log1p" in had
         if self.x == "raw":
@@ -69,6 +73,7 @@ class Choices:
         ]
 
     def _no_matrix(self, elements: Elements) -> SchemaConflict:
+        """Returns the error for a file that lacks the matrix which `x` names."""
         known = [f"layers/{name}" for name in elements.mappings.get("layers", {})]
         known += ["raw"] * ("raw/X" in elements.matrices)
         return SchemaConflict(
@@ -77,6 +82,8 @@ class Choices:
         )
 
     def _raw_as_x(self, elements: Elements) -> None:
+        """Makes raw's X and var the main ones. If raw has other genes, whatever was aligned to the
+        old var is left out."""
         if "raw/X" not in elements.matrices:
             raise self._no_matrix(elements)
         frames, mappings = elements.frames, elements.mappings
@@ -93,7 +100,7 @@ class Choices:
 
 
 def _drop(elements: Elements, path: str) -> bool:
-    """Returns False if it names an entry or a column that is not there."""
+    """Removes the element or column at `path`. Returns False if it names one that is not there."""
     slot = "/".join(path.split("/")[: 2 if path.startswith("raw/") else 1])
     name = path[len(slot) + 1 :]
     if (frame := elements.frames.get(slot)) is not None:
@@ -112,7 +119,7 @@ def _drop(elements: Elements, path: str) -> bool:
 
 
 def _remove(mapping: dict[str, object], path: str) -> bool:
-    """From nested mappings. Returns whether it was there."""
+    """Removes the entry at `path` from nested mappings, and returns whether it was there."""
     if path in mapping:
         del mapping[path]
         return True
@@ -124,13 +131,14 @@ def _remove(mapping: dict[str, object], path: str) -> bool:
 
 
 def _names(elements: Elements, path: str) -> pd.Index:
+    """Returns a frame's index, without reading its columns."""
     if isinstance(frame := elements.frames[path], StoredFrame):
         frame = replace(frame, columns={}).load(path, elements.name)
     return frame.index.astype(object)
 
 
 def _rename_genes(elements: Elements, column: str) -> None:
-    """The names that it replaces stay, as a column."""
+    """Makes `column` the index of var and raw/var, and keeps the old names as a column."""
     known = pd.Series(dtype=object)
     for path in [path for path in ("var", "raw/var") if path in elements.frames]:
         frame = elements.frame(path)

@@ -1,4 +1,4 @@
-"""Data frame columns, in a file or in memory, as a description and a lazy array."""
+"""This module turns a data frame's column into a `Column` and a lazy array of its values."""
 
 from typing import TypeAlias
 
@@ -21,11 +21,11 @@ Loaded: TypeAlias = pd.Series | pd.Index | np.ndarray | pd.api.extensions.Extens
 
 
 class Unsupported(Exception):
-    """An element that the store cannot carry. It is left out with a note."""
+    """Raised for an element that the store cannot hold. The element is left out with a note."""
 
 
 def values_of(node: h5py.HLObject) -> h5py.Dataset:
-    """A column's values, or its codes."""
+    """Returns the dataset that holds a column's values, or its codes if it is categorical."""
     if isinstance(node, h5py.Dataset):
         return node
     if "codes" not in node and "values" not in node:
@@ -36,6 +36,10 @@ def values_of(node: h5py.HLObject) -> h5py.Dataset:
 def staged_column(
     name: str, node: h5py.HLObject, source: Source, file: File, rows: int
 ) -> tuple[Column, InFile]:
+    """Describes a column of an open file, and returns its lazy values or codes, with any mask.
+
+    A column that can have missing values is read once, a part at a time, to learn whether it does.
+    """
     values, mask, categories = values_of(node), None, None
     if node is not values:
         mask, categories = (None, node["categories"]) if "codes" in node else (node["mask"], None)
@@ -54,7 +58,7 @@ def staged_column(
         for region in grid.bounded(cells.region, LIMITS.band_elements):
             (part,) = telling.cut(region).read_from(file)
             if labels is not None:
-                # pandas judges the codes and the categories, as it does for anndata.
+                # pandas validates the codes and the categories, as it does for anndata.
                 pd.Categorical.from_codes(part, pd.Index(labels, dtype=labels.dtype))
             missing = is_missing(part, None if mask is None else part, codes=labels is not None)
             some, every = some or bool(missing.any()), every and bool(missing.all())
@@ -72,7 +76,8 @@ def _categorical(name: str, categories: np.ndarray, ordered: object, missing: bo
 
 
 def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
-    """The values, or codes, come with a mask of the missing ones."""
+    """Describes a column in memory, and returns its values or codes with a mask of the missing
+    ones. Raises `Unsupported` for types that AnnData cannot store."""
     if isinstance(data, pd.MultiIndex):
         raise Unsupported("it has an index of several levels")
     array = pd.Series(data, dtype=data.dtype, copy=False).array

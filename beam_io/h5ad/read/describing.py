@@ -1,4 +1,4 @@
-"""From a staged handle or any AnnData to its description and its blocks."""
+"""This module turns a handle or an AnnData into its blocks and its description."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -53,6 +53,8 @@ _LOADED_BLOCK_ROWS = 2**17
 def describe(
     key: object, value: object, is_known: Callable[[Input], bool]
 ) -> Iterator[Block | SampleDescription]:
+    """Yields an input's blocks and then its description. For an input that the store has already,
+    it yields only a stub, and a handle's file is not opened."""
     if isinstance(value, anndata.AnnData):
         data = value.to_memory() if value.isbacked else value
         elements, provenance = from_anndata(data), Provenance.of(data)
@@ -84,7 +86,8 @@ def describe(
 
 
 def _unopened_input(key: object, handle: StagedAnnData) -> Input:
-    """All that is known of a handle before its file is opened."""
+    """Identifies a handle without opening its file. The view digests its options, its indexing and
+    its changed frames."""
     selection, edits = opening.selection_of(handle), opening.edits(handle)
     frames = sorted((name, digests.of_frame(frame)) for name, frame in edits.items())
     choices = selection.choices
@@ -94,7 +97,12 @@ def _unopened_input(key: object, handle: StagedAnnData) -> Input:
 
 
 class _Describer:
+    """Walks through the elements of one input. It yields their blocks, and meanwhile collects what
+    the description will say of them."""
+
     def __init__(self, key: object, source: Input, elements: Elements, rows: int) -> None:
+        """Reads the names of cells and genes first, since they make the ID that every block
+        carries."""
         self.elements, self.rows, self.notes = elements, rows, elements.notes
         self.frames: list[Frame] = []
         self.matrices: list[Matrix] = []
@@ -135,7 +143,8 @@ class _Describer:
         )
 
     def _column(self, name: str, data: object, size: int) -> tuple[Column, LazyArray]:
-        """`size` is that of its frame, before any cells are taken."""
+        """Describes a column and returns its lazy values for the selected cells. `size` is the
+        length of its frame before any cells were selected."""
         if isinstance(loading.usable(data), h5py.HLObject):
             column, cells = staged_column(name, data, *self.staged, size)
             taken = self.elements.cells
@@ -145,16 +154,19 @@ class _Describer:
         return column, replace(loaded, shape=(self.rows,))
 
     def _index(self, frame: Table) -> tuple[Column, LazyArray]:
+        """Describes a frame's index as if it were a column, and returns its lazy values."""
         if isinstance(frame, StoredFrame):
             with loading.as_unreadable("The index of obs", self.elements.name):
                 return self._column("", frame.index, len(frame))
         return loaded_column("", np.asarray(frame.index.map(str), object))
 
     def _text(self, column: Column, cells: LazyArray) -> np.ndarray:
+        """Loads the lazy values of an index as text."""
         read = cells.read_from(self.staged[1]) if isinstance(cells, InFile) else cells.read()
         return as_names(column, *read)
 
     def _genes(self, path: str, frame: pd.DataFrame) -> Genes:
+        """Packs var or raw/var, with all its values, for the planner."""
         columns = []
         for name, data in extras.frame_columns(path, frame, self.notes).items():
             with self.elements.or_left_out(f"{path}[{name!r}]"):
@@ -164,6 +176,8 @@ class _Describer:
         return Genes(path, extras.index_name(frame), names, tuple(columns))
 
     def _blocks(self) -> Iterator[Block]:
+        """Yields the blocks of every element. The names follow the columns and matrices, because
+        their block lists which of those the input has."""
         yield from self._frame("obs", self.elements.frames["obs"], self.elements.constants)
         for path, value in self.elements.stacked().items():
             with self.elements.or_left_out(path):
@@ -181,14 +195,18 @@ class _Describer:
                 yield from self._extra(path, value)
 
     def _spans(self, step: int) -> list[tuple[int, int]]:
+        """Splits the input's cells into (start, stop) spans of `step` rows."""
         return [span for _, (span,) in grid.split(((0, self.rows),), (step,))]
 
     def _cut(self, cells: LazyArray) -> Iterator[tuple[int, int, LazyArray]]:
+        """Yields the start, stop and values of each block of a column. Loaded values travel with
+        their blocks, so those are cut smaller."""
         step = _STAGED_BLOCK_ROWS if cells.sources else _LOADED_BLOCK_ROWS
         for span in self._spans(step):
             yield *span, cells.cut((span,))
 
     def _frame(self, path: str, frame: Table, constants: Constants) -> Iterator[Block]:
+        """Yields the blocks of obs or of a data frame in obsm, and records its columns."""
         columns = []
         size = self.rows if self.elements.cells is None else len(frame)
         for name, data in extras.frame_columns(path, frame, self.notes, constants).items():
@@ -204,6 +222,7 @@ class _Describer:
         self.frames.append(Frame(path, index, tuple(columns), shared))
 
     def _matrix(self, path: str, value: object) -> Iterator[Block]:
+        """Yields the blocks of a matrix and records its type, once its shape fits obs and var."""
         if isinstance(value, Rows):
             sparse, shape, dtype = value.counts is not None, value.shape, value.dtype
             source_chunks, parts = value.source_chunks, value.split(self._spans(_STAGED_BLOCK_ROWS))
@@ -236,6 +255,7 @@ class _Describer:
             start = stop
 
     def _loaded_rows(self, matrix: Band) -> Iterator[Rows]:
+        """Cuts a loaded matrix into parts that are small enough to travel as blocks."""
         if isinstance(matrix, np.ndarray):
             indptr = np.arange(self.rows + 1) * math.prod(matrix.shape[1:])
         else:
@@ -245,6 +265,7 @@ class _Describer:
             yield Rows.of(matrix[start:stop])
 
     def _extra(self, path: str, value: object) -> Iterator[Block]:
+        """Yields the blocks of one entry of uns, varm or varp, and records its nodes and digest."""
         genes = self.genes.get(path.partition("m/")[0])
         if genes and (is_frame(value) or isinstance(value, pd.DataFrame)):
             value = renamed(loading.read(value), pd.Index(genes.names.array()))

@@ -1,4 +1,5 @@
-"""Digests of whole files, arrays and frames. None depends on the parts in which it is read."""
+"""These functions digest files, arrays and frames, so that an append can recognise an input. No
+digest depends on the size of the parts in which the values are read."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from beam_io.values import digest
 
 
 def of_file(source: Source) -> str:
-    """The same wherever the file lies. A staged copy has it already."""
+    """Digests a file's bytes. For a remote file, staging has already computed the digest."""
     if source.remote:
         with copies.staged(source) as copy:
             return copy.digest
@@ -33,7 +34,8 @@ def of_file(source: Source) -> str:
 
 
 def of_loaded(elements: Elements) -> tuple[str, str]:
-    """Of the names and the X of an AnnData, and of all else that a store could take from it."""
+    """Returns two digests of a loaded AnnData. The first covers its names and X, which identify its
+    cells. The second covers all that a store could take from it."""
     parts = {}
     for path, value in (elements.frames | elements.stacked()).items():
         with contextlib.suppress(Unsupported):
@@ -47,6 +49,7 @@ def of_loaded(elements: Elements) -> tuple[str, str]:
 
 
 def of_frame(frame: pd.DataFrame) -> str:
+    """Digests a frame's index and the columns that a store can hold."""
     parts = [extras.index_name(frame), _of_names(frame.index)]
     for name, data in frame.items():
         with contextlib.suppress(Unsupported):
@@ -55,7 +58,8 @@ def of_frame(frame: pd.DataFrame) -> str:
 
 
 def of_constants(constants: Constants) -> str:
-    """By their values alone, since another row of a sheet may change a column's type."""
+    """Digests a file's row of the sample sheet by its values alone, since a change to another row
+    may change a column's type."""
     shown = {
         name: None if pd.isna(one[0]) else str(one[0]).removesuffix(".0")
         for name, one in constants.items()
@@ -64,7 +68,7 @@ def of_constants(constants: Constants) -> str:
 
 
 def of_leaves(leaves: Sequence[extras.Leaf]) -> str:
-    """The same for a file's element and for the same element in memory."""
+    """Digests an entry of uns, varm or varp. The result is the same in a file and in memory."""
     parts = []
     for node, values in leaves:
         parts.append(digest(node.path, node.attrs))
@@ -93,7 +97,8 @@ def _of_matrix(value: object) -> str:
 
 
 def _of_array(values: np.ndarray | h5py.Dataset, dtype: DTypeLike | None = None) -> str:
-    """What `digest` gives for the array in that type, without a copy of all of it."""
+    """Returns what `digest` gives for the array cast to `dtype`, without copying all of it at
+    once."""
     if (dtype := np.dtype(values.dtype if dtype is None else dtype)).kind not in "biufc":
         return digest(np.asarray(values))
     state = xxhash.xxh3_128(f"{dtype.descr}{values.shape}".encode())

@@ -1,4 +1,5 @@
-"""The parts of an AnnData, each in memory or still in an open file."""
+"""This module gives one form to the elements of an AnnData, whether in memory or in an open
+file."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -22,25 +23,32 @@ from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
 
 STACKED, FIXED = ("layers", "obsm", "obsp"), ("uns", "varm", "varp")
+"""The mappings whose entries have a row for each cell, and those whose entries do not."""
 _AXES = {"X": (0, 1), "layers": (0, 1), "obsp": (0, 0), "varp": (1, 1), "varm": (1, None)}
-"""Whether rows and columns are cells (0) or genes (1). The others have a row per cell."""
+"""For each kind of element, whether its rows and its columns are cells (0), genes (1) or neither
+(None). An element that is not listed has a row for each cell."""
 
 
 @dataclass
 class Elements:
+    """The elements of one AnnData. Each is a loaded value, an HDF5 node or lazy `Rows`, so options
+    and indexing can be applied before anything is read."""
+
     frames: dict[str, Table]
-    """obs, var and raw/var."""
+    """The frames obs, var and raw/var, by path."""
     matrices: dict[str, object]
-    """X and raw/X."""
+    """The matrices X and raw/X, by path."""
     mappings: dict[str, dict[str, object]]
+    """The entries of layers, obsm, obsp, uns, varm, varp and raw/varm."""
     staged: tuple[Source, File] | None = None
+    """The source and its open file, or None for an AnnData in memory."""
     notes: list[str] = field(default_factory=list)
     constants: Constants = field(default_factory=dict)
-    """More columns of obs."""
+    """The columns that the sample sheet and `from_name` add to obs."""
     cells: np.ndarray | None = None
     """The rows to take of the frames that are still in the file."""
     x: str | None = None
-    """Which of a file's matrices X is, such as "X" or "raw", if that is known."""
+    """The file's matrix that became X, such as "X" or "raw", if that is known."""
     log1p: bool = False
     """Whether uns had scanpy's mark that X is logged."""
 
@@ -50,7 +58,8 @@ class Elements:
 
     @contextlib.contextmanager
     def or_left_out(self, what: str) -> Iterator[None]:
-        """Notes what a store cannot carry. A fault is the file's only if there is a file."""
+        """Turns `Unsupported` into a note that the element `what` is left out. If the elements come
+        from a file, other errors become `UnreadableFile`."""
         as_unreadable = loading.as_unreadable(what, self.name, droppable=True)
         with as_unreadable if self.staged else contextlib.nullcontext():
             try:
@@ -59,7 +68,7 @@ class Elements:
                 self.notes.append(f"Left out {what}: {reason}.")
 
     def stacked(self) -> dict[str, object]:
-        """All but obs that has a row per cell."""
+        """Returns, by path, every element but obs that has a row for each cell."""
         found = dict(self.matrices)
         for slot in STACKED:
             named = extras.children(slot, self.mappings.get(slot, {}), self.notes)
@@ -67,11 +76,13 @@ class Elements:
         return found
 
     def fixed(self) -> Iterator[tuple[str, object]]:
+        """Yields the path and value of every element that has no cell axis."""
         for slot in (*FIXED, "raw/varm"):
             yield from extras.entries(slot, self.mappings.get(slot, {}), self.notes)
 
     def opened(self, value: object) -> object:
-        """A node that is aligned to an axis, as a `Table` or as `Rows`."""
+        """Opens an HDF5 node as a `Table` or as lazy `Rows`. Any other value is returned as it
+        is."""
         if not isinstance(loading.usable(value), h5py.HLObject):
             return value
         assert self.staged is not None
@@ -80,6 +91,8 @@ class Elements:
         return open_matrix(*self.staged, value)
 
     def frame(self, path: str) -> pd.DataFrame:
+        """Loads obs, var or raw/var. obs has only the selected cells, and gets the constant
+        columns."""
         frame = self._loaded(path, self.frames[path], self.cells if path == "obs" else None)
         for name, one in self.constants.items() if path == "obs" else ():
             frame[name] = one.repeat(len(frame))
@@ -92,7 +105,8 @@ class Elements:
         return loaded if rows is None else loaded.take(rows)
 
     def take(self, cells: np.ndarray | None, genes: np.ndarray | None) -> None:
-        """Keeps those positions of every aligned element. As in anndata, raw keeps its genes."""
+        """Keeps only these positions of every aligned element, where None keeps a whole axis. As in
+        anndata, raw keeps all its genes."""
         if cells is None and genes is None:
             return
         self.cells, sizes = cells, (len(self.frames["obs"]), len(self.frames["var"]))
@@ -118,6 +132,8 @@ class Elements:
     def _taken(
         self, path: str, value: object, rows: np.ndarray | None, columns: np.ndarray | None
     ) -> object:
+        """Selects from one element. A frame of obsm that is still in the file is returned whole,
+        since `cells` is applied when it is read."""
         if isinstance(value, Rows):
             return row_selection.take(value, rows, columns)
         if isinstance(value, StoredFrame):
@@ -129,6 +145,7 @@ class Elements:
         return matrix if columns is None else matrix[:, columns]
 
     def to_anndata(self) -> anndata.AnnData:
+        """Loads all elements, unless the result would be too large for Beam to move."""
         columns = {p: f.columns for p, f in self.frames.items() if isinstance(f, StoredFrame)}
         check_loadable(self.name, sum(map(loading.size, (columns, self.matrices, self.mappings))))
         frames = {path: self.frame(path) for path in self.frames}
@@ -148,6 +165,7 @@ class Elements:
         return anndata.AnnData(**parts, raw=raw if "X" in raw else None)
 
     def _read(self, slot: str, path: str, value: object) -> object:
+        """Loads one entry of the mapping `slot`."""
         if slot != "uns" and is_frame(value):
             value = self.opened(value)
         if isinstance(value, StoredFrame):
@@ -156,6 +174,7 @@ class Elements:
 
 
 def loaded_matrix(value: object) -> Band:
+    """Returns a NumPy array or a CSR matrix, computing a dask array if need be."""
     value = value.compute() if hasattr(value, "compute") else value
     if scipy.sparse.issparse(value):
         return scipy.sparse.csr_matrix(value)
@@ -165,11 +184,13 @@ def loaded_matrix(value: object) -> Band:
 
 
 def renamed(frame: pd.DataFrame, names: pd.Index) -> pd.DataFrame:
-    """anndata demands that a frame in obsm or varm has its axis's names, which may have changed."""
+    """Gives a frame of obsm or varm the names of its axis. anndata demands that they match, and the
+    axis may have been renamed."""
     return frame.set_axis(names.rename(frame.index.name))
 
 
 def from_anndata(data: anndata.AnnData, with_x: bool = True) -> Elements:
+    """Collects the elements of an AnnData, without copying their values."""
     matrices = {"X": data.X, "raw/X": getattr(data.raw, "X", None)} if with_x else {}
     elements = Elements(
         {"obs": data.obs, "var": data.var},
@@ -184,5 +205,5 @@ def from_anndata(data: anndata.AnnData, with_x: bool = True) -> Elements:
 
 
 def _named(mapping: Mapping[str, object]) -> dict[str, object]:
-    """Since anndata 0.13, X is also the layer None."""
+    """Copies a mapping without the key None, under which anndata 0.13 lists X among the layers."""
     return {name: mapping[name] for name in mapping if name is not None}

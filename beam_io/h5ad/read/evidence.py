@@ -1,4 +1,4 @@
-"""What the planner must know of an input's values, from reading next to none of them."""
+"""This module gathers what the planner must know of an input's values, reading very few of them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,8 @@ _EXCERPT_ROWS, _EXCERPT_VALUES = 256, 2**15
 
 
 class Evidence:
-    """Collects it while an input is described."""
+    """Collects excerpts of an input's matrices while it is described. They show whether the values
+    are counts, and let its cells be compared with those of other inputs."""
 
     def __init__(self, elements: Elements) -> None:
         self._elements = elements
@@ -28,7 +29,7 @@ class Evidence:
         self._x: Rows | Band | None = None
 
     def add_matrix(self, path: str, matrix: Rows | Band) -> None:
-        """Takes in X, raw's X or a layer."""
+        """Takes an excerpt of X, of raw's X or of a layer."""
         self._x = matrix if path == "X" else self._x
         rows = matrix if isinstance(matrix, Rows) else Rows.of(matrix)
         values = rows.file_data or rows.values
@@ -41,13 +42,15 @@ class Evidence:
         self._excerpts[path] = Excerpt.of(values.shape, read, lambda: rows)
 
     def scales(self) -> dict[str, Scale]:
-        """The mark in uns speaks of the file's own X, and not of a matrix that took its place."""
+        """Infers the scale of each matrix. `uns["log1p"]` counts only if X is the file's own X, and
+        not a matrix that took its place."""
         return scale.infer_scales(
             self._excerpts, self._elements.log1p and self._elements.x in (None, "X")
         )
 
     def without_false_log1p(self, extras: Sequence[Extra], x: Scale | None) -> list[Extra]:
-        """Leaves out `uns["log1p"]` if X has become a matrix that is not logged."""
+        """Returns the extras, without `uns["log1p"]` if another matrix became X and is not
+        logged."""
         kept = [extra for extra in extras if not f"{extra.path}/".startswith("uns/log1p/")]
         if self._elements.x == "X" or x is None or len(kept) == len(extras):
             return list(extras)
@@ -59,7 +62,8 @@ class Evidence:
     def hashes_block(
         self, owner: tuple[str, str], hashes: np.ndarray, genes: Values
     ) -> HashesBlock:
-        """From the hash of each cell's name. `owner` is the input's ID and name."""
+        """Builds the input's `HashesBlock` from the hash of each cell's name. `owner` is the
+        input's ID and name."""
         rows = hashes.argsort()
         hashes = hashes[rows]
         again = np.flatnonzero(hashes[1:] == hashes[:-1])

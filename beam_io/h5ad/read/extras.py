@@ -1,4 +1,5 @@
-"""Elements without a cell axis (uns, varm, varp) as nodes of the store and their values."""
+"""This module turns the entries of uns, varm and varp into nodes of the store and their values. It
+also gives entries and columns names that a store can hold."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +29,7 @@ Leaf = tuple[Node, np.ndarray | h5py.Dataset | None]
 def children(
     path: str, mapping: Mapping[K, V], notes: list[str], reserved: Sequence[str] = ()
 ) -> dict[str, V]:
-    """The entries under names that a store can hold. Renamings are noted."""
+    """Returns the entries under names that a store can hold, and notes each renaming."""
     keys = {str(key): key for key in mapping if key is not None}
     names = safe_names(keys, reserved)
     notes += [f"{path}[{old!r}] is renamed {new!r}." for old, new in names.items() if old != new]
@@ -36,7 +37,8 @@ def children(
 
 
 def entries(path: str, mapping: Mapping[K, V], notes: list[str]) -> Iterator[tuple[str, object]]:
-    """The elements of nested mappings, by path. An empty mapping is an element."""
+    """Yields the path and value of each element in nested mappings. An empty mapping counts as
+    one."""
     for name, value in children(path, mapping, notes).items():
         encoded = isinstance(value, h5py.Group) and encoding(value) not in ("", "dict")
         if isinstance(value, Mapping) and len(value) and not encoded:
@@ -46,6 +48,8 @@ def entries(path: str, mapping: Mapping[K, V], notes: list[str]) -> Iterator[tup
 
 
 def flatten(path: str, value: object, notes: list[str]) -> list[Leaf]:
+    """Returns the nodes that store one element, each with its values. A large numeric dataset stays
+    in its file, and anything else is loaded."""
     if isinstance(value, h5py.Dataset) and value.dtype.kind in "biufc" and (value.size or 0) > 4096:
         return [(nodes.array(path, native(value.dtype), value.shape), value)]
     value = loading.read(value)
@@ -74,6 +78,7 @@ def flatten(path: str, value: object, notes: list[str]) -> list[Leaf]:
 
 
 def plain(value: object) -> np.ndarray:
+    """Converts a value to an array of numbers, text or flat records, or raises `Unsupported`."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -96,6 +101,7 @@ def plain(value: object) -> np.ndarray:
 
 
 def _column(path: str, data: Loaded) -> list[Leaf]:
+    """Returns the nodes and values that store one column."""
     own, cells = loaded_column("", data)
     text_with_gaps = own.is_text and own.missing and own.categories is None
     stored = replace(own, masked=own.masked or text_with_gaps)
@@ -106,6 +112,7 @@ def _column(path: str, data: Loaded) -> list[Leaf]:
 
 
 def _frame(path: str, frame: pd.DataFrame, notes: list[str]) -> list[Leaf]:
+    """Returns the nodes and values that store a data frame."""
     columns = frame_columns(path, frame, notes)
     index = nodes.index_key(index_name(frame), list(columns))
     if frame.index.name in columns:
@@ -121,7 +128,8 @@ def _frame(path: str, frame: pd.DataFrame, notes: list[str]) -> list[Leaf]:
 def frame_columns(
     path: str, frame: Table, notes: list[str], more: Mapping[str, object] | None = None
 ) -> dict[str, object]:
-    """The columns, under names that a store can hold. `more` replace those of their names."""
+    """Returns a frame's columns under distinct names that a store can hold. The columns in `more`
+    are added, or replace those of the same name."""
     own = frame.columns if isinstance(frame, StoredFrame) else frame
     more = dict(more or {})
     pairs = [(str(name), more.pop(name, data)) for name, data in own.items()] + [*more.items()]
@@ -136,11 +144,13 @@ def frame_columns(
 
 
 def index_name(frame: Table) -> str | None:
+    """Returns the name of a frame's index as a store can hold it, or None if it has none."""
     name = frame.index_name if isinstance(frame, StoredFrame) else frame.index.name
     return None if name is None or name == "_index" else safe_name(str(name))
 
 
 def index_is_column(frame: Table) -> bool:
+    """Whether the frame has a column with the name and the values of its index."""
     if isinstance(frame, StoredFrame):
         return frame.index_name in frame.columns
     name = frame.index.name

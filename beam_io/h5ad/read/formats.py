@@ -1,4 +1,4 @@
-"""Finding the elements in a file: h5ad of any age, or one of Cell Ranger's matrices."""
+"""This module finds the elements in an h5ad file of any age, or in a matrix from Cell Ranger."""
 
 import anndata
 import h5py
@@ -20,6 +20,7 @@ _KNOWN = {"X", "obs", "var", "raw", "raw.X", "raw.var", "raw.varm", "raw.cat", *
 
 
 def from_file(source: Source, file: File) -> Elements:
+    """Returns the elements of an open file, and refuses a file that is in neither format."""
     root = file.hdf5 if file.kind == "hdf5" else {}
     if "X" not in root and isinstance(modalities := root.get("mod"), h5py.Group):
         raise UnreadableFile(
@@ -51,7 +52,8 @@ def from_file(source: Source, file: File) -> Elements:
 
 
 def plain_shape(file: File) -> tuple[int, int] | None:
-    """Of an ordinary h5ad file, without the cost of finding all its elements."""
+    """Returns the cells and genes of an ordinary h5ad file, without the cost of finding all its
+    elements. For any other file it returns None."""
     try:
         obs, var = (file.hdf5[name] for name in ("obs", "var"))
         return len(values_of(obs[obs.attrs["_index"]])), len(values_of(var[var.attrs["_index"]]))
@@ -60,6 +62,7 @@ def plain_shape(file: File) -> tuple[int, int] | None:
 
 
 def _from_h5ad(file: File) -> Elements:
+    """Finds the elements of an h5ad file. They stay in the file, except in the oldest format."""
     root = file.hdf5
     if isinstance(root["obs"], h5py.Dataset):
         # Before 0.7, frames were records, with their categories in uns. anndata upgrades them.
@@ -87,10 +90,12 @@ def _from_h5ad(file: File) -> Elements:
 
 
 def _is_null(node: object) -> bool:
+    """Whether the node is how anndata writes None."""
     return isinstance(node, h5py.Dataset) and encoding(node) == "null"
 
 
 def _members(file: File, slot: str) -> dict[str, object]:
+    """Returns the nodes in the group `slot` by name, or nothing if the file lacks that group."""
     with loading.as_unreadable(slot, file.name):
         if slot not in file.hdf5 or _is_null(group := file.hdf5[slot]):
             return {}
@@ -100,7 +105,8 @@ def _members(file: File, slot: str) -> dict[str, object]:
 
 
 def _move_graphs(elements: Elements) -> None:
-    """Older scanpy kept its graphs in uns, and anndata moves them as it reads."""
+    """Moves the neighbour graphs that older scanpy kept in uns to obsp, as anndata does on
+    reading."""
     uns = elements.mappings["uns"]
     if isinstance(group := uns.get("neighbors"), h5py.Group):
         square = (len(elements.frames["obs"]),) * 2
@@ -111,7 +117,8 @@ def _move_graphs(elements: Elements) -> None:
 
 
 def _from_cell_ranger(source: Source, file: File, group: h5py.Group) -> Elements:
-    """With the names and types that scanpy gives. Genes by cells in CSC is X in CSR."""
+    """Returns a Cell Ranger matrix with the names and types that scanpy gives it. The file holds
+    genes by cells in CSC, which is the same as cells by genes in CSR."""
     if "features" in group:
         own = {n: d for n, d in group["features"].items() if isinstance(d, h5py.Dataset)}
         own.pop("_all_tag_keys", None)

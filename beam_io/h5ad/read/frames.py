@@ -1,4 +1,4 @@
-"""Data frames in a file, whose columns are read one by one, and only if they are wanted."""
+"""This module opens a file's data frames, so that each column is read only if it is wanted."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -14,11 +14,13 @@ from beam_io.hdf5 import chunks
 from beam_io.values import as_text
 
 _INDEX_KEYS = ("_index", "obs_names", "row_names", "var_names", "col_names")
-"""Where anndata looks for the index of a group without attributes."""
+"""The keys under which anndata looks for the index of a group that has no attributes."""
 
 
 @dataclass
 class StoredFrame:
+    """A data frame that is still in its file. Its index and columns are HDF5 nodes."""
+
     index: h5py.HLObject
     index_name: str | None
     columns: dict[str, object]
@@ -31,6 +33,7 @@ class StoredFrame:
         return len(self), len(self.columns)
 
     def load(self, path: str, file: str) -> pd.DataFrame:
+        """Reads the frame. `path` and `file` only name it in errors."""
         columns = {}
         for name, node in self.columns.items():
             with loading.as_unreadable(f"{path}[{name!r}]", file, droppable=True):
@@ -50,7 +53,8 @@ def is_frame(node: object) -> bool:
 
 
 def open_frame(group: h5py.Group, file: str, notes: list[str]) -> Table:
-    """R tools write frames as plain groups, in which every member but the index is a column."""
+    """Finds the index and columns of a frame, and loads it only if it has no index. R tools write
+    frames as plain groups, in which every member but the index is a column."""
     path, encoded = group.name.lstrip("/"), bool(encoding(group))
     with loading.as_unreadable(path, file):
         named = encoded or "_index" in group.attrs
@@ -72,6 +76,7 @@ def open_frame(group: h5py.Group, file: str, notes: list[str]) -> Table:
 
 
 def _column(node: object) -> object:
+    """Loads one column, in any of the encodings that anndata has used."""
     if not isinstance(node, h5py.Dataset) or (encoding(node) and "categories" not in node.attrs):
         return loading.read(node)
     if "categories" not in node.attrs:

@@ -1,4 +1,4 @@
-"""From what may stand in `handle[cells, genes]` to positions."""
+"""This module turns `handle[cells, genes]` into positions, and detects reordered frames."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,8 @@ from beam_io.text import listed
 
 
 def positions(index: object, size: int, names: Callable[[], pd.Index], what: str) -> np.ndarray:
-    """`names` is called only where the index needs them, since they must be read."""
+    """Returns the positions that a mask, a slice, integers or names select along an axis of `size`.
+    `names` is called only if the index needs them, since they must be read."""
     try:
         return _positions(index, np.arange(size), names)
     except (IndexError, KeyError, TypeError, ValueError) as error:
@@ -41,7 +42,7 @@ def _positions(index: object, every: np.ndarray, names: Callable[[], pd.Index]) 
 
 
 def reordered(new: pd.Index, old: pd.Index) -> bool:
-    """The same names, in other places."""
+    """Whether two indexes hold the same names in a different order."""
     if new.equals(old):
         return False
     after, before = list(map(str, new)), list(map(str, old))
@@ -49,7 +50,8 @@ def reordered(new: pd.Index, old: pd.Index) -> bool:
 
 
 def moved(new: pd.DataFrame, old: pd.DataFrame, in_place: bool) -> bool:
-    """Whether the rows of a frame have changed places, whatever became of their names."""
+    """Whether the rows of `new` look like those of `old` in another order, judging by their names
+    and then by their values. `in_place` says that the user changed the frame itself."""
     if in_place and new.index.equals(old.index):
         return False
     if old.index.is_unique:

@@ -1,4 +1,4 @@
-"""The lazy arrays of an h5ad file: regions of its datasets, and its sparse matrices as CSR."""
+"""This module reads an h5ad file's arrays lazily, and presents all its sparse matrices as CSR."""
 
 import functools
 import itertools
@@ -23,7 +23,8 @@ from beam_io.values import as_text
 
 
 def encoding(node: h5py.HLObject) -> str:
-    """Empty if it has none. Before anndata 0.7, sparse matrices had attributes of their own."""
+    """Returns a node's AnnData encoding type, or "" if it has none. Before anndata 0.7, sparse
+    matrices named their format in another attribute."""
     attrs = node.attrs
     if "h5sparse_format" in attrs:
         return f"{as_text(attrs['h5sparse_format'])}_matrix"
@@ -31,7 +32,7 @@ def encoding(node: h5py.HLObject) -> str:
 
 
 def sparse_shape(node: object) -> Shape | None:
-    """None for all but a sparse matrix in a file."""
+    """Returns the shape of a sparse matrix in a file, or None if the node is anything else."""
     if not isinstance(node, h5py.Group) or not encoding(node).startswith(("csr", "csc")):
         return None
     return tuple(int(n) for n in node.attrs.get("h5sparse_shape", node.attrs.get("shape")))
@@ -42,6 +43,7 @@ def shape_of(node: object) -> Shape | None:
 
 
 def check_matrix(value: object) -> object:
+    """Returns the value, unless it is an HDF5 group that is not a sparse matrix."""
     if isinstance(value, h5py.Group) and sparse_shape(value) is None:
         raise ValueError(f"its encoding-type is {encoding(value)!r}, which is no kind of matrix")
     return value
@@ -49,13 +51,13 @@ def check_matrix(value: object) -> object:
 
 @dataclass(frozen=True, eq=False)
 class InFile(LazyArray):
-    """The same region of one or more HDF5 datasets."""
+    """A lazy array that reads the same region of one or more HDF5 datasets."""
 
     source: Source
     paths: tuple[str, ...]
     region: Region
     limit: int | None = None
-    """If the last dataset holds indices, the length of the axis that they point into."""
+    """If the last dataset holds indices, this is the length of the axis that they point into."""
 
     @classmethod
     def of(cls, source: Source, *datasets: h5py.Dataset) -> "InFile":
@@ -74,10 +76,12 @@ class InFile(LazyArray):
             self._fill(file, outs)
 
     def read_from(self, file: File) -> list[np.ndarray]:
+        """Reads the values through a file that is already open."""
         self._fill(file, outs := [np.empty(self.shape, dtype) for dtype in self.dtypes])
         return outs
 
     def _fill(self, file: File, outs: Buffers) -> None:
+        """Reads into `outs`, and refuses indices that are out of range, since SciPy trusts them."""
         for path, out in zip(self.paths, outs, strict=True):
             chunks.read_into(file.dataset(path), self.region, out)
         last = outs[-1]
@@ -86,10 +90,12 @@ class InFile(LazyArray):
 
 
 def malformed(path: str, file: File, what: str) -> UnreadableFile:
+    """Returns the error for a sparse matrix whose arrays contradict each other."""
     return UnreadableFile(f"{path.lstrip('/')} in {file.name} has {what}.\nWrite the file again.")
 
 
 def open_matrix(source: Source, file: File, node: h5py.HLObject) -> Rows:
+    """Returns the lazy rows of a file's dense, CSR or CSC matrix."""
     if shape := sparse_shape(check_matrix(node)):
         return open_sparse(source, file, node, shape)
     return Rows.dense(InFile.of(source, node), (node.chunks or (1,))[0])
@@ -98,6 +104,8 @@ def open_matrix(source: Source, file: File, node: h5py.HLObject) -> Rows:
 def open_sparse(
     source: Source, file: File, group: h5py.Group, shape: Shape, cast: np.dtype | None = None
 ) -> Rows:
+    """Returns the lazy CSR rows of a sparse matrix, reading only enough to count each row's values.
+    `cast` is the type in which to read a CSR matrix, if not its own."""
     dtype, data = cast or chunks.loaded_type(group["data"]), InFile.of(source, group["data"])
     values: LazyArray
     if encoding(group).startswith("csc"):
@@ -116,7 +124,8 @@ def open_sparse(
 def _entries(
     source: Source, file: File, group: h5py.Group, major: int, minor: int
 ) -> tuple[InFile, np.ndarray]:
-    """`data` and `indices` in the file's own order, and `indptr`."""
+    """Returns a sparse matrix's lazy `data` and `indices`, in the file's order, and its checked
+    `indptr`. `major` is the length of the compressed axis, and `minor` that of the other."""
     data, indices = group["data"], group["indices"]
     indptr = chunks.read(group["indptr"]).astype(np.int64)
     stored = min(len(data), len(indices))
@@ -132,6 +141,7 @@ def _entries(
 
 
 def _row_counts(csc: InFile, file: File, rows: int) -> np.ndarray:
+    """Counts the stored values in each row of a CSC matrix, by one pass over its `indices`."""
     counts = np.zeros(rows, np.int64)
     indices = replace(csc, dtypes=csc.dtypes[1:], paths=csc.paths[1:])
     for region in grid.bounded(csc.region, 4 * LIMITS.band_elements):
@@ -141,16 +151,17 @@ def _row_counts(csc: InFile, file: File, rows: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class _Transposed(LazyArray):
-    """CSC as CSR. Any row needs a pass over all of it, so a machine makes that pass only once.
+    """The `data` and `indices` of a file's CSC matrix, read as if it were CSR.
 
-    The pass sorts the values into buckets of rows, in a file that starts with the buckets' number
-    and a table of how many values come before each.
+    Any row needs a pass over the whole matrix, so each machine makes that pass once and keeps the
+    result in a file beside its staged copies.
     """
 
     source: Source
     path: str
     matrix_shape: Shape
     start: int
+    """The position of this part's first value among those of the whole CSR matrix."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -160,6 +171,8 @@ class _Transposed(LazyArray):
         return replace(self, start=self.start + region[0][0])
 
     def read_into(self, outs: Buffers) -> None:
+        """Transposes the matrix unless this machine has done so, and reads the buckets of this
+        part."""
         wanted = ((self.start, self.start + self.shape[0]),)
         record = _record(self.dtypes[0], self.matrix_shape)
         with copies.derived(self.source, f"CSR of {self.path}", self._transpose) as path:
@@ -172,6 +185,11 @@ class _Transposed(LazyArray):
                         out[grid.slices(grid.relative(part, wanted))] = entries[field]
 
     def _transpose(self, copy: NewCopy) -> None:
+        """Writes the matrix as (row, column, value) records, gathered into buckets of nearby rows.
+
+        The file begins with the length of a table, and that table: the number of records before
+        each bucket, and their total. A bucket is sorted by row only when it is read.
+        """
         record, (rows, columns) = _record(self.dtypes[0], self.matrix_shape), self.matrix_shape
         with open_file(self.source) as file:
             csc, starts = _entries(self.source, file, file.hdf5[self.path], columns, rows)
@@ -194,13 +212,15 @@ class _Transposed(LazyArray):
 
 
 def _record(dtype: np.dtype, shape: Shape) -> np.dtype:
+    """Returns the type of one (row, column, value) record in a transposed file."""
     index = "<i4" if max(shape) < 2**31 else "<i8"
     return np.dtype([("row", index), ("column", index), ("value", dtype)])
 
 
 @functools.lru_cache(maxsize=1)
 def _sorted_bucket(path: str, offset: int, record: np.dtype, bucket: tuple[int, int]) -> np.ndarray:
-    """Cached, since one band mostly ends in the bucket where the next starts."""
+    """Reads one bucket of a transposed file and sorts it by row. The last one is cached, since a
+    band mostly ends in the bucket where the next starts."""
     first, last = bucket
     entries = np.fromfile(path, record, last - first, offset=offset + first * record.itemsize)
     return entries[np.argsort(entries["row"], kind="stable")]

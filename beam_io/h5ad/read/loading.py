@@ -1,4 +1,4 @@
-"""Loading an element of a file whole. One that is damaged is refused, never taken as absent."""
+"""This module loads whole elements of a file. A damaged one is refused, never taken as absent."""
 
 import contextlib
 import math
@@ -21,7 +21,8 @@ _OR_DROP = "Write the file again, take it off the list, or leave the element out
 
 @contextlib.contextmanager
 def as_unreadable(what: str, file: str, droppable: bool = False) -> Iterator[None]:
-    """Whatever h5py, anndata or a check raises becomes an error that names the element."""
+    """Turns whatever h5py, anndata or a check raises into an `UnreadableFile` that names the
+    element. If it is `droppable`, the remedy mentions `drop`."""
     try:
         yield
     except (BeamIOError, MemoryError):
@@ -36,13 +37,15 @@ def as_unreadable(what: str, file: str, droppable: bool = False) -> Iterator[Non
 
 @contextlib.contextmanager
 def reading(file: str) -> Iterator[None]:
-    """For calls into anndata, which warns about every old format that it reads."""
+    """Applies `as_unreadable` to a whole file, and silences anndata's warnings about old
+    formats."""
     with quiet(), as_unreadable("The AnnData", file):
         yield
 
 
 def member(group: h5py.Group, name: str, file: str) -> h5py.HLObject | UnreadableFile:
-    """For a broken link or header it returns the error, which counts only if it is not dropped."""
+    """Returns a group's member. For a broken link or header it returns the error instead of raising
+    it, so that the user can still drop that element."""
     try:
         return group[name]
     except (KeyError, OSError, RuntimeError) as error:
@@ -51,6 +54,8 @@ def member(group: h5py.Group, name: str, file: str) -> h5py.HLObject | Unreadabl
 
 
 def usable(value: object) -> object:
+    """Returns the value, or raises the error that `member` put in its place. It raises
+    `Unsupported` for an awkward array."""
     if isinstance(value, UnreadableFile):
         raise value
     if isinstance(value, h5py.Group) and encoding(value) == "awkward-array":
@@ -59,6 +64,8 @@ def usable(value: object) -> object:
 
 
 def read(value: object) -> object:
+    """Loads an HDF5 node, lazy `Rows` or a dictionary of them. A loaded value is returned as it
+    is."""
     if isinstance(value := usable(value), dict):
         return {name: read(part) for name, part in value.items()}
     if isinstance(value, Rows):
@@ -72,7 +79,7 @@ def read(value: object) -> object:
 
 
 def size(value: object) -> int:
-    """The memory that loading it would take."""
+    """Estimates the bytes that loading the value would take. A value that is loaded counts as 0."""
     if isinstance(value, h5py.Dataset):
         return (value.size or 0) * item_bytes(value.dtype)
     if isinstance(value, Rows):

@@ -1,4 +1,4 @@
-"""Opening a pinned source as a staged handle or an AnnData."""
+"""This module opens pinned sources as `StagedAnnData` handles, or loads them as AnnData."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), wh
 
 
 Needs = Callable[["StagedAnnData"], bool]
-"""Whether a step will read the file of another handle, which may then be fetched ahead."""
+"""A function that says whether a later step will read a handle's file."""
 
 
 class StagedAnnData:
@@ -45,9 +45,11 @@ class StagedAnnData:
     def __init__(self, selection: Selection, shape: tuple[int, int] | None = None) -> None:
         self._selection, self._shape = selection, shape
         self._needs: Needs | None = None
-        """Left by whatever opened the file, for the opener."""
+        """The test that the first step to open this file leaves behind. `Opener` uses it to choose
+        which other files to fetch ahead."""
         self._frames: dict[str, pd.DataFrame] = {}
         self._as_read: dict[str, pd.DataFrame] = {}
+        """Each frame as it came from the file, by which `edits` tells whether it has changed."""
         self._checked: dict[str, pd.DataFrame] = {}
         """A copy of each frame that user code has seen, from when it was last checked."""
 
@@ -114,7 +116,7 @@ class StagedAnnData:
         return part
 
     def to_memory(self) -> anndata.AnnData:
-        """All that the handle stands for, with any changes to `obs` and `var`."""
+        """Loads all that the handle stands for, with any changes to `obs` and `var`."""
         with staged(self).open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
             loaded = elements.to_anndata()
         origin, options = self._selection.source.origin, self._selection.options
@@ -125,6 +127,8 @@ class StagedAnnData:
         return self._frame(name).index
 
     def _frame(self, name: str) -> pd.DataFrame:
+        """Returns obs or var, reading it on first use, and keeps a copy to check changes
+        against."""
         if name not in self._frames:
             with staged(self).open({}, take=False) as elements:
                 frame = self._as_read[name] = elements.frame(name)
@@ -134,6 +138,7 @@ class StagedAnnData:
         return self._frames[name]
 
     def _assign(self, name: str, frame: pd.DataFrame) -> None:
+        """Replaces obs or var, unless the new frame's rows no longer line up with the matrices."""
         what = f"{name} of {self._selection.source.name}"
         if not isinstance(frame, pd.DataFrame):
             raise InvalidArgument(
@@ -159,6 +164,7 @@ class StagedAnnData:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
+        """Keeps only the frames that have changed, since any worker can read the others again."""
         return self.__dict__ | {
             "_frames": edits(self),
             "_as_read": {},
@@ -172,11 +178,13 @@ class StagedAnnData:
 
 
 def selection_of(handle: StagedAnnData) -> Selection:
+    """Returns the handle's selection without opening its file."""
     return handle._selection
 
 
 def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> Selection:
-    """The handle's selection, bound to the bytes of a file that has proved to open."""
+    """Stages the handle's file on first use, checks that it opens, and returns the selection, whose
+    source is now pinned to those bytes. `needs` is left on the handle for `Opener`."""
     if handle._shape is None:
         selection = handle._selection
         handle._shape, source = peek_file(selection.source, selection.shape, whole=True)
@@ -185,7 +193,8 @@ def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> Selection:
 
 
 def edits(handle: StagedAnnData) -> dict[str, pd.DataFrame]:
-    """The frames that user code has changed."""
+    """Returns the frames that user code has changed, and refuses changes that lose the rows' order
+    or names."""
     changed = {}
     for name, frame in handle._frames.items():
         before = handle._as_read.get(name)
@@ -203,6 +212,7 @@ def edits(handle: StagedAnnData) -> dict[str, pd.DataFrame]:
 
 
 def _is_numbered(frame: pd.DataFrame) -> bool:
+    """Whether the frame's index is just 0, 1, 2 and so on."""
     return frame.index.dtype.kind == "i" and frame.index.equals(pd.RangeIndex(max(len(frame), 1)))
 
 
@@ -216,18 +226,21 @@ def _identical(a: pd.DataFrame, b: pd.DataFrame) -> bool:
 
 @dataclass(frozen=True)
 class Opener:
+    """Turns sources into the values that `OpenH5AD` emits: handles, or with `load` AnnData."""
+
     load: bool
     choices: Choices
     constants: Callable[[str], Constants]
-    """Gives the columns that a file of that name gets."""
+    """A function from a file's name to the columns that it adds to obs."""
     options: str
 
     def __call__(
         self, sources: Sequence[Source], access: Access
     ) -> Iterator[StagedAnnData | anndata.AnnData]:
-        """A file that an append may skip is fetched only once a later step shows a need for it.
+        """Yields a value for each source, and fetches ahead the files that will be read.
 
-        That step then says which of the others it will need, and those are fetched ahead.
+        An append may skip files, so where it can, it yields handles unfetched until a later step
+        opens one. That step leaves a `Needs`, which tells which of the remaining files to fetch.
         """
         needs: Needs | None = None
         capped = access.max_concurrency is not None  # Only this step keeps to that limit.

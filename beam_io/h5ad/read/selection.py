@@ -1,4 +1,4 @@
-"""Opening a pinned source as a staged handle or an AnnData."""
+"""This module records what a handle takes from its file, and opens the file accordingly."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,20 +20,20 @@ from beam_io.storage.source import Source
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """A file, and how it is to be read."""
+    """A source, with the options and the indexing to apply whenever it is opened."""
 
     source: Source
     choices: Choices
     constants: Constants
     options: str
-    """The opener's, as in `Input`."""
+    """The options of `OpenH5AD`, as in `Input.options`."""
     taken: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
-    """The positions of its cells and of its genes."""
+    """The positions of the selected cells and of the selected genes. None stands for all."""
     raw_join: str | None = None
-    """What makes the gene names of raw unique."""
+    """The separator with which repeated gene names in raw are numbered, if they are to be."""
 
     def shape(self, file: File) -> tuple[int, int]:
-        """Before any cells or genes are taken."""
+        """Returns the file's number of cells and genes, before any are selected."""
         if self.choices == Choices() and (plain := plain_shape(file)):
             return plain
         if file.kind == "hdf5":
@@ -44,7 +44,10 @@ class Selection:
 
     @contextlib.contextmanager
     def open(self, edits: dict[str, pd.DataFrame], take: bool = True) -> Iterator[Elements]:
-        """Without `take`, which may have to count values, only the frames are selected."""
+        """Opens the file and yields its selected elements, with `edits` in place of those frames.
+
+        With `take=False` only the frames are kept, since selecting from a matrix may read it.
+        """
         with open_file(self.source) as file, loading.reading(file.name):
             self.choices.apply(elements := from_file(self.source, file))
             if not take:
@@ -65,6 +68,7 @@ class Selection:
 
 
 def with_unique_names(var: pd.DataFrame, join: str) -> pd.DataFrame:
+    """Returns var with its repeated names numbered, as `AnnData.var_names_make_unique` does."""
     if var.index.is_unique:
         return var
     with quiet():
