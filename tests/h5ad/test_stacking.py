@@ -309,8 +309,8 @@ def test_zstd_is_read_where_netcdf4_has_put_its_own_filters_first(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset("X", data=np.ones(2048), compression=hdf5plugin.FILTERS["zstd"])
     code = (
-        "import sys, netCDF4, hdf5plugin, h5py; from beam_io import hdf5;"
-        "print(hdf5.read(h5py.File(sys.argv[1])['X']).sum())"
+        "import sys, netCDF4, hdf5plugin, h5py; from beam_io.hdf5 import chunks;"
+        "print(chunks.read(h5py.File(sys.argv[1])['X']).sum())"
     )
     assert float(subprocess.check_output([sys.executable, "-c", code, path])) == 2048
 

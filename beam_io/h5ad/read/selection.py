@@ -54,9 +54,8 @@ class Selection:
                 elements.matrices, elements.mappings = {}, {}
             elements.take(*self.taken)
             if self.raw_join is not None and "raw/var" in elements.frames:
-                elements.frames["raw/var"] = with_unique_names(
-                    elements.frame("raw/var"), self.raw_join
-                )
+                var = elements.frame("raw/var")
+                elements.frames["raw/var"] = with_unique_names(var, self.raw_join)
             elements.notes += [
                 f"obs[{name!r}] of the files is replaced by the one from samples or from_name."
                 for name in self.constants
