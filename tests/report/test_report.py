@@ -12,7 +12,8 @@ import pytest
 import xarray as xr
 from PIL import Image
 
-from beam_io.cli import main, report
+# `progress` keeps the stderr that it is imported under, which must not be one that capsys closes.
+from beam_io.cli import main, progress, report  # noqa: F401
 from beam_io.report import atlas, previews, sampling, tables
 from beam_io.report.page import render
 from beam_io.storage.location import Location
