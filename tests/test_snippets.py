@@ -1,4 +1,4 @@
-"""Every snippet of the README and the how-to, as pasted, on real files."""
+"""The snippets of the docs, as pasted. Those of the README and the how-to run on real files."""
 
 import shutil
 from pathlib import Path
@@ -133,3 +133,76 @@ def test_the_how_tos_monthly_means(corpus, series, name):
     starts, ends = store.time_bnds.values.T
     assert list(starts) == list(store.time.values)
     assert list(ends) == [*starts[1:], source.time_bnds.values[-1, 1]]
+
+
+def run_page(name, python=True):
+    """Runs the page's commands, except the one for GRIB, and then its Python."""
+    for command in commands_in("".join(blocks(f"docs/{name}.md", "sh"))):
+        if "gfs.grib2" not in command:
+            beam_io(*command)
+    names = {}
+    for code in blocks(f"docs/{name}.md", "python") if python else ():
+        exec(code, names)
+    return names
+
+
+@pytest.fixture
+def maps():
+    whole = climate.maps(0, 90, ny=13)
+    for at in (0, 45):
+        climate.save(whole.isel(time=slice(at, at + 45)), Path(f"data/tas_{at}.nc"))
+    return whole
+
+
+@pytest.fixture
+def typed_cells():
+    genes = ["MT-1", *(f"g{n}" for n in range(364))]
+    made = [cells.sample(name, 20, genes, obs={"cell_type": list("TB" * 10)}) for name in "ab"]
+    return cells.concatenated(cells.save_all(made, Path("samples")))
+
+
+def test_the_netcdf_page(maps):
+    for member in (1, 2):
+        for at in (0, 3):
+            climate.save(climate.maps(at) + member, Path(f"runs/run{member}_{at}.nc"))
+    run_page("netcdf")
+    climate.assert_equal(stored("tas.zarr"), maps)
+    np.testing.assert_array_equal(
+        stored("ensemble.zarr").tas.sel(member=2), climate.maps(0, 6).tas + 2
+    )
+    small = stored("small.zarr").tas
+    assert (small.encoding["chunks"][0], small.attrs["keepbits"]) == (1, 7)
+
+
+def test_the_computing_page(maps):
+    run_page("computing")
+    spring = maps.sel(lat=slice(30, 60), time=slice("2000-03", "2000-05"))
+    climate.assert_equal(stored("spring.zarr"), spring.rename(tas="t2m"))
+    climate.assert_equal(stored("series.zarr"), maps - 273.15)
+
+
+@pytest.mark.parametrize("page", ["targets", "references"])
+def test_the_pages_that_open_their_store(maps, page):
+    climate.assert_equal(run_page(page)["ds"].load(), maps)
+
+
+def test_the_guarantees_page(maps):
+    run_page("guarantees")
+    climate.assert_equal(stored("tas.zarr"), maps)
+
+
+def test_the_h5ad_page(typed_cells):
+    run_page("h5ad", python=False)  # Its loader needs annbatch, which only the benchmarks install.
+    assert (cells.stored("atlas.zarr").X != typed_cells.X).nnz == 0
+    assert "pct_counts_mt" in cells.stored("qc.zarr").obs
+    good = typed_cells.obs_names[typed_cells.X.getnnz(1) >= 200]
+    assert list(cells.stored("good.zarr").obs_names) == list(good)
+    assert sorted(cells.stored("train.zarr").obs_names) == sorted(typed_cells.obs_names)
+
+
+def test_the_samples_page(typed_cells):
+    (sheet,) = blocks("docs/samples.md", "csv")
+    Path("samples.csv").write_text(sheet)
+    run_page("samples")
+    assert list(cells.stored("atlas.zarr").obs["donor"]) == ["007"] * 20 + ["012"] * 20
+    assert (cells.stored("t_cells.zarr").X != typed_cells.X[::2, 1:]).nnz == 0
