@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -69,6 +70,16 @@ def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
             yield name, speed.compare(job, args.scale, args.runs, args.time_cap, args.pangeo_forge)
 
 
+def current_commit() -> str:
+    """Returns the checkout's commit, with `-dirty` if the package has uncommitted changes."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=report.DOCS.parent, text=True)
+
+    changed = git("status", "--porcelain", "beam_io")
+    return git("rev-parse", "--short", "HEAD").strip() + "-dirty" * bool(changed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -85,14 +96,18 @@ def main() -> None:
     in_bucket = any(job.in_bucket for name, job in speed.VARIATIONS.items() if name in args.jobs)
     if "variations" in args.parts and in_bucket and not shutil.which("minio"):
         parser.error("the part variations needs minio on the PATH")
+    commit = current_commit()
     for part in args.parts:
         # Jobs that are not run this time keep their last results, also if a later job fails.
-        saved = WORK / f"{part}.json"
-        results = json.loads(saved.read_text()) if saved.exists() else {}
+        saved, stamps = WORK / f"{part}.json", WORK / f"{part}.commits.json"
+        results, commits = (
+            json.loads(f.read_text()) if f.exists() else {} for f in (saved, stamps)
+        )
         for name, result in run_part(part, args):
-            results[name] = result
+            results[name], commits[name] = result, commit
             saved.write_text(json.dumps(results))
-        report.publish(part, results)
+            stamps.write_text(json.dumps(commits))
+        report.publish(part, results, commits)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks import references
-from benchmarks.cells import GOALS
-from benchmarks.speed import JOBS, LIMIT, OURS, fastest
+from benchmarks import goals
+from benchmarks.speed import LIMIT, OURS, fastest
 
 DOCS = Path(__file__).parents[1] / "docs"
+MEMORY_GOAL = f"{goals.MEMORY / 1e9:g} GB"
 
 
 def _cell(result: dict[str, Any] | None) -> str:
@@ -23,10 +23,6 @@ def _table(*rows: list[str]) -> str:
     )
 
 
-def _lead(results: dict[str, Any]) -> float:
-    return results[fastest(results)]["seconds"] / results[OURS]["seconds"]
-
-
 def speed(jobs: dict[str, Any]) -> str:
     def entry(result: dict[str, Any] | None) -> str:
         return _cell(result) + (f" ({result['runs']})" if result and not result["stopped"] else "")
@@ -39,9 +35,9 @@ def speed(jobs: dict[str, Any]) -> str:
         *([tool, *(entry(results.get(tool)) for results in jobs.values())] for tool in tools),
         [
             "**Lead over the fastest peer**",
-            *(f"**{_lead(results):.2f}x**" for results in jobs.values()),
+            *(f"**{goals.lead(name, results):.2f}x**" for name, results in jobs.items()),
         ],
-        ["Target", *(f"{JOBS[name].goal:g}x, 1.5 GB" for name in jobs)],
+        ["Target", *(f"{goals.LEADS[name]:g}x, {MEMORY_GOAL}" for name in jobs)],
     )
 
 
@@ -55,9 +51,8 @@ def scaling(jobs: dict[str, Any]) -> str:
         ]
         for name, r in jobs.items()
     ]
-    return _table(
-        ["Job", "Scale 1", "Scale 10", "Time (target 10x)", "Memory (target 1.25x)"], *rows
-    )
+    time, memory = (f"(target {goals.SCALING[key]:g}x)" for key in ("seconds", "memory"))
+    return _table(["Job", "Scale 1", "Scale 10", f"Time {time}", f"Memory {memory}"], *rows)
 
 
 def network(found: dict[str, Any]) -> str:
@@ -67,13 +62,13 @@ def network(found: dict[str, Any]) -> str:
         [
             "blocks on two isolated workers: bytes downloaded over the sources' bytes",
             f"{bytes_['downloaded'] / bytes_['sources']:.2f}x",
-            "1.3x",
+            f"{goals.NETWORK['downloads']:g}x",
         ],
         [
             "daily with 50 ms added to every request, over daily without",
             f"{seconds['with'] / seconds['without']:.2f}x ({seconds['with']:.1f} s, "
             f"{seconds['without']:.1f} s)",
-            "2x",
+            f"{goals.NETWORK['latency']:g}x",
         ],
     )
 
@@ -104,7 +99,8 @@ def planning(found: dict[str, Any]) -> str:
 
 def atlas(found: dict[str, Any]) -> str:
     return _table(
-        ["From", "Time and memory (target 2 GB)"], *([name, _cell(r)] for name, r in found.items())
+        ["From", f"Time and memory (target {goals.ATLAS_MEMORY / 1e9:g} GB)"],
+        *([name, _cell(r)] for name, r in found.items()),
     )
 
 
@@ -120,33 +116,31 @@ def reports(found: dict[str, Any]) -> str:
 
 
 def against_one_peer(jobs: dict[str, Any]) -> str:
-    rows, goals = (
-        [],
-        GOALS | {"references": references.GOAL} | {name: job.goal for name, job in JOBS.items()},
-    )
+    rows = []
     for name, results in jobs.items():
         ours, theirs = results[OURS], results[peer := fastest(results)]
+        goal = f"{goals.LEADS[name]:g}x"
         if name == "loader":
             figures = [f"{r['cells_per_second']:,.0f} cells/s" for r in (ours, theirs)]
-            lead, goal = ours["cells_per_second"] / theirs["cells_per_second"], ""
         else:
             figures = [_cell(ours), _cell(theirs)]
-            lead, goal = theirs["seconds"] / ours["seconds"], ", 1.5 GB"
-        ratio = f"{'over ' * bool(theirs.get('stopped'))}{lead:.2f}x"
-        rows.append([name, figures[0], f"{peer}: {figures[1]}", ratio, f"{goals[name]:g}x{goal}"])
+            goal += f", {MEMORY_GOAL}"
+        ratio = f"{'over ' * bool(theirs.get('stopped'))}{goals.lead(name, results):.2f}x"
+        rows.append([name, figures[0], f"{peer}: {figures[1]}", ratio, goal])
     return _table(["Job", OURS, "Peer", "Lead", "Target"], *rows)
 
 
 def overheads(found: dict[str, Any]) -> str:
     rows = []
-    for name, (title, against, goal) in {
-        "start-up": ("Three tiny files", "importing Beam, xarray, zarr and h5py", "0.5 s more"),
-        "pipeline": ("blocks as a Python pipeline", "the command", "1.15x"),
-        "icechunk": ("blocks into Icechunk", "plain Zarr", "1.2x"),
+    for name, (title, against, unit) in {
+        "start-up": ("Three tiny files", "importing Beam, xarray, zarr and h5py", " s more"),
+        "pipeline": ("blocks as a Python pipeline", "the command", "x"),
+        "icechunk": ("blocks into Icechunk", "plain Zarr", "x"),
     }.items():
-        base, own = (r["seconds"] for r in found[name])
-        result = f"{own - base:.2f} s more" if name == "start-up" else f"{own / base:.2f}x"
-        rows.append([title, _cell(found[name][1]), f"{against}: {base:.1f} s", result, goal])
+        base, own = found[name]
+        result = f"{goals.overhead(name, found[name]):.2f}{unit}"
+        goal = f"{goals.OVERHEADS[name]:g}{unit}"
+        rows.append([title, _cell(own), f"{against}: {base['seconds']:.1f} s", result, goal])
     return _table(["Job", "Time and memory", "Against", "Result", "Target"], *rows)
 
 
@@ -169,14 +163,26 @@ def _chart(jobs: dict[str, Any]) -> None:
     figure.savefig(DOCS / "performance.png", dpi=110)
 
 
-def publish(part: str, results: dict[str, Any]) -> None:
+def _measured_at(results: dict[str, Any], commits: dict[str, str]) -> str:
+    """Names the commit of the figures, for each job if they come from runs on several."""
+    found = {
+        name: f"commit `{commits[name]}`" if name in commits else "an unrecorded commit"
+        for name in results
+    }
+    if len(distinct := set(found.values())) == 1:
+        return f"Measured at {distinct.pop()}."
+    return f"Measured at {'; '.join(f'{commit} for {name}' for name, commit in found.items())}."
+
+
+def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None:
+    """Rewrites the part's table, and prints it with the targets that it misses."""
     tables = {
         table.__name__: table
         for table in (speed, overheads, scaling, network, planning, atlas, growing, reports)
     }
     tables |= dict.fromkeys(("variations", "cells", "references"), against_one_peer)
-    table = tables[part](results)
-    print(table)
+    table = f"{tables[part](results)}\n\n{_measured_at(results, commits)}"
+    print(table, *goals.missed(part, results), sep="\n")
     page = DOCS / "performance.md"
     page.write_text(
         re.sub(
