@@ -165,10 +165,17 @@ def test_recipe(tmp_path, server, monkeypatch):
     assert (store.tas.encoding["chunks"][0], store.time.encoding["chunks"]) == (100, (1096,))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_docs_link_only_to_what_exists():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page, link)
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / link if link else page
+            assert linked.exists(), (page, link)
+            assert not anchor or anchor in anchors(linked), (page, link, anchor)
 
 
 def test_the_reference_explains_every_word_for_accept():

@@ -205,4 +205,4 @@ def test_the_samples_page(typed_cells):
     Path("samples.csv").write_text(sheet)
     run_page("samples")
     assert list(cells.stored("atlas.zarr").obs["donor"]) == ["007"] * 20 + ["012"] * 20
-    assert (cells.stored("t_cells.zarr").X != typed_cells.X[::2, 1:]).nnz == 0
+    assert (typed_cells.X[::2, 1:] != cells.stored("t_cells.zarr").X).nnz == 0
