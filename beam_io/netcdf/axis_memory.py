@@ -1,4 +1,4 @@
-"""What a long axis takes in memory, before any field is read.
+"""Checks that long axes fit in memory, before any field is read.
 
 xarray holds a file's whole time axis as an index, and the planner holds the axes of all files. The
 sizes here are upper bounds on measured peaks, which tests/netcdf/test_memory.py holds them to.
@@ -15,20 +15,27 @@ from beam_io.netcdf.description import DatasetDescription, base_name
 from beam_io.text import count
 
 _PLANNED_STEP = 64
+"""The bytes that one step of an axis takes in the planner.
+
+The next three are those in an opener.
+"""
 _OPENED_NUMBER = 64
 _OPENED_TIME = 88
 _OPENED_CFTIME = 1100
-"""Outside the Gregorian calendars, each time is a Python object."""
+"""The bytes for a time outside the Gregorian calendars, which is a Python object."""
 _COPIES = 16
-"""Of an index as it is compressed. Only times that are unevenly spaced stay large."""
+"""How many copies of a compressed index the planner holds. Only uneven times stay large."""
 _FEW_STEPS = 32
-"""These are within what the plan allows for any input."""
+"""The length up to which an axis is within what the plan allows for any input."""
 
 
 def check_opening_fits(
     name: str, axes: Sequence[tuple[Shape, Mapping[str, object]]], kwargs: Mapping[str, object]
 ) -> None:
-    """`axes` has the shape and attributes of each variable that opening reads whole."""
+    """Refuses a file whose axes would not fit in memory once xarray has decoded them.
+
+    `axes` has the shape and attributes of each variable that opening reads whole.
+    """
     decodes = kwargs.get("decode_times") is not False and kwargs.get("decode_cf") is not False
     cftime = kwargs.get("use_cftime") or getattr(kwargs.get("decode_times"), "use_cftime", None)
 
@@ -45,7 +52,10 @@ def check_opening_fits(
 
 
 def with_planning_bytes(file: DatasetDescription, named: Collection[str]) -> DatasetDescription:
-    """Counts the axes along which files may follow each other. Files share their other axes."""
+    """Returns the description with the memory that the planner will need for its axes.
+
+    Only axes along which files may follow each other count, since files share the others.
+    """
     growing = {*named, *map(base_name, file.unlimited), *dict(file.input.positions), "time"}
     growing |= {base_name(v.name) for v in file.variables if v.is_index and v.is_time}
     growing |= {base_name(clock.dim) for clock in file.clocks}
@@ -61,5 +71,6 @@ def with_planning_bytes(file: DatasetDescription, named: Collection[str]) -> Dat
 
 
 def check_append_fits(store: str, steps: int, files: Sequence[DatasetDescription]) -> None:
+    """Refuses an append if the store's axis and those of the new files would not fit in memory."""
     needed = steps * _OPENED_TIME + sum(file.input.planning for file in files)
     check_room(f"Continuing the {count(steps, 'step')} of {store}", needed)

@@ -1,25 +1,31 @@
-"""How a dataset was opened, selected and computed, which it carries to the store's manifest."""
+"""A dataset's method: the options and functions that opened, selected and computed it.
+
+The manifest records it, so that a later job can tell whether it treats its files the same way.
+"""
 
 import json
 import sys
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
 
-_KEY = "beam_io_method"
-"""In `Dataset.encoding`."""
-_TOKEN = "token"
+from beam_io.netcdf.provenance import DatasetProvenance
 
 
 def method_of(dataset: xr.Dataset) -> tuple[str, str]:
-    """`Input.options` and `Input.token`."""
-    options = dict(dataset.encoding.get(_KEY, {}))
-    token = options.pop(_TOKEN, "")
-    return sys.intern(json.dumps(options)), token
+    """Returns the options as JSON text and the functions' token, as an `Input` holds them."""
+    known = DatasetProvenance.of(dataset)
+    return sys.intern(json.dumps(known.options)), known.token
 
 
-def with_method(dataset: xr.Dataset, **options: Any) -> xr.Dataset:
-    """Adds options, as JSON values under their public names, or the `token` of a function."""
-    if given := {name: value for name, value in options.items() if value}:
-        dataset.encoding = dataset.encoding | {_KEY: dataset.encoding.get(_KEY, {}) | given}
+def with_method(dataset: xr.Dataset, token: str = "", **options: Any) -> xr.Dataset:
+    """Records a function's token, and those options that are set, in the dataset itself.
+
+    The options are JSON values under their public names.
+    """
+    given = {name: value for name, value in options.items() if value}
+    if given or token:
+        old = DatasetProvenance.of(dataset)
+        replace(old, options={**old.options, **given}, token=token or old.token).attach(dataset)
     return dataset

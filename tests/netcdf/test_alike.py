@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from dataclasses import replace
 from unittest.mock import Mock
 
 import h5py
@@ -11,6 +12,7 @@ import pytest
 import xarray as xr
 
 from beam_io import UnreadableFile
+from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read import netcdf4, opening
 from beam_io.netcdf.read.describing import describe
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
@@ -77,11 +79,13 @@ def opened(paths, **kwargs):
 def facts(dataset):
     """All that a user or a writer can learn of it, with types."""
 
+    def shown(value):
+        if isinstance(value, VariableProvenance) and (times := value.float_times):
+            return repr((replace(value, float_times=times.terms), pickle.loads(times.pickled)))
+        return repr(value)
+
     def typed(mapping):
-        return [
-            (key, repr(value if key != "beam_io_numbers" else pickle.loads(value[1])))
-            for key, value in mapping.items()
-        ]
+        return [(key, shown(value)) for key, value in mapping.items()]
 
     *_, description = describe("key", dataset, ())
     variables = [
@@ -117,8 +121,8 @@ def test_a_file_that_differs_from_its_neighbours_opens_as_it_does_alone(tmp_path
 
 
 def test_files_with_one_header_are_read_and_decoded_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(netcdf4, "_read_groups", read := Mock(wraps=netcdf4._read_groups))
-    monkeypatch.setattr(opening, "_assemble", decode := Mock(wraps=opening._assemble))
+    monkeypatch.setattr(netcdf4, "read_groups", read := Mock(wraps=netcdf4.read_groups))
+    monkeypatch.setattr(opening, "decode_contents", decode := Mock(wraps=opening.decode_contents))
     paths = [write(tmp_path / f"{n}.nc", n, padding=30, history=f"at {n}") for n in range(8)]
     for path, dataset in zip(paths, opened(paths), strict=True):
         xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))

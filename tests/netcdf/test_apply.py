@@ -10,13 +10,14 @@ import dask.array
 import numpy as np
 import pytest
 import xarray as xr
+from dask.array.utils import meta_from_array
 from hypothesis import given
 from hypothesis import strategies as st
 
 import beam_io
 from beam_io import functions
 from beam_io.limits import LIMITS
-from beam_io.netcdf.compute import apply
+from beam_io.netcdf.compute import tracing
 from beam_io.netcdf.read.lazy_variables import FileVariable, find_selection
 from tests.support import climate, serial
 from tests.support.climate import assert_equal, maps, stored
@@ -119,7 +120,7 @@ def test_it_equals_the_eager_result(tmp_path_factory, data):
     datasets = [maps(6 * i, 6, ("tas", "pr"), ny=4, nx=6) for i in range(2)]
     files = climate.save_all(datasets, folder, tas=PACKED | source, pr=source)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(apply, "CHUNK_BYTES", data.draw(st.sampled_from([400, 2**20])))
+        patch.setattr(tracing, "CHUNK_BYTES", data.draw(st.sampled_from([400, 2**20])))
         elements = applied(
             files, *fns, materialize=data.draw(st.sampled_from(["staged"] * 3 + ["memory"]))
         )
@@ -174,7 +175,9 @@ def test_any_dask_backed_dataset_is_computed_once(files, target, opener):
     def opened(file):
         ds = xr.open_dataset(file) if opener == "xarray" else serial.open_one(file)
         ds = ds[["tas"]].chunk(time=3)
-        return ds.copy(data={"tas": ds.tas.data.map_blocks(counted, meta=ds.tas.data._meta)})
+        return ds.copy(
+            data={"tas": ds.tas.data.map_blocks(counted, meta=meta_from_array(ds.tas.data))}
+        )
 
     CALLS.clear()
     run = serial.start_datasets(

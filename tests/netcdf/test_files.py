@@ -267,19 +267,19 @@ def test_the_tuned_read_path_equals_the_library(tmp_path_factory, data):
         data.draw(st.sampled_from("<>"))
         + data.draw(st.sampled_from(["u1", "i2", "i4", "u8", "f2", "f4", "f8"]))
     )
-    chunks = data.draw(st.sampled_from([(4096,), (8, 512), (1, 64, 70), (3, 40, 40)]))
-    shape = tuple(data.draw(st.integers(size, 2 * size + 3)) for size in chunks)
+    box = data.draw(st.sampled_from([(4096,), (8, 512), (1, 64, 70), (3, 40, 40)]))
+    shape = tuple(data.draw(st.integers(size, 2 * size + 3)) for size in box)
     shuffle = data.draw(st.booleans())
     values = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
     with h5py.File(path := tmp_path_factory.mktemp("h5") / "a.h5", "w") as file:
         dataset = file.create_dataset(
-            "v", shape, dtype, chunks=chunks, compression="gzip", shuffle=shuffle, fillvalue=7
+            "v", shape, dtype, chunks=box, compression="gzip", shuffle=shuffle, fillvalue=7
         )
-        written = data.draw(st.sampled_from([0, chunks[0], shape[0]]))
+        written = data.draw(st.sampled_from([0, box[0], shape[0]]))
         dataset[:written] = values[:written]
         # One chunk that skipped some of its filters.
         mask = data.draw(st.integers(0, 3 if shuffle else 1))
-        raw = values[tuple(slice(n) for n in chunks)].tobytes()
+        raw = values[tuple(slice(n) for n in box)].tobytes()
         if shuffle and not mask & 1:
             raw = np.frombuffer(raw, "u1").reshape(-1, dtype.itemsize).T.tobytes()
         if mask:

@@ -12,7 +12,8 @@ import beam_io
 from beam_io import SchemaConflict
 from beam_io.netcdf.compute.label_ranges import Labels
 from beam_io.netcdf.compute.selecting import Selection
-from beam_io.netcdf.inheritance.sketch import Sketch
+from beam_io.netcdf.inheritance.value_sample import ValueSample
+from beam_io.netcdf.xarray_internals import share_data
 from beam_io.transforms.steps import Step
 from tests.support import climate, serial, slow
 from tests.support.climate import stored
@@ -256,13 +257,18 @@ def test_a_grid_may_be_stacked_into_points(file, target, way):
     assert stored(target).tas.units == "K"
 
 
+def with_data_of(array, other):
+    share_data((array := array.copy()).variable, other.variable)
+    return array
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("change", "holds"),
     [
         (lambda ds: 100 - ds.land, False),
         (lambda ds: (100 - ds.land).isel(lat=1), False),
-        (lambda ds: ds.land.copy(data=ds.ice.variable._data), False),
+        (lambda ds: with_data_of(ds.land, ds.ice), False),
         (lambda ds: ds.land.where(ds.lat > 20), True),
     ],
 )
@@ -408,7 +414,7 @@ def test_longitudes_across_the_seam_keep_their_units_and_bounds(file, target):
 @pytest.mark.parametrize("distinct", [50, 10**6])
 def test_a_sketch_tells_parts_of_a_large_array_from_what_is_computed(distinct):
     values = np.random.default_rng(0).integers(0, distinct, (100, 100, 100)).astype("f4") / 7
-    (sketch := Sketch()).add(values[:50])
+    (sketch := ValueSample()).add(values[:50])
     sketch.add(values[50:])
     assert len(pickle.dumps(sketch)) < 10_000
     for part in (values, values[::-1, 7].T, values[3].astype("f8")):

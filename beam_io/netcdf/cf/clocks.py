@@ -1,4 +1,4 @@
-"""The times along a dimension that has no coordinate, as in WRF's `Times(Time)`."""
+"""Finds a `Clock`: the times along a dimension that has no index, as in WRF's `Times(Time)`."""
 
 import datetime
 import re
@@ -12,15 +12,18 @@ from beam_io.netcdf.description import Clock, Variable, base_name
 from beam_io.values import Values
 
 MOST_STEPS = 2**16
-"""Per file, unless the dimension is named for time. Longer ones are tables of observations."""
+"""The most steps per file, unless the dimension is named for time.
+
+A longer one is a table of observations.
+"""
 TABLE_ROWS = 256
-"""So are those longer than this in which times repeat."""
+"""The length beyond which a dimension whose times repeat is taken for a table of observations."""
 _USUAL_NAMES = ("time", "times", "xtime", "valid_time", "datetime")
 _OTHER_TIMES = re.compile("ref|init|base|creat|proc")
 
 
 def candidates(variables: Iterable[Variable], unlimited: Collection[str]) -> list[Variable]:
-    """The variables that may say when each step is valid, the likeliest first."""
+    """Returns the variables that may say when each step is valid, the likeliest first."""
 
     def may_be(v: Variable) -> bool:
         named = re.search("time|date", f"{v.name} {v.dims[0]}".lower())
@@ -37,23 +40,27 @@ def candidates(variables: Iterable[Variable], unlimited: Collection[str]) -> lis
 
 
 def _rank(v: Variable) -> tuple[int, str]:
+    """Returns a sort key that puts the standard name "time" first, and then the usual names."""
     name = base_name(v.name).lower()
     usual = _USUAL_NAMES.index(name) if name in _USUAL_NAMES else len(_USUAL_NAMES)
     return -1 if v.attr("standard_name") == "time" else usual, v.name
 
 
 def is_time_axis(dim: str) -> bool:
-    """Along other dimensions, such as the rows of a table of observations, times may repeat."""
+    """Returns whether a dimension is named for time.
+
+    Along others, such as the rows of a table of observations, times may repeat.
+    """
     return "time" in base_name(dim).lower()
 
 
 def are_known(steps: np.ndarray) -> np.ndarray:
-    """A mask of the steps that are not missing."""
+    """Returns a mask of the steps that are neither NaN nor a missing time."""
     return (steps == steps) & (steps != times.NAT)
 
 
 def first_repeat(steps: np.ndarray) -> float | None:
-    """The lowest value that occurs twice."""
+    """Returns the lowest value that occurs twice, or None if none does."""
     if (steps[1:] > steps[:-1]).all():
         return None
     steps = np.sort(steps)
@@ -62,7 +69,10 @@ def first_repeat(steps: np.ndarray) -> float | None:
 
 
 def as_steps(variable: Variable, values: np.ndarray) -> np.ndarray | None:
-    """Decoded values as numbers that order them, unless none of them is a time."""
+    """Returns decoded times, or dates as text, as numbers that order them.
+
+    It returns None if all are missing, or if most of the text is not dates.
+    """
     steps = comparable(values, variable.coding)
     if variable.coding.kind == "text":
         steps = np.array(list(map(_parsed, steps)), "M8[us]").view(np.int64)
@@ -72,6 +82,7 @@ def as_steps(variable: Variable, values: np.ndarray) -> np.ndarray | None:
 
 
 def _parsed(text: str) -> datetime.datetime | None:
+    """Parses an ISO date and time into UTC, or returns None for other text."""
     try:
         moment = datetime.datetime.fromisoformat(text.strip(" \0"))
     except ValueError:
@@ -80,6 +91,7 @@ def _parsed(text: str) -> datetime.datetime | None:
 
 
 def read_clock(variable: Variable, values: np.ndarray) -> Clock | None:
+    """Returns the clock that a candidate's values make, or None if they do not label the steps."""
     if (steps := as_steps(variable, values)) is None:
         return None
     if is_time_axis(variable.dims[0]):

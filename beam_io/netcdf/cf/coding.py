@@ -1,4 +1,4 @@
-"""How stored numbers stand for values: CF packing, missing values and time units."""
+"""How stored numbers stand for values under CF: packing, missing values and time units."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,20 +22,29 @@ _KINDS: dict[str, Kind] = {"M": "time", "O": "time", "m": "duration"}
 
 @dataclass(frozen=True)
 class Coding:
-    """Decoding is xarray's. Encoding reports each value that would not decode to itself."""
+    """A stored type, with the CF attributes that say which values its numbers stand for.
+
+    xarray does the decoding. Encoding is done here, so as to report each value that would not
+    decode to itself.
+    """
 
     dtype: str
-    """As stored. "|O" is text."""
+    """The stored type, in which "|O" is text."""
     frozen_attrs: tuple[tuple[str, Values], ...]
+    """The attributes in a hashable form, sorted by name."""
     decoded: str
-    """The type that xarray gives. "|O" with units means cftime."""
+    """The type that xarray decodes to. With time units, "|O" means cftime."""
     lossy: bool = field(default=False, compare=False)
-    """Rounding is allowed, because the user asked for this encoding."""
+    """Whether rounding is allowed, because the user asked for this encoding."""
 
     @classmethod
     def of(
         cls, dtype: DTypeLike, attrs: Mapping[str, Any], decoded: DTypeLike | None = None
     ) -> "Coding":
+        """Makes a coding of the attributes that are not None.
+
+        For numbers, xarray supplies `decoded` if it is not given.
+        """
         frozen = tuple((k, Values.of(v)) for k, v in sorted(attrs.items()) if v is not None)
         coding = cls(native(dtype).str, frozen, native(decoded or dtype).str)
         if decoded is None and coding.kind == "number" and frozen:
@@ -82,7 +91,7 @@ class Coding:
         return np.dtype(f"{sign}{stored.itemsize}") if sign and stored.kind in "iu" else stored
 
     def stores_like(self, other: "Coding") -> bool:
-        """The same stored numbers mean the same values."""
+        """Returns whether the same stored numbers mean the same values in both codings."""
         return (self.dtype, self.frozen_attrs) == (other.dtype, other.frozen_attrs)
 
     @cached_property
@@ -98,10 +107,11 @@ class Coding:
         return np.array(np.nan, dtype) if dtype.kind in "fc" else None
 
     def without_time(self) -> "Coding":
-        """The coding that stops at the numbers, for times that are not to be decoded."""
+        """Returns the coding that only unpacks the numbers, and leaves times undecoded."""
         return Coding.of(self.dtype, {k: v for k, v in self.attrs.items() if k in PACKING})
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
+        """Returns the values that xarray gives for these stored numbers."""
         if not self.frozen_attrs:
             return raw
         if self.kind == "text":
@@ -122,6 +132,7 @@ class Coding:
             return decoded.variables["values"].values.reshape(raw.shape)
 
     def _time_coder(self) -> bool | xr.coders.CFDatetimeCoder:
+        """Returns the `decode_times` argument with which xarray gives the decoded type."""
         if self.kind != "time":
             return False
         if self.decoded == "|O":
@@ -130,7 +141,7 @@ class Coding:
         return True if unit == "ns" else xr.coders.CFDatetimeCoder(time_unit=unit)
 
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The stored numbers, and the values among those given that they do not hold."""
+        """Returns the stored numbers, and those of the given values that they fail to hold."""
         flat = values.reshape(-1)
         with np.errstate(all="ignore"):
             if self.kind == "text":
@@ -142,6 +153,10 @@ class Coding:
         return raw.reshape(values.shape), lost
 
     def _encode_numbers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Packs and casts numbers, and decodes them again to find the lost ones.
+
+        A lossy coding loses only values that overflow, or that become or cease to be missing.
+        """
         stored = np.dtype(self.dtype)
         only_nan = self.attrs.keys() == {"_FillValue"} and pd.isna(self.attrs["_FillValue"]) is True
         if (only_nan or not self.attrs) and not self.lossy:
@@ -165,6 +180,10 @@ class Coding:
         return raw, values[lost if self.lossy else lost | (~absent & (back != values))]
 
     def _encode_times(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Counts times in the coding's units with integers, and returns the lost ones too.
+
+        Unless all are whole counts that fit the type, it decodes them again to find those.
+        """
         found = times.ticks(values)
         absent = found.counts == times.NAT
         epoch, unit = times.scale(self.attrs["units"], self.calendar or "")
@@ -198,6 +217,7 @@ class Coding:
         return raw, values[back.microseconds() != found.microseconds()]
 
     def _encode_text(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes text. A value is lost if it is too long, or is missing and there is no marker."""
         absent = pd.isna(values) if values.dtype.kind in "OT" else np.zeros(values.shape, bool)
         marker = "" if self.missing is None else self.missing.item()
         items = [
@@ -224,9 +244,10 @@ class Coding:
 
 
 def resolution(values: np.ndarray, coding: Coding) -> int:
-    """The nanoseconds that divide all these times.
+    """Returns the longest time, in nanoseconds, that divides all these times.
 
-    xarray truncates floats, so that a sixth of an hour can come out a nanosecond short.
+    xarray truncates floats, so that a sixth of an hour can come out a nanosecond short. Such times
+    are first rounded to microseconds.
     """
     found = times.ticks(values)
     if (
@@ -239,7 +260,7 @@ def resolution(values: np.ndarray, coding: Coding) -> int:
 
 
 def comparable(values: np.ndarray, coding: Coding) -> np.ndarray:
-    """Decoded values in a form that does not depend on their encoding."""
+    """Returns decoded values in one form for all codings: times as microseconds, text as str."""
     if coding.timed:
         return times.ticks(values).microseconds()
     if coding.kind == "text":
@@ -249,7 +270,7 @@ def comparable(values: np.ndarray, coding: Coding) -> np.ndarray:
 
 
 def representable(value: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
-    """A fill value in the stored type, or None if no stored number can equal it."""
+    """Returns a fill value in the stored type, or None if no stored number can equal it."""
     value = np.asarray(value)
     if value.dtype.kind not in "biufc" or value.size != 1:
         return None
@@ -259,7 +280,10 @@ def representable(value: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
 
 
 def plain_time(kind: Kind, calendar: str | None, resolution: int, decoded: str) -> Coding:
-    """Whole units since 1970. Seconds at the coarsest, so that finer steps can be appended."""
+    """Returns a coding of int64 counts, from 1970 for dates, whose unit divides `resolution`.
+
+    The unit is a second at the coarsest, so that finer steps can be appended.
+    """
     unit = next(
         u for u, n in times.NANOSECONDS_IN.items() if n <= times.SECOND and resolution % n == 0
     )
@@ -274,7 +298,10 @@ def plain_time(kind: Kind, calendar: str | None, resolution: int, decoded: str) 
 
 
 def plain_text(width: int | None, masked: bool) -> Coding:
-    """Unicode, or with a width, bytes."""
+    """Returns the coding for Unicode text or, given a width, for bytes.
+
+    With `masked`, it has a marker for missing values.
+    """
     if width is None:
         return Coding.of(object, {"missing_value": "NaN"} if masked else {})
     # xarray would join an array of single bytes into strings, and change its shape.

@@ -1,4 +1,4 @@
-"""Units of time in any spelling that UDUNITS allows, rewritten so that all readers agree on them.
+"""Rewrites time units, in any spelling that UDUNITS allows, so that all readers agree on them.
 
 xarray reads "2020-02-05 10:08:25 0:00" as midnight, and cftime does so with "2020-02-05 10".
 UDUNITS cannot do the parsing for us: it knows one calendar, and turns 30 February into March.
@@ -17,18 +17,19 @@ _SPELLED = re.compile(
     (?:\s*(?:Z|UTC|GMT)|(?:\s*(?P<sign>[+-])|\s+)(?P<zone>\d\d?:\d\d?|\d{1,4}))?\s*""",
     re.VERBOSE | re.IGNORECASE,
 )
+"""Matches every spelling of time units that UDUNITS allows."""
 _AGREED = re.compile(
     r""".*\ since\ -?\d{1,4}-\d\d?-\d\d?
     ([ T]\d\d?:\d\d?(:\d\d?(\.\d+)?)?(\ ?(Z|UTC|GMT|[+-](\d\d?(:\d\d)?|\d{4})))?
     |([ T][0:.]+)?(\ ?(Z|UTC|GMT)|[ +]+[0:]+)?)\s*""",
     re.VERBOSE,
 )
-"""A clock with a signed or named zone, or else midnight in UTC."""
+"""Matches the spellings that all readers take alike: a full clock time, or midnight in UTC."""
 
 
 @functools.lru_cache(maxsize=1024)
 def respelled(units: str) -> str:
-    """The same units, changed only if they are of time and readers may differ on them."""
+    """Returns the same units, rewritten only if they are of time and readers may differ on them."""
     if _AGREED.fullmatch(units) or not (found := _SPELLED.fullmatch(units)):
         return units
     # The other words also shift quantities, as in "K @ 273".
@@ -52,7 +53,7 @@ def respelled(units: str) -> str:
 
 
 def misread(units: str, calendar: str | None) -> bool:
-    """Whether xarray, left to itself, takes these units for others."""
+    """Returns whether xarray, left to itself, takes these units for others."""
     if (meant := respelled(units)) == units:
         return False
     try:

@@ -1,13 +1,13 @@
-"""What counts as a gap in an axis."""
+"""Finds the gaps in a regular axis."""
 
 import numpy as np
 
 
 def find_gaps(steps: np.ndarray) -> np.ndarray | None:
-    """The positions that a gap follows, among rising steps. None if the axis is irregular.
+    """Returns the positions among rising steps that a gap follows, or None for an irregular axis.
 
-    It is regular when at least half its intervals are alike and none is shorter. Alike means
-    within 15%, which lets months and years pass.
+    A gap is an interval of over 1.5 times the median. The axis is regular if all other intervals
+    are within 15% of the median, which lets months and years pass.
     """
     intervals = np.diff(steps)
     if intervals.size < 2:

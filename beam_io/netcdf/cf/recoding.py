@@ -1,4 +1,4 @@
-"""Stored numbers in another encoding or dimension order."""
+"""Converts stored numbers to another coding or dimension order, as a task reads them."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,6 +15,7 @@ from beam_io.netcdf.cf.valid_range import UNLIMITED, Limits
 from beam_io.storage.source import Source
 
 RECODE_ELEMENTS = 2**19
+"""The most elements that are recoded at once, which bounds the temporaries."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,15 @@ class Adjustment:
     """The only ways in which a file's values change on their way into the store."""
 
     valid: Limits = UNLIMITED
+    """The file's valid range."""
     valid_in_store: Limits = UNLIMITED
+    """The store's valid range. What only the file's range excludes becomes missing."""
     unwritten: float | None = None
     """A stored number that marks a missing value, though no attribute says so."""
     shift: int = 0
-    """Added to indexes into a dimension along which other files come first."""
+    """The number to add to indexes into a dimension along which other files come first."""
     keepbits: int | None = None
+    """The number of mantissa bits to round floats to, if the user asked for that."""
 
 
 UNCHANGED = Adjustment()
@@ -35,15 +39,20 @@ UNCHANGED = Adjustment()
 
 @dataclass(frozen=True, eq=False)
 class Recoded(LazyArray):
+    """A lazy array that gives the numbers of `raw` in the store's coding and axis order."""
+
     raw: LazyArray
     axes: tuple[int | None, ...]
-    """The axis of `raw` behind each of its own. Values repeat along those that have none.
+    """The axis of `raw` behind each of this array's axes, or None where the values repeat.
 
     An axis of `raw` that is not among them has a single step.
     """
     coding: Coding
+    """The coding of `raw`."""
     stored: Coding
+    """The coding to convert to."""
     what: str
+    """The variable and its file, as words for an error message."""
     adjustment: Adjustment
 
     @classmethod
@@ -57,6 +66,7 @@ class Recoded(LazyArray):
         shape: Shape,
         adjustment: Adjustment = UNCHANGED,
     ) -> LazyArray:
+        """Returns the recoded array, or `raw` itself if nothing would change."""
         copied = coding.stores_like(stored) and adjustment == UNCHANGED
         if copied and axes == tuple(range(len(raw.shape))):
             return raw
@@ -80,6 +90,7 @@ class Recoded(LazyArray):
         return replace(self, raw=self.raw.cut(own))
 
     def read_into(self, outs: Buffers) -> None:
+        """Fills the first step of each repeated axis from `raw`, and copies it to the others."""
         (out,) = outs
         first = out[(*(slice(0, 1) if axis is None else slice(None) for axis in self.axes), ...)]
         view = first[(*(0 if axis is None else slice(None) for axis in self.axes), ...)]
@@ -98,6 +109,7 @@ class Recoded(LazyArray):
 
 
 def decode(raw: np.ndarray, coding: Coding, what: str) -> np.ndarray:
+    """Decodes stored numbers, or refuses with an error that names `what` they are."""
     try:
         return coding.decode(raw)
     except (ValueError, OverflowError) as error:
@@ -110,7 +122,7 @@ def decode(raw: np.ndarray, coding: Coding, what: str) -> np.ndarray:
 def recode(
     raw: np.ndarray, coding: Coding, stored: Coding, what: str, adjustment: Adjustment
 ) -> np.ndarray:
-    """The same values as the numbers of another encoding, or an error."""
+    """Returns the adjusted values as stored numbers of `stored`, or refuses if any is lost."""
     if coding.timed and not stored.timed:
         coding = coding.without_time()
     if adjustment.shift:
@@ -128,7 +140,11 @@ def recode(
 def _keep_invalid(
     raw: np.ndarray, coding: Coding, stored: Coding, what: str, adjustment: Adjustment
 ) -> np.ndarray:
-    """What the file marks as invalid, and the store's range would let pass, becomes missing."""
+    """Recodes numbers so that the same ones are invalid in the store as in the file.
+
+    An invalid value that the store's range would let pass becomes missing. A valid value that it
+    would exclude is refused.
+    """
     values, in_store = decode(raw, coding, what), adjustment.valid_in_store
     invalid = adjustment.valid.exclude(values)
     if adjustment.unwritten is not None:
@@ -153,7 +169,7 @@ def _keep_invalid(
 
 
 def _round_bits(raw: np.ndarray, stored: Coding, adjustment: Adjustment) -> np.ndarray:
-    """A number stays as it is where rounding would make or unmake a missing or invalid one."""
+    """Rounds floats to `keepbits`, except any that are or would become missing or invalid."""
     codec = numcodecs.BitRound(adjustment.keepbits)
     rounded = np.asarray(codec.encode(raw.flatten())).view(raw.dtype).reshape(raw.shape)
     before, after, valid = stored.decode(raw), stored.decode(rounded), adjustment.valid_in_store
@@ -162,6 +178,7 @@ def _round_bits(raw: np.ndarray, stored: Coding, adjustment: Adjustment) -> np.n
 
 
 def encode(values: np.ndarray, stored: Coding, what: str) -> np.ndarray:
+    """Encodes values, or refuses with the first that the store's coding cannot hold."""
     raw, lost = stored.encode(values)
     if lost.size:
         details = ", ".join(

@@ -1,4 +1,4 @@
-"""Instants and durations of any CF calendar as integer ticks."""
+"""Counts the dates and durations of any CF calendar as integer ticks."""
 
 import functools
 import math
@@ -25,33 +25,40 @@ NANOSECONDS_IN = {
 }
 GREGORIAN = ("standard", "proleptic_gregorian")
 GREGORIAN_START = int(np.datetime64("1582-10-15", "us").astype(np.int64))
-"""In microseconds. From here on, the two Gregorian calendars name every day alike."""
+"""The time, in microseconds, from which the two Gregorian calendars name every day alike."""
 _ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _TICKS = "microseconds since 1970-01-01"
 
 
 class Ticks(NamedTuple):
+    """Times or durations as whole counts of nanoseconds or of microseconds."""
+
     counts: np.ndarray
-    """Since 1970-01-01 in the values' own calendar, with NAT for missing ones."""
+    """The ticks since 1970-01-01 in the values' own calendar, with NAT for missing ones."""
     length: int
-    """Of one tick, in nanoseconds."""
+    """The length of one tick, in nanoseconds."""
 
     def microseconds(self) -> np.ndarray:
+        """Returns the counts, rounded to microseconds."""
         if self.length == MICROSECOND:
             return self.counts
         return np.where(self.counts == NAT, NAT, (self.counts + 500) // 1000)
 
     def resolution(self) -> int:
-        """The longest time, in nanoseconds, that divides all of them."""
+        """Returns the longest time, in nanoseconds, that divides all the times."""
         return int(np.gcd.reduce(self.counts[self.counts != NAT], axis=None)) * self.length
 
 
 class TimeFacts(NamedTuple):
-    """What the choice of an encoding must know of some times."""
+    """What must be known of some times to choose their encoding.
+
+    `|` joins the facts of two sets.
+    """
 
     resolution: int = 0
+    """The longest time, in nanoseconds, that divides them all."""
     earliest: int = 0
-    """In microseconds, and 1970 at the latest."""
+    """The earliest time in microseconds since 1970, or 0 if none is before that."""
 
     @classmethod
     def of(cls, microseconds: np.ndarray, resolution: int) -> "TimeFacts":
@@ -63,11 +70,12 @@ class TimeFacts(NamedTuple):
 
 
 def canonical(calendar: str) -> str:
+    """Returns the one name that stands for all of a calendar's aliases."""
     return _ALIASES.get(calendar.lower(), calendar.lower())
 
 
 def calendar_of(values: np.ndarray) -> str | None:
-    """The calendar of datetime64 or cftime values, and None for anything else."""
+    """Returns the calendar of datetime64 or cftime values, and None for anything else."""
     if values.dtype.kind == "M":
         return "proleptic_gregorian"
     first = values.flat[0] if values.dtype == object and values.size else None
@@ -75,6 +83,7 @@ def calendar_of(values: np.ndarray) -> str | None:
 
 
 def ticks(values: np.ndarray) -> Ticks:
+    """Counts datetime64, timedelta64 or cftime values, in nanoseconds if that is their unit."""
     if values.dtype.kind in "Mm":
         if np.datetime_data(values.dtype)[0] == "ns":
             return Ticks(values.view(np.int64), 1)
@@ -87,7 +96,7 @@ def ticks(values: np.ndarray) -> Ticks:
 
 @functools.lru_cache(maxsize=1024)
 def scale(units: str, calendar: str) -> tuple[int, int]:
-    """The epoch and the length of one unit, in nanoseconds, as xarray reads them."""
+    """Returns the epoch and the length of one unit, in nanoseconds, as xarray reads the units."""
     if "since" not in units:
         return 0, NANOSECONDS_IN[units]
     fine = units.strip().lower().startswith("nano")
@@ -102,12 +111,12 @@ def scale(units: str, calendar: str) -> tuple[int, int]:
 
 
 def cftime_dates(microseconds: ArrayLike, calendar: str) -> Any:
-    """The date of each count since 1970, or of a single one."""
+    """Returns the cftime date of each count of microseconds since 1970, or of a single one."""
     return cftime.num2date(microseconds, _TICKS, calendar)
 
 
 def describe_step(step: float | np.ndarray, calendar: str | None) -> str:
-    """A coordinate value for a message. Times are in microseconds."""
+    """Formats a coordinate value for a message. With a calendar, it is a time in microseconds."""
     if calendar is None:
         return str(step)
     return str(cftime_dates(int(step), calendar)).removesuffix(" 00:00:00")

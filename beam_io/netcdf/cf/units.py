@@ -1,4 +1,4 @@
-"""Units, as UDUNITS reads them. It is imported only once spellings differ."""
+"""Compares units as UDUNITS reads them. That library is imported only once spellings differ."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def one_unit(spellings: Sequence[str]) -> bool:
-    """Whether these are all spellings of the same unit, like "m/s" and "m s-1"."""
+    """Returns whether these are all spellings of the same unit, like "m/s" and "m s-1"."""
     if all(spelling == spellings[0] for spelling in spellings):
         return True
     units = [unit for spelling in spellings if (unit := parse_unit(spelling)) is not None]
@@ -30,6 +30,7 @@ def one_unit(spellings: Sequence[str]) -> bool:
 
 
 def parse_unit(spelling: str) -> "cf_units.Unit | None":
+    """Returns the unit, allowing for common spellings that UDUNITS gets wrong, or else None."""
     import cf_units
 
     spelling = " ".join(spelling.split())

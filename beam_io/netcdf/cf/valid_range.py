@@ -1,4 +1,4 @@
-"""`valid_range`, `valid_min` and `valid_max`, which CF gives in stored numbers."""
+"""Converts `valid_range`, `valid_min` and `valid_max`, which CF gives in stored numbers."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, attrs: Mapping[str, object], coding: Coding) -> "Limits":
-        """As in the netCDF library, `valid_range` overrules the other two."""
+        """Reads the limits from attributes. As in the netCDF library, `valid_range` comes first."""
         ends = list(numbers(attrs.get("valid_range"), 2)) or [
             next(iter(numbers(attrs.get(key), 1)), None) for key in VALID[1:]
         ]
@@ -31,9 +31,11 @@ class Limits(NamedTuple):
         return cls(-np.inf if low is None else low, np.inf if high is None else high)
 
     def exclude(self, values: np.ndarray) -> np.ndarray:
+        """Returns a mask of the values that lie outside the limits."""
         return (values < np.float64(self.low)) | (values > np.float64(self.high))
 
     def as_attrs(self, coding: Coding) -> dict[str, float | list[float]]:
+        """Returns the attributes that state these limits in the stored numbers of `coding`."""
         ends = self[:: -1 if _falls(coding) else 1]
         found = {
             key: _stored(end, coding)
@@ -47,18 +49,21 @@ UNLIMITED = Limits()
 
 
 def numbers(value: object, size: int) -> np.ndarray:
-    """An attribute's numbers, and none if it is text or has another size."""
+    """Returns an attribute's numbers, or an empty array if it is text or has another size."""
     array = np.asarray(value).ravel()
     return array if array.dtype.kind in "iuf" and array.size == size else np.empty(0)
 
 
 def is_stored(value: ArrayLike, coding: Coding) -> bool:
-    """Floats that describe packed integers are in the unpacked units already."""
+    """Returns whether an attribute is in stored numbers.
+
+    Floats that describe packed integers are in the unpacked units already.
+    """
     return np.asarray(value).dtype.kind in "iu" or coding.is_float
 
 
 def decoded(value: ArrayLike, coding: Coding) -> np.ndarray:
-    """The values that an attribute's numbers stand for, rounded as the variable's own are."""
+    """Returns the values that an attribute's numbers stand for, rounded like the variable's."""
     raw, dtype = np.asarray(value), np.dtype(coding.dtype)
     if dtype.kind not in "iuf" or not is_stored(raw, coding):
         return raw
@@ -71,10 +76,12 @@ def decoded(value: ArrayLike, coding: Coding) -> np.ndarray:
 
 
 def _falls(coding: Coding) -> bool:
+    """Returns whether values fall as the stored numbers rise."""
     return bool(coding.attrs.get("scale_factor", 1) < 0)
 
 
 def _stored(value: float, coding: Coding) -> float:
+    """Returns the stored number that is nearest to a value, within the range of the stored type."""
     if coding.packed:
         offset, factor = coding.attrs.get("add_offset", 0), coding.attrs.get("scale_factor", 1)
         value = (value - float(offset)) / float(factor)

@@ -1,4 +1,4 @@
-"""A dask array as a lazy array: the task that writes its values computes them."""
+"""Wraps a dask array as a lazy array, so that the task that writes its values computes them."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import BeamIOError, SchemaConflict
 from beam_io.netcdf.compute.dask_memory import PART_BYTES, footprint
-from beam_io.netcdf.inheritance.sketch import Sketch
+from beam_io.netcdf.inheritance.value_sample import ValueSample
 from beam_io.storage.source import Source
 from beam_io.text import MiB
 from beam_io.values import exact_cast, native
@@ -24,22 +24,28 @@ from beam_io.values import exact_cast, native
 if TYPE_CHECKING:
     import dask.array
 
-_ONLY_READS = ("open_dataset", "original", "xarray", "getitem", "transpose", "rechunk")
-"""How the layers of a graph that computes nothing are named."""
-
 
 @dataclass(frozen=True, eq=False)
 class Computed(LazyArray):
+    """A region of a dask array, which is computed when it is read."""
+
     graph: bytes
-    """Pickled by value, since it may hold lambdas."""
+    """The dask array, pickled with cloudpickle since it may hold lambdas."""
     needs: tuple[Source, ...]
+    """The sources that the graph reads."""
     region: Region
     what: str
+    """The variable and its dataset, as words for an error message."""
     footprint: int
+    """The bytes that computing a part of it takes."""
 
     @classmethod
     def of(cls, array: "dask.array.Array", what: str) -> Self | None:
-        """None where it is better computed at once: it cannot travel, or holds its own values."""
+        """Wraps the array, or returns None if it is better computed at once.
+
+        That is so if it is empty, is not numeric, cannot be pickled, or holds its own values and
+        reads no source.
+        """
         import cloudpickle
 
         needs: dict[Source, None] = {}
@@ -51,7 +57,7 @@ class Computed(LazyArray):
                     needs[part] = None
                 if isinstance(part, Computed):
                     earlier.append(part.workspace)
-                if isinstance(part, Sketch):  # No step is left that could load these values.
+                if isinstance(part, ValueSample):  # No step is left that could load these values.
                     return type(None), ()
                 return super().reducer_override(part)
 
@@ -83,7 +89,7 @@ class Computed(LazyArray):
             self._compute(region, outs[0][grid.slices(grid.relative(region, self.region))])
 
     def _compute(self, whole: Region, out: np.ndarray) -> None:
-        """Each of dask's chunks goes into the buffer as soon as it is made."""
+        """Computes a region, and copies each of dask's chunks into `out` as soon as it is made."""
         part = _unpickled(self.graph)[grid.slices(whole)[:-1]]
         edges = [np.cumsum([0, *sizes]).tolist() for sizes in part.chunks]
 
@@ -94,11 +100,14 @@ class Computed(LazyArray):
 
         meta, name = np.empty((0,) * part.ndim, bool), f"put-{uuid.uuid4().hex}"
         done = part.map_blocks(put, chunks=(1,) * part.ndim, meta=meta, name=name)
-        with blaming(self.what):
+        with naming_in_errors(self.what):
             done.compute(scheduler="synchronous")
 
     def _checked(self, values: np.ndarray, region: Region) -> np.ndarray:
-        """dask only believes what it is told of a function's result."""
+        """Returns a computed chunk, unless its type or shape is not what was declared to dask.
+
+        dask itself believes whatever it is told of a function's result.
+        """
         (dtype,) = self.dtypes
         lost = () if dtype.kind == values.dtype.kind == "f" else exact_cast(values, dtype)[1]
         if len(lost) or values.shape != grid.shape_of(region):
@@ -115,14 +124,9 @@ def _unpickled(graph: bytes) -> "dask.array.Array":
     return pickle.loads(graph)
 
 
-def only_reads(array: "dask.array.Array") -> bool:
-    """A guess, which decides only whether an encoding is worth checking against the values."""
-    return all(name.startswith(_ONLY_READS) for name in array.dask.layers)
-
-
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """The user's exception keeps its class and traceback, and gains the file's name."""
+def naming_in_errors(what: str) -> Iterator[None]:
+    """Names `what` in any exception from user code, which keeps its class and traceback."""
     try:
         yield
     except BeamIOError:

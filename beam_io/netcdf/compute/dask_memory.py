@@ -1,9 +1,9 @@
-"""The memory that dask takes to compute a part of an array, estimated from its graph."""
+"""Estimates from its graph the memory that dask takes to compute a part of an array."""
 
 import collections
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from beam_io.engine import grid
 from beam_io.text import MiB
@@ -11,44 +11,49 @@ from beam_io.text import MiB
 if TYPE_CHECKING:
     import dask.array
 
+    from beam_io.netcdf.compute.dask_internals import LayerArray
+
 PART_BYTES = 64 * MiB
 """The most of a result that is computed at one time."""
 _LEAST = 64 * MiB
 _TEMPORARIES = 4
-"""What a function allocates inside a chunk is unknown. NumPy's quantiles take three times it."""
+"""How many chunks' worth of memory a function may take on one. NumPy's quantiles add three."""
 
 
 def footprint(array: "dask.array.Array") -> int:
-    """The peak of the chunks that are held while a part is computed, with temporaries."""
-    from dask.blockwise import Blockwise
+    """Returns the most bytes that computing one part of the array holds, with temporaries."""
+    from beam_io.netcdf.compute.dask_internals import is_chunkwise, layer_arrays
 
-    graph = array.dask
-    facts = {name: layer.collection_annotations for name, layer in graph.layers.items()}
-    arrays = {name: own for name, own in facts.items() if own and "chunks" in own}
-    held = _TEMPORARIES * max(_bytes(own, own["chunksize"]) for own in arrays.values())
-    streams = all(
-        isinstance(layer, Blockwise) or not graph.dependencies[name]
-        for name, layer in graph.layers.items()
+    arrays = layer_arrays(array)
+    held = _TEMPORARIES * max(_bytes(own, own.chunksize) for own in arrays.values())
+    whole = max(_bytes(own, own.shape) for own in arrays.values())
+    held += (
+        held if is_chunkwise(array) or 2 * whole <= _LEAST else _peak(_middle_part(array), arrays)
     )
-    whole = max(_bytes(own, own["shape"]) for own in arrays.values())
-    held += held if streams or 2 * whole <= _LEAST else _peak(_a_part(array), arrays)
     return grid.round_up(max(held, _LEAST), 16 * MiB)
 
 
-def _bytes(facts: dict[str, Any], shape: tuple[float, ...]) -> int:
-    """dask gives NaN for a size that it does not know."""
-    return int(math.prod(n if n == n else 1 for n in shape)) * facts["dtype"].itemsize
+def _bytes(array: "LayerArray", shape: tuple[float, ...]) -> int:
+    """Returns the size of a box of the array.
+
+    A length that dask does not know (NaN) counts as 1.
+    """
+    return int(math.prod(n if n == n else 1 for n in shape)) * array.dtype.itemsize
 
 
-def _a_part(array: "dask.array.Array") -> "dask.array.Array":
+def _middle_part(array: "dask.array.Array") -> "dask.array.Array":
+    """Returns a part of the size that is computed at once, from the middle, as a typical one."""
     box = grid.trailing_box(array.shape, PART_BYTES // array.dtype.itemsize)
     return array[
         tuple(slice((n - b) // 2, (n + b) // 2) for n, b in zip(array.shape, box, strict=True))
     ]
 
 
-def _peak(part: "dask.array.Array", arrays: dict[str, dict[str, Any]]) -> int:
-    """Plays the tasks in dask's order. A chunk is held until the last task that needs it."""
+def _peak(part: "dask.array.Array", arrays: dict[str, "LayerArray"]) -> int:
+    """Returns the most bytes of chunks that are held at once, by simulating dask's order of work.
+
+    A chunk is held until the last of dask's tasks that needs it.
+    """
     import dask.core
     import dask.order
 
@@ -62,12 +67,10 @@ def _peak(part: "dask.array.Array", arrays: dict[str, dict[str, Any]]) -> int:
         if (
             isinstance(key, tuple)
             and (own := arrays.get(key[0]))
-            and len(key) == len(own["chunks"]) + 1
+            and len(key) == len(own.chunks) + 1
         ):
-            sizes[key] = _bytes(
-                own, tuple(c[i] for c, i in zip(own["chunks"], key[1:], strict=True))
-            )
-        else:  # A piece that a rechunk splits off, or a source's own object.
+            sizes[key] = _bytes(own, tuple(c[i] for c, i in zip(own.chunks, key[1:], strict=True)))
+        else:  # Part of a chunk that a rechunk splits off, or the object that is read.
             sizes[key] = sum(sizes[need] // len(users[need]) for need in needs[key])
         peak = max(peak, held := held + sizes[key])
         waiting.subtract(needs[key])

@@ -1,4 +1,4 @@
-"""Labels as people type them, and the steps of a coordinate that they name."""
+"""Parses the labels and ranges of `--sel`, and selects the steps that they name."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -23,13 +23,14 @@ _EAST = re.compile(r"degrees?_?e(ast)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Labels:
-    """One label, or an inclusive range. An empty end is open."""
+    """One label, or an inclusive range, as the user typed it. An empty end is open."""
 
     first: str
     last: str | None = None
 
     @classmethod
     def of(cls, text: str) -> Self:
+        """Parses "30", "30:60" or "30..60". The colons of a clock time do not make a range."""
         text = text.strip()
         ends = text.split("..") if ".." in text or _DATE.fullmatch(text) else text.split(":")
         if len(ends) > 2 or not any(ends):
@@ -43,7 +44,10 @@ class Labels:
         return self.first if self.last is None else f"{self.first}..{self.last}"
 
     def select(self, dataset: xr.Dataset, dim: str, source: str) -> xr.Dataset | None:
-        """The part of the dataset that they name, or None if that is empty."""
+        """Returns the part of the dataset that the labels name along `dim`, or None if it is empty.
+
+        `source` is what messages call the dataset.
+        """
         axes = [str(name) for name, v in dataset.coords.items() if v.ndim <= 1]
         if dim not in axes:
             raise SchemaConflict(f"{source}: {unknown_name(dim, axes, 'coordinate', '--sel')}")
@@ -80,7 +84,7 @@ class Labels:
             return dataset
         (along,) = coordinate.dims
         if turns is not None and turns[steps].any():
-            dataset = _turned(dataset, dim, turns)
+            dataset = _shift_longitude(dataset, dim, turns)
         # As in xarray, a single label takes its dimension away, and a date keeps it.
         single = self.last is None and steps.size == 1 and not is_time
         return dataset.isel({along: steps[0] if single else steps})
@@ -91,6 +95,10 @@ class Labels:
 
     @staticmethod
     def _between(values: np.ndarray, low: object, high: object) -> np.ndarray:
+        """Returns the positions of the values from `low` to `high` inclusive.
+
+        None is an open end.
+        """
         inside = np.ones(values.shape, bool)
         if low is not None:
             inside &= values >= low
@@ -99,7 +107,10 @@ class Labels:
         return np.flatnonzero(inside)
 
     def _numbers(self, values: np.ndarray, longitude: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        """The steps, and for a longitude the whole turns that bring each into the range."""
+        """Returns the positions of the numbers in the range, allowing for the rounding of floats.
+
+        If longitudes must move into the range, it also returns how many times 360 to add to each.
+        """
         low, high = float(self.first or "-inf"), float(self._end or "inf")
         longitude = longitude and bool(self.first and self._end)
         if low > high:
@@ -125,7 +136,10 @@ class Labels:
 
 
 def _date(text: str, padding: int) -> int | None:
-    """As digits, which compare alike in every calendar. The padding spans the whole period."""
+    """Returns a date as the number YYYYMMDDhhmmss, which compares alike in every calendar.
+
+    `padding` fills the fields that are not given: 0 for the start of a period, and 99 for its end.
+    """
     if not text:
         return None
     if (found := _DATE.fullmatch(text)) is None:
@@ -137,7 +151,10 @@ def _date(text: str, padding: int) -> int | None:
 
 
 def _as_digits(coordinate: xr.DataArray) -> np.ndarray:
-    """A missing time becomes NaN, which lies in no range."""
+    """Returns times as numbers like those of `_date`.
+
+    A missing one is NaN, which is in no range.
+    """
     digits = np.zeros(coordinate.size)
     for name in _FIELDS:
         digits = 100 * digits + getattr(coordinate.dt, name).values
@@ -149,8 +166,8 @@ def is_longitude(name: str, attrs: Mapping[str, object]) -> bool:
     return bool(_EAST.fullmatch(str(attrs.get("units"))) or named & {"lon", "longitude"})
 
 
-def _turned(dataset: xr.Dataset, name: str, turns: np.ndarray) -> xr.Dataset:
-    """The longitude and its bounds, moved by whole turns."""
+def _shift_longitude(dataset: xr.Dataset, name: str, turns: np.ndarray) -> xr.Dataset:
+    """Returns the dataset with `turns` times 360 added to the longitude and to its bounds."""
     variable = dataset.variables[name]
     bounds = variable.attrs.get("bounds", variable.encoding.get("bounds"))
     dataset = dataset.copy()
@@ -164,10 +181,11 @@ def _turned(dataset: xr.Dataset, name: str, turns: np.ndarray) -> xr.Dataset:
 
 
 @dataclass(frozen=True)
-class Reach:
-    """The ends of a coordinate, for a message. Each is a key to sort by, and its text."""
+class CoordinateEnds:
+    """The lowest and the highest label of a coordinate, for a message."""
 
     ends: tuple[tuple[float | str, str], ...]
+    """Each end as a key to sort by, and its text."""
 
     @classmethod
     def of(cls, coordinate: xr.DataArray) -> Self:
@@ -188,8 +206,9 @@ class Reach:
         )
 
     @classmethod
-    def over(cls, reaches: Iterable[Self]) -> Self:
-        ends = sorted(end for reach in reaches for end in reach.ends)
+    def over(cls, many: Iterable[Self]) -> Self:
+        """Returns the ends of several files' coordinates taken together."""
+        ends = sorted(end for own in many for end in own.ends)
         return cls((*ends[:1], *ends[-1:]))
 
     def __str__(self) -> str:

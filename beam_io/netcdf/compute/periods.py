@@ -1,4 +1,4 @@
-"""Calendar periods along a time axis, as xarray's `resample` finds them.
+"""Finds calendar periods along a time axis, as xarray's `resample` does.
 
 Times here are microseconds since 1970 in their own calendar.
 """
@@ -33,9 +33,11 @@ _SIDES: tuple[tuple[Side, Side], ...] = (
     *((None, None), ("right", None), ("right", "right")),
     *((None, "right"), ("left", "left"), (None, "left")),
 )
+"""The pairs of `closed` and `label` to try for a frequency, the likeliest first."""
 
 
 def check_frequency(dim: str, frequency: str) -> None:
+    """Refuses a chunk size that is text but no pandas frequency."""
     try:
         pd.tseries.frequencies.to_offset(frequency)
     except ValueError:
@@ -54,28 +56,31 @@ class Rule(NamedTuple):
 
 
 class Bins(NamedTuple):
-    """The periods that have a step."""
+    """The periods of a resampling that have at least one step."""
 
     labels: np.ndarray
     edges: np.ndarray
-    """The position at which each starts, and then the end."""
+    """The position of each period's first step, and then the number of steps."""
 
     def spans(self, labels: np.ndarray) -> np.ndarray:
-        """Where each of these periods starts and stops. One that has no step is empty."""
+        """Returns the start and stop position of the period of each label.
+
+        One without steps is empty.
+        """
         sides = [np.searchsorted(self.labels, labels, side) for side in ("left", "right")]
         return self.edges[np.transpose(sides)]
 
 
 @dataclass(frozen=True)
 class Steps:
-    """Rising times."""
+    """A strictly rising series of times in one calendar."""
 
     values: Values
     calendar: str
 
     @classmethod
     def of(cls, dates: np.ndarray) -> Self | None:
-        """None unless they are decoded times that rise."""
+        """Returns the dates as steps, or None unless they are decoded times that rise."""
         if (calendar := times.calendar_of(dates)) is None or not dates.size:
             return None
         ticks = times.ticks(dates).microseconds()
@@ -87,10 +92,14 @@ class Steps:
         return self.values.array()
 
     def at(self, ticks: np.ndarray) -> Self:
+        """Returns other times in the same calendar."""
         return replace(self, values=Values.of(ticks))
 
     def bins(self, rule: Rule) -> Bins:
-        """Raises ValueError if xarray has no such frequency in this calendar."""
+        """Returns the periods into which `resample` sorts the steps.
+
+        It raises ValueError if xarray has no such frequency in this calendar.
+        """
         axis = xr.DataArray(dates := as_dates(self.ticks, self.calendar), {"t": dates}, "t")["t"]
         with quiet():
             groups = xr.groupers.TimeResampler(*rule).factorize(axis)
@@ -99,7 +108,7 @@ class Steps:
         return Bins(labels, np.append(starts, dates.size))
 
     def lacking(self, rule: Rule) -> np.ndarray:
-        """For each bin, whether it has room for one more step, at an end or in a gap."""
+        """Returns for each period whether it has room for one more step, at an end or in a gap."""
         ticks, bins = self.ticks, self.bins(rule)
         if ticks.size < 2:
             return np.zeros(1, bool)
@@ -119,7 +128,7 @@ class Steps:
         return lacks
 
     def _usual_interval(self) -> int:
-        """Of months and years, the longest."""
+        """Returns the median interval between steps. For months and years it is the longest one."""
         intervals = np.sort(np.diff(self.ticks))
         usual = int(intervals[(intervals.size - 1) // 2])
         if 28 * _DAY <= usual <= 31 * _DAY and self.calendar != "360_day":
@@ -127,7 +136,7 @@ class Steps:
         return int(intervals[intervals <= usual * 1.01].max())
 
     def gives(self, rule: Rule, labels: np.ndarray) -> bool:
-        """Whether resampling ends in these labels, which include the periods that have no step."""
+        """Returns whether resampling by `rule` gives these labels, empty periods aside."""
         try:
             own = self.bins(rule).labels
         except ValueError:
@@ -135,7 +144,10 @@ class Steps:
         return bool((own[[0, -1]] == labels[[0, -1]]).all() and np.isin(own, labels).all())
 
     def rules_that_give(self, labels: np.ndarray, *likely: str) -> Iterator[Rule]:
-        """The likeliest first, and one for each frequency."""
+        """Yields rules by which `resample` gives these labels, at most one for each frequency.
+
+        The `likely` frequencies are tried first.
+        """
         for frequency in dict.fromkeys((*likely, *self.at(labels).as_labels())):
             if not _may_span(frequency, labels.size, int(np.ptp(self.ticks))):
                 continue
@@ -143,7 +155,7 @@ class Steps:
             yield from itertools.islice((r for r in rules if self.gives(r, labels)), 1)
 
     def window(self, labels: np.ndarray) -> int | None:
-        """How many steps `coarsen` has made into one, if these are the labels that it gives."""
+        """Returns the window size with which `coarsen` gives these labels, or else None."""
         ticks = self.ticks
         size = round(2 * np.interp(labels[0], ticks, np.arange(ticks.size)) + 1)
         starts = np.arange(0, ticks.size, size)[: labels.size]
@@ -154,7 +166,11 @@ class Steps:
         return size if np.allclose(means, labels, rtol=0, atol=10**6) else None
 
     def sources(self, labels: np.ndarray) -> np.ndarray | None:
-        """For each label of a reduction, where its steps start and stop, if that is clear."""
+        """Returns the start and stop position of the steps that each label was reduced from.
+
+        It tries `resample`, a mean of all and `coarsen`, and returns None if nothing explains the
+        labels.
+        """
         if rule := next(self.rules_that_give(labels), None):
             return self.bins(rule).spans(labels)
         if labels.size == 1:
@@ -170,13 +186,16 @@ class Steps:
         return None
 
     def _is_middle(self, label: int) -> bool:
-        """Whether it stands for all steps. The start or end of a month may stand for that month."""
+        """Returns whether a label lies near the middle of the steps, and so stands for them all.
+
+        The start or end of a month does not count, as it may stand for that month.
+        """
         first, last = self.ticks[[0, -1]].tolist()
         of_month = any(f in ("MS", "ME") for f in self.at(np.array([label])).as_labels())
         return not of_month and abs(label - (first + last) / 2) <= (last - first) / 10
 
     def as_labels(self) -> Iterator[str]:
-        """The frequencies of which these could be the labels."""
+        """Yields the frequencies for which `resample` could have made these times as its labels."""
         ticks = self.ticks
         date = times.cftime_dates(ticks[0], self.calendar)
         if ticks.size > 1:
@@ -197,12 +216,16 @@ class Steps:
 
 
 def _may_span(frequency: str, periods: int, span: int) -> bool:
-    """Resampling a year by the hour is slow, and needless where one label came of it."""
+    """Returns False if so many hours or days are too few to cover `span` microseconds.
+
+    That spares resampling a year by the hour, which is slow, to explain a single label.
+    """
     length = {"h": _HOUR, "D": _DAY}.get(frequency)
     return length is None or periods * length >= span
 
 
 def as_dates(ticks: np.ndarray, calendar: str) -> np.ndarray:
+    """Turns microseconds into datetime64 values, or into cftime dates for other calendars."""
     if calendar == "proleptic_gregorian":
         return ticks.astype("M8[us]")
     return np.asarray(times.cftime_dates(ticks, calendar))
@@ -210,16 +233,18 @@ def as_dates(ticks: np.ndarray, calendar: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Period:
-    """What a piece from `Rechunk` is of the whole archive."""
+    """The calendar period of the whole archive that one dataset from `Rechunk` holds."""
 
     dim: str
     frequency: str
     calendar: str
     label: int
-    """As `resample` has it on the whole archive."""
+    """The time with which `resample` labels it on the whole archive."""
     size: int
+    """The number of steps in it."""
     lacks_steps: bool
     partial: Partial
+    """What the user wants done with it if it lacks steps."""
 
     @property
     def name(self) -> str:
@@ -228,21 +253,27 @@ class Period:
 
 @dataclass(frozen=True, eq=False)
 class PeriodOffsets(Offsets):
-    """The key of such a piece. Unlike the dataset, it reaches the writer as it is."""
+    """The key of a dataset that holds a period.
+
+    It carries the period because, unlike the dataset, it reaches the writer unchanged.
+    """
 
     periods: tuple[Period, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """A step has made other times of a dataset's steps, seeing that dataset alone."""
+    """A record that a user's step has made new times of a dataset's, seeing that dataset alone."""
 
     dim: str
     steps: Steps
+    """The times that the user's step was given."""
     labels: Values
+    """The times that it made of them."""
     period: Period | None
+    """The period that the dataset held, if it came from `Rechunk`."""
 
     @property
     def is_finer(self) -> bool:
-        """The step has made more times, and not fewer."""
+        """Whether the user's step has made more times, and not fewer."""
         return self.labels.array().size > self.steps.ticks.size

@@ -1,6 +1,6 @@
-"""Rechunking without a store: the writers' plan and exchange, with datasets in place of objects.
+"""Rechunks datasets with the writers' plan and exchange, and gives datasets in place of a store.
 
-Pieces of a given size are loaded. Pieces that are calendar periods stay lazy.
+Output datasets of a given size are loaded. Those that are calendar periods stay lazy.
 """
 
 import bisect
@@ -10,7 +10,8 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -31,25 +32,25 @@ from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.compute.periods import Partial, Period, PeriodOffsets, Rule, Steps
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.inheritance.lineage import NOTES, record
+from beam_io.netcdf.inheritance.lineage import record
 from beam_io.netcdf.method import with_method
+from beam_io.netcdf.provenance import DatasetProvenance
 from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
-from beam_io.netcdf.read.opening import ORIGIN
 from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import count, format_size, listed
-from beam_io.values import JSON, digest, item_bytes
+from beam_io.values import digest, item_bytes
 
 
 @dataclass(frozen=True)
 class Rechunking:
-    """The `Operation` of Rechunk."""
+    """The `Operation` of `Rechunk`, which plans how the inputs are cut into output datasets."""
 
     combiner: DatasetCombiner
     exchange: Exchange
     max_memory: int | None
     frequencies: Mapping[str, str]
-    """By dimension."""
+    """The pandas frequency of each dimension that is cut into calendar periods."""
     partial: Partial = "error"
     target = None
 
@@ -59,6 +60,7 @@ class Rechunking:
     def prepare(
         self, begun: Begun, schema: Schema[DatasetPlacement]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
+        """Decides where the output datasets start and end, and returns the job that makes them."""
         layout, placement = schema.layout, schema.placement
         along = {dim for variable in placement.variables.values() for dim in variable.axes}
         edges = {
@@ -72,7 +74,7 @@ class Rechunking:
         for dim in (dim for dim in edges if base_name(dim) in self.frequencies):
             periods[dim] = self._periods(dim, _coordinate(schema, dim))
             edges[dim] = [0, *itertools.accumulate(period.size for period in periods[dim])]
-            layout = replace(layout, notes=(*layout.notes, *_on_partial(periods[dim])))
+            layout = replace(layout, notes=(*layout.notes, *_partial_period_notes(periods[dim])))
             origins[dim] = _origins(schema, dim, edges[dim])
         for note in layout.notes:
             note.log()
@@ -86,6 +88,7 @@ class Rechunking:
         return job, (), functools.partial(_finish, exchange)
 
     def _periods(self, dim: str, dates: np.ndarray) -> list[Period]:
+        """Returns the calendar periods of the combined times along `dim`."""
         rule = Rule(frequency := self.frequencies[base_name(dim)])
         if (steps := Steps.of(dates)) is None:
             raise SchemaConflict(
@@ -102,6 +105,7 @@ class Rechunking:
         return [Period(dim, frequency, steps.calendar, *own, self.partial) for own in found]
 
     def _plan(self, schema: Schema[DatasetPlacement]) -> Plan:
+        """Plans the exchange for loaded output datasets, and refuses any that are too large."""
         layout, sizes, chunks = schema.layout, schema.placement.sizes, schema.placement.chunks
         parts = [
             item_bytes(v.coding.decoded) * math.prod(min(chunks[d], sizes[d]) for d in v.dims)
@@ -124,7 +128,8 @@ class Rechunking:
         return plan
 
 
-def _on_partial(periods: Sequence[Period]) -> Iterator[Note]:
+def _partial_period_notes(periods: Sequence[Period]) -> Iterator[Note]:
+    """Yields a note on the periods that lack steps, or refuses if dropping them leaves none."""
     if not (partial := [period for period in periods if period.lacks_steps]):
         return
     first = partial[0]
@@ -142,6 +147,7 @@ def _on_partial(periods: Sequence[Period]) -> Iterator[Note]:
 
 
 def _coordinate(schema: Schema[DatasetPlacement], dim: str) -> np.ndarray:
+    """Returns the decoded values of a dimension's coordinate over all the inputs."""
     if (placed := schema.placement.variables.get(dim)) is None or placed.dims != (dim,):
         raise SchemaConflict(f"{dim!r} has no coordinate to cut it by.\nGive it a size instead.")
     raw = np.empty(placed.shape, placed.coding.dtype)
@@ -152,7 +158,7 @@ def _coordinate(schema: Schema[DatasetPlacement], dim: str) -> np.ndarray:
 
 
 def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -> list[Origin]:
-    """Each period is named after its files, and has a new version if any of them has."""
+    """Returns an origin for each period, with a name and a version made from its files'."""
     used: list[dict[str, None]] = [{} for _ in edges[1:]]
     for placed in schema.placement.variables.values():
         for input_id, parts in placed.parts.items() if dim in placed.dims else ():
@@ -170,7 +176,7 @@ def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -
 
 
 def _cuts(edges: Sequence[int], span: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Each piece that the span touches, with the part of the span inside it."""
+    """Yields the number of each interval of `edges` that the span touches, and their overlap."""
     start, stop = span
     for i in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
         yield i, (max(start, edges[i]), min(stop, edges[i + 1]))
@@ -183,23 +189,28 @@ def _finish(exchange: Exchange, _: Iterable[Receipt]) -> Iterable[WriteResult]:
 
 @dataclass(frozen=True)
 class RechunkJob(Job):
-    """Every dataset holds every variable, so one that lacks a dimension is repeated along it."""
+    """The job that sends pieces to the output datasets, and assembles those.
+
+    Every dataset holds every variable, so one that lacks a dimension is repeated along it.
+    """
 
     placement: DatasetPlacement
     layout: Layout
     edges: Mapping[str, Sequence[int]]
-    """Where pieces start, and then the end, along dimensions that are cut or concatenated."""
+    """The borders of the output datasets, along dimensions that are cut or concatenated."""
     origins: Mapping[str, Sequence[Origin]] = field(default_factory=dict)
-    """Of each period, along dimensions that are cut at periods."""
+    """The origin of each period, along dimensions that are cut at periods."""
     periods: Mapping[str, Sequence[Period]] = field(default_factory=dict)
-    method: Mapping[str, JSON] = field(default_factory=dict)
-    """How the datasets were made, which their pieces pass on."""
+    method: Mapping[str, Any] = field(default_factory=dict)
+    """The options that made the inputs, which the output datasets pass on to the manifest."""
 
     def assign(self, piece: Piece) -> Iterator[Assignment]:
+        """Sends a piece to a first-pass task if its array has slabs, and else to its datasets."""
         route = self.plan.routes.get(piece.path)
         return super().assign(piece) if route and route.slab else self._to_datasets(piece)
 
     def _to_datasets(self, piece: Piece) -> Iterator[Assignment]:
+        """Cuts a piece at the edges, and assigns the parts to the datasets that are kept."""
         dims = next(v.dims for v in self.placement.variables.values() if v.path == piece.path)
         spans = dict(zip(dims, piece.region, strict=True))
         cuts = (_cuts(edges, spans.get(dim, (0, edges[-1]))) for dim, edges in self.edges.items())
@@ -216,6 +227,7 @@ class RechunkJob(Job):
         return tuple(self.periods[dim][i] for dim, i in at if dim in self.periods)
 
     def run(self, batch: Iterable[Assignment]) -> Iterator[Assignment | tuple[Offsets, xr.Dataset]]:
+        """Sends on the slabs of first-pass tasks, and yields the datasets of the other tasks."""
         datasets: dict[ChunkIndex, dict[str, list[Piece]]] = collections.defaultdict(dict)
         with self.working_on(batch) as (work, read):
             for task, pieces in work.items():
@@ -229,6 +241,7 @@ class RechunkJob(Job):
     def _assemble(
         self, index: ChunkIndex, pieces: dict[str, list[Piece]], read: Reader
     ) -> tuple[Offsets, xr.Dataset]:
+        """Builds the output dataset at `index` from its pieces, and returns it with its key."""
         at = dict(zip(self.edges, index, strict=True))
         spans = {dim: (0, size) for dim, size in self.placement.sizes.items()}
         spans |= {dim: (self.edges[dim][i], self.edges[dim][i + 1]) for dim, i in at.items()}
@@ -245,8 +258,8 @@ class RechunkJob(Job):
         }
         root = groups.pop("") | {f"{path}/": own for path, own in groups.items()}
         dataset = xr.Dataset(variables, attrs=root).set_coords(sorted(self.placement.coordinates))
-        dataset.encoding = {NOTES: self.layout.notes} if self.layout.notes else {}
-        dataset.encoding |= {"source": origin.name, ORIGIN: astuple(origin)} if origin else {}
+        dataset.encoding = {"source": origin.name} if origin else {}
+        DatasetProvenance(origin, notes=tuple(self.layout.notes)).attach(dataset)
         record(with_method(dataset, **self.method))
         starts, periods = tuple((dim, spans[dim][0]) for dim in at), self._periods_at(index)
         return PeriodOffsets(starts, periods) if periods else Offsets(starts), dataset
@@ -259,6 +272,11 @@ class RechunkJob(Job):
         read: Reader,
         origin: Origin | None,
     ) -> xr.Variable:
+        """Joins pieces into one decoded variable.
+
+        A field of a period, which has an `origin`, stays lazy unless all its pieces are loaded
+        already.
+        """
         group = next(group for group in self.layout.array_groups if group.path == placed.path)
         coding, shape, dtype = placed.coding, grid.shape_of(region), group.arrays[0].dtype
         hidden = {*coding.attrs, "coordinates"}
@@ -271,7 +289,7 @@ class RechunkJob(Job):
             name = digest(placed.path, shape)
             whole = Derived.of(Joined(shape, (dtype,), parts), group.source_chunks, name)
             return xr.Variable(
-                placed.dims, LazyValues(whole, coding, encoding).as_data(), attrs, encoding
+                placed.dims, LazyValues(whole, coding, encoding).as_opened_data(), attrs, encoding
             )
         raw = np.empty(shape, dtype)
         for piece, outs in views(placed.path, region, pieces, [raw]):

@@ -1,4 +1,4 @@
-"""Choosing variables and steps, and naming them, without reading any field's values."""
+"""Selects and renames variables and steps, and adds `from_name` fields. No data is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +12,19 @@ from beam_io.engine.job import Remark
 from beam_io.engine.layout import Note
 from beam_io.errors import SchemaConflict
 from beam_io.from_name import Field
-from beam_io.netcdf.compute.label_ranges import Labels, Reach
-from beam_io.netcdf.description import FROM_NAME
+from beam_io.netcdf.compute.label_ranges import CoordinateEnds, Labels
 from beam_io.netcdf.inheritance import pointers
 from beam_io.netcdf.inheritance.cf_links import NEEDS, named_by
 from beam_io.netcdf.method import with_method
+from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.text import count, listed, unknown_name
 
 
 def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dataset:
-    """Each field as a scalar coordinate, or as the one step of a dimension of its name."""
+    """Adds each field of a file's name as a scalar coordinate.
+
+    If the dataset has a dimension of that name, the field labels its one step.
+    """
     coordinates = {}
     for name, value in fields.items():
         if dataset.sizes.get(name, 1) != 1 or (name in dataset and dataset[name].size != 1):
@@ -31,7 +34,8 @@ def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dat
             )
         scalar = np.datetime64(value, "us") if isinstance(value, datetime) else value
         dims, values = (name, [scalar]) if name in dataset.dims else ((), scalar)
-        coordinates[name] = xr.Variable(dims, values, encoding={FROM_NAME: True})
+        coordinates[name] = xr.Variable(dims, values)
+        VariableProvenance(from_name=True).attach(coordinates[name])
     named = dataset.drop_vars(list(fields), errors="ignore").assign_coords(coordinates)
     named.encoding = dataset.encoding
     return named
@@ -39,16 +43,17 @@ def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dat
 
 @dataclass(frozen=True)
 class Selection:
-    """The command's --variables, --sel and --rename, in that order."""
+    """A step that applies the command's --variables, --sel and --rename, in that order."""
 
     variables: tuple[str, ...] = ()
     labels: tuple[tuple[str, Labels], ...] = ()
     rename: tuple[tuple[str, str], ...] = ()
 
     def __call__(self, element: tuple[object, xr.Dataset]) -> Iterator[object]:
+        """Yields a report on the dataset, and then what is selected of it, if anything is."""
         key, dataset = element
         source = str(dataset.encoding.get("source", key))
-        seen = _Seen(self, tuple(map(str, dataset.variables)))
+        seen = _SelectionReport(self, tuple(map(str, dataset.variables)))
         if self.variables:
             if not (kept := _needed(dataset, self.variables)):
                 yield key, replace(seen, left_out=source)
@@ -56,7 +61,10 @@ class Selection:
             dataset = dataset.drop_vars([name for name in seen.variables if name not in kept])
         for dim, labels in self.labels:
             if (chosen := labels.select(dataset, dim, source)) is None:
-                yield key, replace(seen, left_out=source, outside=(dim, Reach.of(dataset[dim])))
+                yield (
+                    key,
+                    replace(seen, left_out=source, outside=(dim, CoordinateEnds.of(dataset[dim]))),
+                )
                 return
             dataset = chosen
         names = tuple(map(str, {**dataset.variables, **dataset.sizes}))
@@ -67,17 +75,25 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class _Seen(Remark):
-    """What one file offered. Only all files together show a name or a range to be wrong."""
+class _SelectionReport(Remark):
+    """What one file offered to the selection.
+
+    Only the reports of all files together can show a name or a range to be wrong.
+    """
 
     selection: Selection
     variables: tuple[str, ...]
+    """The names of the file's variables."""
     selected: tuple[str, ...] = ()
+    """The names of the variables and dimensions that were left to rename."""
     left_out: str | None = None
-    outside: tuple[str, Reach] | None = None
+    """The file's name, if nothing of it was selected."""
+    outside: tuple[str, CoordinateEnds] | None = None
+    """The dimension along which no label was selected, and the labels that it has."""
 
     @classmethod
     def review(cls, remarks: Sequence[Self]) -> list[Note]:
+        """Refuses a name or a range that no file has, and notes the files that were left out."""
         selection = remarks[0].selection
         known = {name for names in {seen.variables for seen in remarks} for name in names}
         for name in (name for name in selection.variables if name not in known):
@@ -96,17 +112,21 @@ class _Seen(Remark):
         ]
 
     @staticmethod
-    def _holds_nothing(remarks: Sequence["_Seen"]) -> str:
-        """A file reports the first dimension that it fails, so the last of those is to blame."""
+    def _holds_nothing(remarks: Sequence["_SelectionReport"]) -> str:
+        """Returns the message for a --sel that leaves nothing of any file.
+
+        Each file reports the first dimension that it fails, so the last of those is to blame.
+        """
         outside = [seen.outside for seen in remarks if seen.outside]
         dim, labels = next(
             pair for pair in reversed(remarks[0].selection.labels) if pair[0] in dict(outside)
         )
-        reach = Reach.over(reach for name, reach in outside if name == dim)
-        return f"--sel {dim}={labels} holds nothing: {dim!r} {reach}.\nChoose labels that it has."
+        ends = CoordinateEnds.over(ends for name, ends in outside if name == dim)
+        return f"--sel {dim}={labels} holds nothing: {dim!r} {ends}.\nChoose labels that it has."
 
 
 def _needed(dataset: xr.Dataset, wanted: Sequence[str]) -> set[str]:
+    """Returns the wanted variables, with the coordinates, bounds and others that they depend on."""
     kept: set[str] = set()
     waiting = [name for name in wanted if name in dataset.variables]
     while waiting:
@@ -120,7 +140,7 @@ def _needed(dataset: xr.Dataset, wanted: Sequence[str]) -> set[str]:
 
 
 def _renamed(dataset: xr.Dataset, names: Mapping[str, str], source: str) -> xr.Dataset:
-    """Attributes that point at a variable follow it."""
+    """Renames variables and dimensions, also in the attributes that name them."""
     if not names:
         return dataset
     try:

@@ -1,4 +1,4 @@
-"""Bounds and grid mappings are not data. A step that computed on them as if they were is undone."""
+"""Restores or drops bounds and grid mappings that a step has computed on as if they were data."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,21 +11,26 @@ from beam_io.netcdf.compute.label_ranges import is_longitude
 from beam_io.netcdf.inheritance.effects import Level, positions_in, since_opening
 from beam_io.netcdf.inheritance.lineage import Outline, lineage_of
 from beam_io.netcdf.inheritance.pointers import renamings
+from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read.lazy_variables import find_selection
 
-MADE = "beam_io_made"
-"""Marks, in their encoding, the bounds of reduced steps. A period's label may lie outside them."""
 Replacement = tuple[str, xr.Variable | None, Note]
-"""A variable's name, what takes its place if anything does, and why."""
+"""A variable's name, what takes its place (None to drop it), and the note that says why."""
 
 
-def mend_support(variables: Mapping[str, xr.Variable], outline: Outline) -> Iterator[Replacement]:
+def restore_support(
+    variables: Mapping[str, xr.Variable], outline: Outline
+) -> Iterator[Replacement]:
+    """Yields a replacement for each of the file's bounds and grid mappings that is no longer true.
+
+    The file's own variable is put back where it still fits, bounds follow a longitude that has
+    moved by 360 degrees, and the rest are dropped.
+    """
     renamed = renamings(variables) if outline.support else {}
     owners = {name: owner for owner, name in outline.bounds.items()}
     for old, original in outline.support.items():
-        if (
-            found := variables.get(name := renamed.get(old, old))
-        ) is None or MADE in found.encoding:
+        found = variables.get(name := renamed.get(old, old))
+        if found is None or VariableProvenance.of(found).made_bounds:
             continue
         if old not in owners:
             # The attributes of a grid mapping are what counts, and a step may have set them.
@@ -40,11 +45,11 @@ def mend_support(variables: Mapping[str, xr.Variable], outline: Outline) -> Iter
         elif _computed(owner) or _computed(found):
             wraps = is_longitude(owners[old], owner.attrs)
             true = None if _computed(owner) else _as_in_file(original, owner, owners[old], outline)
-            if _bounds(found, owner, wraps, true):
+            if _may_be_bounds(found, owner, wraps, true):
                 continue
             if true is not None:
                 yield name, true, _undone(name)
-            elif wraps and (turned := _turned(found, owner)) is not None:
+            elif wraps and (turned := _wrapped(found, owner)) is not None:
                 yield (
                     name,
                     turned,
@@ -55,27 +60,34 @@ def mend_support(variables: Mapping[str, xr.Variable], outline: Outline) -> Iter
 
 
 def _computed(variable: xr.Variable) -> bool:
+    """Returns whether steps have done more to the variable than select from it."""
     return since_opening(variable) > Level.SELECTED
 
 
-def _bounds(found: xr.Variable, owner: xr.Variable, wraps: bool, true: xr.Variable | None) -> bool:
-    """Whether a step's result can be meant as bounds. It may have corrected those of the file."""
+def _may_be_bounds(
+    found: xr.Variable, owner: xr.Variable, wraps: bool, true: xr.Variable | None
+) -> bool:
+    """Returns whether `found` can be meant as the bounds of `owner`, as a step may correct those.
+
+    `true` are the file's bounds for the same labels, if it has any, and `wraps` says that they are
+    longitudes.
+    """
     if found.ndim != owner.ndim + 1 or not set(owner.dims) <= set(found.dims):
         return False
-    centres, edges = _plain(owner.values), _plain(found.transpose(*owner.dims, ...).values)
+    centres, edges = _as_floats(owner.values), _as_floats(found.transpose(*owner.dims, ...).values)
     if true is not None and true.shape == edges.shape:
-        if np.array_equal(before := _plain(true.values), edges, equal_nan=True):
+        if np.array_equal(before := _as_floats(true.values), edges, equal_nan=True):
             return True
         if owner.dtype.kind in "iuf" and _is_arithmetic(before, edges, centres):
             return False
     return _enclose(edges, centres, wraps and owner.ndim > 1)
 
 
-def _turned(found: xr.Variable, owner: xr.Variable) -> xr.Variable | None:
-    """The bounds, if moving them by multiples of 360 makes them enclose these longitudes."""
+def _wrapped(found: xr.Variable, owner: xr.Variable) -> xr.Variable | None:
+    """Returns the bounds moved by multiples of 360 to enclose these longitudes, or else None."""
     if _computed(found) or owner.ndim != 1 or found.dims[:-1] != owner.dims:
         return None
-    centres, edges = _plain(owner.values), _plain(found.values)
+    centres, edges = _as_floats(owner.values), _as_floats(found.values)
     edges += 360 * np.round((centres - edges.mean(-1)) / 360)[:, None]
     if not _enclose(edges, centres, wraps=False):
         return None
@@ -85,7 +97,10 @@ def _turned(found: xr.Variable, owner: xr.Variable) -> xr.Variable | None:
 def _as_in_file(
     original: xr.Variable, owner: xr.Variable, owner_was: str, outline: Outline
 ) -> xr.Variable | None:
-    """The file's bounds for the coordinate's present values, if those are all the file's."""
+    """Returns the file's bounds for the coordinate's present labels, or None if it lacks any.
+
+    `owner_was` is the coordinate's name in the file.
+    """
     if owner_was in outline.axes and owner.ndim <= 1 and owner_was in original.dims:
         at = positions_in(outline.axes[owner_was], owner.values)
         if at is None:
@@ -99,7 +114,8 @@ def _as_in_file(
     return bounds
 
 
-def _plain(values: np.ndarray) -> np.ndarray:
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    """Returns numbers as floats, times as microseconds, and anything else as NaN."""
     values = np.asarray(values)
     if times.calendar_of(values) or values.dtype.kind == "m":
         return times.ticks(values).microseconds().astype(float)
@@ -107,6 +123,7 @@ def _plain(values: np.ndarray) -> np.ndarray:
 
 
 def _enclose(edges: np.ndarray, centres: np.ndarray, wraps: bool) -> bool:
+    """Returns whether the cells' edges enclose their centres. With `wraps` they are angles."""
     offsets = edges - centres[..., None]
     offsets = (offsets + 180) % 360 - 180 if wraps else offsets
     low, high = offsets.min(-1), offsets.max(-1)
@@ -117,7 +134,7 @@ def _enclose(edges: np.ndarray, centres: np.ndarray, wraps: bool) -> bool:
 
 
 def _is_arithmetic(before: np.ndarray, after: np.ndarray, centres: np.ndarray) -> bool:
-    """All edges were scaled or shifted alike, and that took the cells off their centres."""
+    """Returns whether all edges were scaled or shifted alike, off the cells' centres."""
     if not np.isfinite([before, after]).all() or not np.ptp(before):
         return False
     slope, shift = np.polyfit(before.ravel(), after.ravel(), 1)
@@ -132,7 +149,10 @@ def _coarsened(
     owner: xr.Variable,
     variables: Mapping[str, xr.Variable],
 ) -> bool:
-    """`coarsen` averages the edges of cells, so that cells which met have gaps between them all."""
+    """Returns whether `coarsen` has averaged these bounds along with the data.
+
+    That shows as gaps between all the cells, where those of the file met.
+    """
     if not (
         owner.ndim == 1 and found.ndim == original.ndim == 2 and 2 < found.size < original.size
     ):
@@ -144,7 +164,8 @@ def _coarsened(
         return False
 
     def meet(bounds: xr.Variable) -> np.ndarray:
-        edges = np.sort(np.sort(_plain(bounds.values)), axis=0)
+        """Returns, for each pair of neighbouring cells, whether they share an edge."""
+        edges = np.sort(np.sort(_as_floats(bounds.values)), axis=0)
         return np.abs(edges[1:, 0] - edges[:-1, -1]) <= 1e-3 * np.ptp(edges[1:], axis=-1)
 
     return bool(meet(original).all() and not meet(found).any())

@@ -1,4 +1,4 @@
-"""The attributes by which CF and its neighbours tie a variable to others, and to a grid."""
+"""The attributes by which CF and related conventions tie a variable to others, and to a grid."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +11,12 @@ from beam_io.netcdf.compute.label_ranges import is_longitude
 from beam_io.netcdf.description import base_name
 
 BOUNDS = ("bounds", "climatology")
-NEEDS = (*BOUNDS, "grid_mapping", "formula_terms", "coordinates")
-"""Attributes that name the variables without which one cannot be understood."""
+SUPPORT = (*BOUNDS, "grid_mapping")
+"""The attributes that name support variables: bounds and grid mappings, which are not data."""
+NEEDS = (*SUPPORT, "formula_terms", "coordinates")
+"""The attributes that name other variables without which a variable cannot be understood."""
 POINTERS = frozenset({*NEEDS, "cell_measures", "ancillary_variables", "geometry"})
-"""All attributes that name variables."""
+"""All the attributes that name variables."""
 
 Direction = Literal["time", "lat", "lon", "vertical"]
 HORIZONTAL: tuple[Direction, ...] = ("lat", "lon")
@@ -25,7 +27,7 @@ class Extent(NamedTuple):
     """What an attribute states of the axes that run in some directions."""
 
     aspect: Literal["range", "spacing", "layout"]
-    """The layout depends on all labels and on their order."""
+    """What it states. "layout" is whatever depends on all the labels and on their order."""
     directions: tuple[Direction, ...]
 
 
@@ -51,12 +53,12 @@ _STATED_BY = {
     Extent("layout", HORIZONTAL): " ".join(("GRIB_numberOfPoints", *TRANSFORMS)),
 }
 EXTENTS = {key: extent for extent, keys in _STATED_BY.items() for key in keys.split()}
-"""Attributes that say where a dataset begins and ends or how fine it is."""
+"""The attributes that say where a dataset begins and ends or how fine it is, by name."""
 _VERTICAL = re.compile(r"p?lev(el)?|pressure_level|isobaricInh?Pa|depth|height|altitude")
 
 
 def directions_of(name: str, axis: xr.Variable) -> tuple[Direction, ...]:
-    """Those in which a dimension coordinate may run."""
+    """Returns the direction in which a dimension coordinate runs, or all of space if unknown."""
     name, attrs = base_name(name), axis.attrs
     units = str(attrs.get("units"))
     if axis.dtype.kind in "MO" or " since " in units or name == "time":
@@ -71,30 +73,43 @@ def directions_of(name: str, axis: xr.Variable) -> tuple[Direction, ...]:
 
 
 def is_index(name: str, variable: xr.Variable) -> bool:
+    """Returns whether the variable is a dimension coordinate, in whatever group."""
     return variable.ndim == 1 and base_name(str(variable.dims[0])) == base_name(name)
 
 
 def in_group_of(name: str, word: str) -> str:
-    """The full name of the variable that an attribute of `name` means by `word`."""
+    """Returns the full name of the variable that an attribute of `name` means by `word`."""
     return name.removesuffix(base_name(name)) + word
 
 
 def named_by(name: str, variable: xr.Variable, keys: Sequence[str]) -> Iterator[str]:
-    """Under decode_coords="all", xarray moves these attributes to the encoding."""
+    """Yields the full names of the variables that these attributes of a variable name.
+
+    It also looks in the encoding, where xarray moves them under decode_coords="all".
+    """
     for key in keys:
         if isinstance(text := variable.attrs.get(key, variable.encoding.get(key)), str):
             yield from (in_group_of(name, word) for word in re.findall(r"[^\s:]+", text))
 
 
-def support_names(variables: Mapping[str, xr.Variable]) -> dict[str, str | None]:
-    """The names of bounds, each with its coordinate, and those of grid mappings."""
+def support_names(
+    variables: Mapping[str, xr.Variable], verbatim: bool = False
+) -> dict[str, str | None]:
+    """Maps the name of each bounds variable to its coordinate, and of each grid mapping to None.
+
+    With `verbatim`, an attribute's whole text is taken for one name.
+    """
     found: dict[str, str | None] = {}
     for name, variable in variables.items():
-        found |= dict.fromkeys(named_by(name, variable, BOUNDS), name)
-        if text := str(
-            variable.attrs.get("grid_mapping", variable.encoding.get("grid_mapping", ""))
-        ):
-            # In the long form, "crs: x y", only what stands before a colon is a grid mapping.
-            words = re.findall(r"([^\s:]+):", text) or text.split()
-            found |= dict.fromkeys(in_group_of(name, word) for word in words)
+        for key in SUPPORT:
+            if isinstance(text := variable.attrs.get(key, variable.encoding.get(key)), str):
+                for word in [text] if verbatim else _support_words(key, text):
+                    found[in_group_of(name, word)] = name if key in BOUNDS else None
     return found
+
+
+def _support_words(key: str, text: str) -> list[str]:
+    if key in BOUNDS:
+        return re.findall(r"[^\s:]+", text)
+    # In the long form, "crs: x y", only what stands before a colon is a grid mapping.
+    return re.findall(r"([^\s:]+):", text) or text.split()

@@ -1,30 +1,31 @@
-"""What users' steps have done to a variable's values, as far as that can be told."""
+"""Works out what users' steps have done to a variable's values, as far as that can be told."""
 
 import functools
-from collections.abc import Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.compute.label_ranges import is_longitude
-from beam_io.netcdf.inheritance.lineage import LINEAGE, Labels, Lineage, lineage_of
-from beam_io.netcdf.read.lazy_variables import find_selection, sketch_of
+from beam_io.netcdf.inheritance.lineage import AxisLabels, Lineage, lineage_of
+from beam_io.netcdf.provenance import VariableProvenance
+from beam_io.netcdf.read.lazy_variables import find_selection, sample_of
 
 if TYPE_CHECKING:
     import dask.array
 
 
 class Level(IntEnum):
-    """Each includes what those before it allow."""
+    """How much values have changed. Each level includes whatever the lower ones allow."""
 
     SAME = 0
     """The same values, perhaps in another order."""
     SELECTED = 1
+    """Some of the same values."""
     ADJUSTED = 2
-    """Masked, filled, clipped, rounded or cast."""
+    """Values that were masked, filled, clipped, rounded or cast."""
     SUMMARISED = 3
     """Means, extremes or quantiles, which are still of the same quantity."""
     CHANGED = 4
@@ -32,42 +33,39 @@ class Level(IntEnum):
 
 
 class Effect(NamedTuple):
+    """What steps have done to a variable's values."""
+
     level: Level
     methods: frozenset[str] = frozenset()
-    """Of the summaries, in the words of `cell_methods`."""
+    """The kinds of summary that were taken, in the words of `cell_methods`."""
 
 
 CHANGED = Effect(Level.CHANGED)
 
-_READS = ("staged", "xarray", "open_dataset", "from-zarr")
-_CONSTANTS = ("array", "full_like", "zeros_like")
-_MOVES = (
-    *("getitem", "transpose", "rechunk", "concatenate", "stack", "reshape", "broadcast_to"),
-    *("vindex", "shuffle", "take", "copy", "overlap", "sliding_window_view", "squeeze"),
-)
-_ADJUSTS = ("where", "clip", "maximum", "minimum", "fmax", "fmin", "round", "around", "astype")
-_SUMMARIES = {
-    **dict.fromkeys(("mean_chunk", "mean_combine", "mean_agg"), "mean"),
-    **dict.fromkeys(("max", "chunk_max", "nanmax_skip"), "maximum"),
-    **dict.fromkeys(("min", "chunk_min", "nanmin_skip"), "minimum"),
-    **dict.fromkeys(("median", "nanmedian"), "median"),
-    **dict.fromkeys(("quantile", "nanquantile", "custom_quantile", "custom_nanquantile"), "other"),
+_LEVELS = {
+    "read": Level.SELECTED,
+    "move": Level.SELECTED,
+    "constant": Level.ADJUSTED,
+    "adjust": Level.ADJUSTED,
+    "summary": Level.SUMMARISED,
+    "unknown": Level.CHANGED,
 }
-"""These are how dask names the layers of a graph. One that is not listed counts as a change."""
+"""The level of each kind of `Operation` in a dask graph."""
 
 
 def effect_on(variable: xr.Variable, lineage: Lineage, traced: str | None = None) -> Effect:
-    """What has become of the values that `lineage` was recorded for.
+    """Returns what has become of the values that `lineage` was recorded for.
 
-    `traced` is the name of the dask array that stood for those very values, if one did.
+    The evidence is the labels of a coordinate, the graph of a dask array, or a sample of loaded
+    values. `traced` is the name of the dask array that stood for the old values, if one did.
     """
     # xarray keeps the encoding when it only moves values, but also when it is given others.
-    kept_encoding = variable.encoding.get(LINEAGE) is lineage
+    kept_encoding = VariableProvenance.of(variable).lineage is lineage
     if lineage.labels is not None and variable.ndim <= 1 and variable.chunks is None:
         return _on_axis(variable, lineage.name or "", np.asarray(lineage.labels), kept_encoding)
     selected = Effect(Level.SAME if variable.size == lineage.size else Level.SELECTED)
     if find_selection(variable):
-        return CHANGED if kept_encoding and sketch_of(variable) is not lineage.seen else selected
+        return CHANGED if kept_encoding and sample_of(variable) is not lineage.seen else selected
     if variable.chunks is not None:
         if not (traced or kept_encoding or lineage.seen.blank):
             return CHANGED  # The graph may begin at loaded values that had been changed already.
@@ -86,13 +84,17 @@ def effect_on(variable: xr.Variable, lineage: Lineage, traced: str | None = None
 
 
 def since_opening(variable: xr.Variable) -> Level:
-    """What all steps together have done."""
+    """Returns how much all steps together have changed a variable.
+
+    Without lineage it is CHANGED.
+    """
     if (lineage := lineage_of(variable)) is None:
         return Level.CHANGED
     return Level(max(lineage.earlier, effect_on(variable, lineage).level))
 
 
 def _on_axis(variable: xr.Variable, name: str, old: np.ndarray, kept_encoding: bool) -> Effect:
+    """Returns the effect on a dimension coordinate, by comparing its labels with the `old` ones."""
     new = np.atleast_1d(variable.values)
     # resample makes new times, which may well equal some of the old.
     if (kept_encoding or not times.calendar_of(new)) and positions_in(old, new) is not None:
@@ -112,15 +114,19 @@ def _numbers(*arrays: np.ndarray) -> bool:
 
 
 def _on_same_scale(new: np.ndarray, old: np.ndarray) -> bool:
-    """Other points of the same axis lie in its range. In a larger unit they may too, but they would
-    be both closer together and cover less of it."""
+    """Returns whether the sorted labels `new` look like points of the axis `old`, in its unit.
+
+    Such points lie in its range. Labels in a larger unit may too, but they would be both closer
+    together and cover less of it.
+    """
     step = np.diff(old).min() if old.size > 1 else 1e-4 * abs(old[0])
     if new[0] < old[0] - step or new[-1] > old[-1] + step:
         return False
     return new.size < 2 or np.ptp(new) >= np.ptp(old) / 2 or np.median(np.diff(new)) >= step / 2
 
 
-def same_labels(before: Labels, after: Labels) -> bool:
+def same_labels(before: AxisLabels, after: AxisLabels) -> bool:
+    """Returns whether the labels are equal in order, kind of type and calendar."""
     old, new = np.asarray(before), np.atleast_1d(after)
     if old.shape != new.shape or old.dtype.kind != new.dtype.kind:
         return False
@@ -129,8 +135,8 @@ def same_labels(before: Labels, after: Labels) -> bool:
     return np.array_equal(old, new, equal_nan=old.dtype.kind in "fMm")
 
 
-def positions_in(before: Labels, after: Labels) -> np.ndarray | slice | None:
-    """Where each of the new labels is among the old ones, or None unless all are there."""
+def positions_in(before: AxisLabels, after: AxisLabels) -> np.ndarray | slice | None:
+    """Returns where each of the new labels is among the old ones, or None unless all are there."""
     old, new = np.asarray(before), np.atleast_1d(after)
     if same_labels(old, new):
         return slice(None)
@@ -145,31 +151,23 @@ def positions_in(before: Labels, after: Labels) -> np.ndarray | slice | None:
 
 
 def _of_graph(array: "dask.array.Array", source: str | None) -> Effect:
-    """What a dask graph does to the one array that its values come from, which must be `source`."""
-    from dask.utils import key_split
+    """Returns the strongest effect of any layer that a dask array's values pass through.
 
-    layers: Mapping[str, Any] = array.dask.layers
+    It is CHANGED unless they all come from one array, which must be `source` if that is given.
+    """
+    from beam_io.netcdf.compute.dask_internals import operation_of
+
     reads: set[str] = set()
 
     @functools.cache
     def of_layer(name: str) -> Effect:
-        kind, inputs = key_split(name).removeprefix("original-"), array.dask.dependencies[name]
-        operation = kind.partition("-")[0]
-        if kind.startswith(_READS):
+        kind, inputs, method = operation_of(array, name)
+        if kind == "read":
             reads.add(name)
-            return Effect(Level.SELECTED)
-        if operation in _CONSTANTS:
-            return Effect(Level.ADJUSTED)
-        if operation == "where" and hasattr(layers[name], "indices"):
-            # The condition decides which values are taken, and gives none itself.
-            inputs = [arg for arg, axes in layers[name].indices[1:] if axes is not None]
-        if operation in _SUMMARIES:
-            own = Effect(Level.SUMMARISED, frozenset([_SUMMARIES[operation]]))
-        elif operation in _MOVES + _ADJUSTS:
-            own = Effect(Level.SELECTED if operation in _MOVES else Level.ADJUSTED)
-        else:
-            return CHANGED
-        effects = [own, *map(of_layer, inputs)]
+        effects = [
+            Effect(_LEVELS[kind], frozenset([method] if method else [])),
+            *map(of_layer, inputs),
+        ]
         methods = frozenset().union(*(effect.methods for effect in effects))
         return Effect(max(effect.level for effect in effects), methods)
 

@@ -1,4 +1,4 @@
-"""Attributes that say where a dataset begins and ends, once a step has cut or changed its axes."""
+"""Updates the attributes that state a dataset's extent, once a step has cut or changed its axes."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,7 +14,10 @@ from beam_io.netcdf.inheritance.pointers import renamings
 
 
 def follow_extents(dataset: xr.Dataset, outline: Outline) -> Iterator[tuple[str, str]]:
-    """Moves a GeoTransform with its grid, and removes and yields what else may be untrue now."""
+    """Removes the inherited extents that may be untrue now, and yields each one's owner and key.
+
+    The owner is "" for the dataset. A GeoTransform is instead moved with its grid, if it can be.
+    """
     variables = {str(name): variable for name, variable in dataset.variables.items()}
     stated = [
         (name, attrs, key)
@@ -30,6 +33,7 @@ def follow_extents(dataset: xr.Dataset, outline: Outline) -> Iterator[tuple[str,
     altered = {dim: _altered(dataset, outline, dim, now[dim]) for dim in outline.sizes}
 
     def holds(extent: Extent) -> bool:
+        """Returns whether no axis in the extent's directions has changed in its aspect."""
         dims = (dim for dim, aspects in altered.items() if extent.aspect in aspects)
         changed = {direction for dim in dims for direction in outline.directions.get(dim, SPACE)}
         return changed.isdisjoint(extent.directions)
@@ -52,7 +56,10 @@ def follow_extents(dataset: xr.Dataset, outline: Outline) -> Iterator[tuple[str,
 
 
 def _altered(dataset: xr.Dataset, outline: Outline, old: str, new: str) -> set[str]:
-    """The aspects of a dimension that are no longer as they were."""
+    """Returns the aspects (as in `Extent`) in which a dimension has changed since it was opened.
+
+    `old` and `new` are its names then and now.
+    """
     aspects = {"range", "spacing", "layout"}
     if old not in outline.axes:
         resized = dataset.sizes.get(new, outline.sizes[old]) != outline.sizes[old]
@@ -72,7 +79,7 @@ def _altered(dataset: xr.Dataset, outline: Outline, old: str, new: str) -> set[s
 
 
 def _spacing(labels: np.ndarray) -> float:
-    """The usual distance between neighbours, or NaN if there is none."""
+    """Returns the median distance between neighbouring labels, or NaN if there is none."""
     numbers = times.ticks(labels).microseconds() if times.calendar_of(labels) else labels
     if numbers.size < 2 or numbers.dtype.kind not in "iuf":
         return np.nan
@@ -82,7 +89,10 @@ def _spacing(labels: np.ndarray) -> float:
 def _grid_of(
     dataset: xr.Dataset, outline: Outline, now: Mapping[str, str]
 ) -> tuple[str, str] | None:
-    """The old names of the x and y of a transform, if both still have coordinates."""
+    """Returns the old names of the x and y dimensions, if exactly one of each has a coordinate.
+
+    `now` maps the old names of dimensions to their present ones.
+    """
     there = [dim for dim in outline.axes if now.get(dim) in dataset.variables]
 
     def called(letter: str, *names: str) -> list[str]:
@@ -98,7 +108,11 @@ def _grid_of(
 
 
 def _moved(transform: object, axes: list[tuple[np.ndarray, np.ndarray]]) -> object | None:
-    """GDAL's six terms for the new x and y, or None unless both grids are regular and fit them."""
+    """Returns GDAL's GeoTransform for the new grid, as text if the old one was text.
+
+    `axes` has the old and new labels of x, and then of y. It returns None unless both grids are
+    regular and the old one fits the transform.
+    """
     try:
         terms = np.array(
             transform.replace(",", " ").split() if isinstance(transform, str) else transform, float
@@ -116,6 +130,10 @@ def _moved(transform: object, axes: list[tuple[np.ndarray, np.ndarray]]) -> obje
 def _corner_and_step(
     corner: float, step: float, old: np.ndarray, new: np.ndarray
 ) -> tuple[float, float] | None:
+    """Returns a transform's outer edge and cell size along one axis, for the labels `new`.
+
+    It returns None unless `old` are the centres of the cells given, and `new` are evenly spaced.
+    """
     if not (step and new.size and {old.dtype.kind, new.dtype.kind} <= set("iuf")):
         return None
     # In halves of a cell from the corner, which is free of the coordinate's own rounding.

@@ -1,12 +1,12 @@
-"""The record of what a dataset was when it was opened, which travels with it through any step.
+"""Records what a dataset was when it was opened, in a way that lasts through any step.
 
-Arithmetic drops a variable's encoding and keeps its attributes, so the record is held by both. In
+Arithmetic drops a variable's encoding and keeps its attributes, so a lineage is held by both. In
 the attributes it is held by the keys. The values stay the plain objects that libraries expect.
 """
 
 import copy
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -23,21 +23,21 @@ from beam_io.netcdf.inheritance.cf_links import (
     is_index,
     support_names,
 )
-from beam_io.netcdf.inheritance.sketch import Sketch
-from beam_io.netcdf.read.lazy_variables import sketch_of
+from beam_io.netcdf.inheritance.value_sample import ValueSample
+from beam_io.netcdf.provenance import DatasetProvenance, VariableProvenance
+from beam_io.netcdf.read.lazy_variables import sample_of
+from beam_io.netcdf.xarray_internals import set_attrs_object
 
-NOTES = "beam_io_notes"
-"""The key in `Dataset.encoding` for the `Note`s of earlier steps, which a writer takes over."""
-LINEAGE = "beam_io_lineage"
-"""The key in `Variable.encoding`."""
-Labels: TypeAlias = pd.Index | np.ndarray
+AxisLabels: TypeAlias = pd.Index | np.ndarray
+"""The values of a dimension coordinate."""
 _CODING = frozenset({*PACKING, "calendar", "dtype", "_Encoding"})
+"""The attributes that say how values are stored, and nothing of what they mean."""
 _STRUCTURE = frozenset({"axis", "cf_role", "compress", "instance_dimension", "sample_dimension"})
 """Attributes that say which part a variable plays, whatever its values are."""
 
 
 class _Shared:
-    """Deep copies of a dataset have the same past."""
+    """A base for records that deep copies of a dataset share, since they have the same past."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -48,20 +48,20 @@ class Outline(_Shared):
     """A dataset as it was opened, without the values of its fields."""
 
     names: frozenset[str]
-    """Of variables and dimensions, also of those that the opener was told to leave out."""
+    """The names of its variables and dimensions, and of those that the opener was told to drop."""
     sizes: Mapping[str, int]
-    axes: Mapping[str, Labels]
-    """The values of the dimension coordinates."""
-    handed: Mapping[str, Labels]
-    """Those of their values that the last `Apply` was given, of which it may have made fewer."""
+    axes: Mapping[str, AxisLabels]
+    """The labels of each dimension coordinate."""
+    given_axes: Mapping[str, AxisLabels]
+    """Those of the labels that the last `Apply` was given, which it may have reduced to fewer."""
     support: Mapping[str, xr.Variable]
-    """Bounds and grid mappings."""
+    """Copies of its support variables, which are bounds and grid mappings."""
     bounds: Mapping[str, str]
-    """For each coordinate that has bounds, their name."""
+    """The name of the bounds of each coordinate that has some."""
     notes: tuple[Note, ...] = ()
-    """Of what came before. A dataset's own encoding, which also has them, is easily lost."""
+    """The notes that the dataset had. Its provenance has them too, but arithmetic drops that."""
     directions: Mapping[str, tuple[Direction, ...]] = field(default_factory=dict)
-    """Of the dimension coordinates, if an attribute states any extent."""
+    """The directions of each dimension coordinate, if any attribute states an extent."""
 
 
 @dataclass(eq=False, repr=False)
@@ -70,11 +70,11 @@ class Lineage(_Shared):
 
     outline: Outline
     name: str | None
-    """In its file."""
+    """Its name in its file, or None if it had none there."""
     size: int
-    seen: Sketch
-    """Of those of its values that have been loaded."""
-    labels: Labels | None = None
+    seen: ValueSample
+    """A sample of those of its values that have been loaded."""
+    labels: AxisLabels | None = None
     """Its values, if it is a dimension coordinate."""
     earlier: int = 0
     """The highest `Level` of what earlier steps have done to it."""
@@ -84,7 +84,7 @@ class Lineage(_Shared):
 
 
 class Inherited(str):
-    """The key of an attribute that came with the dataset.
+    """The key of an attribute that came with the dataset, and was not set by a step.
 
     It knows the very object that was its value. So an equal value that a step sets can be told from
     the inherited one. Only a text of one character cannot, once the dataset has been pickled.
@@ -94,7 +94,7 @@ class Inherited(str):
     lineage: Lineage
     value: object
     stale: bool
-    """An earlier step has made it untrue."""
+    """Whether an earlier step has made the attribute untrue."""
 
     def __reduce__(self) -> tuple[Callable[..., "Inherited"], tuple[object, ...]]:
         return inherited, (str(self), self.value, self.lineage, self.stale)
@@ -103,41 +103,49 @@ class Inherited(str):
         return inherited(self, copy.deepcopy(self.value, memo), self.lineage, self.stale)
 
 
-class _Attrs(dict[Any, Any]):
-    """A value that is looked up by its key is an equal new object.
+class _CopyingAttrs(dict[Any, Any]):
+    """Attributes that return an equal new object whenever a value is looked up by its key.
 
-    So `assign_attrs(units=ds.tas.units)` sets the attribute, whereas xarray hands on the items.
+    So `assign_attrs(units=ds.tas.units)` counts as setting the attribute, whereas the attributes
+    that xarray copies item by item stay inherited.
     """
 
     def __getitem__(self, key: Hashable) -> Any:
-        return _anew(super().__getitem__(key))
+        return _equal_copy(super().__getitem__(key))
 
     def get(self, key: Hashable, default: Any = None) -> Any:
-        return _anew(super().get(key)) if key in self else default
+        return _equal_copy(super().get(key)) if key in self else default
 
 
-def _anew(value: object) -> object:
-    """An equal object that is not this one, nor any literal in a user's step."""
+def _equal_copy(value: object) -> object:
+    """Returns an equal text, array or NumPy number that is a new object, and anything else as is.
+
+    So `is` tells it from the original, and from any literal in a user's step.
+    """
     if isinstance(value, np.ndarray | np.number):
         return value.view() if isinstance(value, np.ndarray) else value.copy()
     return "".join((value, "")) if type(value) is str else value
 
 
 def let_steps_copy_attrs(dataset: xr.Dataset) -> xr.Dataset:
-    """Changes the dataset in place. Its copies and selections have plain attributes again."""
+    """Gives the dataset's variables `_CopyingAttrs`, in place.
+
+    Its copies and selections have plain attributes again.
+    """
     for variable in dataset.variables.values():
-        variable._attrs = _Attrs(variable.attrs)  # The public setter would make a plain dict of it.
+        set_attrs_object(variable, _CopyingAttrs(variable.attrs))
     return dataset
 
 
 def inherited(key: str, value: object, lineage: Lineage, stale: bool = False) -> Inherited:
+    """Returns `key` marked as inherited with this value."""
     marked = Inherited(key)
     marked.value, marked.lineage, marked.stale = value, lineage, stale
     return marked
 
 
 def inherited_keys(attrs: Mapping[Any, object]) -> Iterator[Inherited]:
-    """Those whose value no step has set."""
+    """Yields the inherited keys whose values no step has set since."""
     for key, value in attrs.items():
         # Pickles do not preserve the identity of Python's own numbers.
         if isinstance(key, Inherited) and (
@@ -148,22 +156,27 @@ def inherited_keys(attrs: Mapping[Any, object]) -> Iterator[Inherited]:
 
 
 def is_about_values(key: Hashable) -> bool:
-    """Whether the attribute may become untrue when a variable's values change."""
+    """Returns whether the attribute may become untrue when a variable's values change."""
     return not (key in _CODING or key in _STRUCTURE or key in POINTERS or key in EXTENTS)
 
 
 def lineage_of(variable: xr.Variable) -> Lineage | None:
+    """Returns the variable's lineage from its encoding, or else from an inherited attribute."""
     from_attrs = (key.lineage for key in variable.attrs if isinstance(key, Inherited))
-    return variable.encoding.get(LINEAGE) or next(from_attrs, None)
+    return VariableProvenance.of(variable).lineage or next(from_attrs, None)
 
 
 def outline_of(dataset: xr.Dataset) -> Outline | None:
+    """Returns the outline from the first variable that has a lineage, or None if none has."""
     found = filter(None, map(lineage_of, dataset.variables.values()))
     return next((lineage.outline for lineage in found), None)
 
 
 def record(dataset: xr.Dataset, dropped: Collection[str] = ()) -> Outline:
-    """Marks all that the dataset now has as inherited. `dropped` are variables that it lacks."""
+    """Gives each variable a lineage and marks its attributes as inherited, all in place.
+
+    It returns the dataset's outline. `dropped` names the variables that the opener left out.
+    """
     variables = {str(name): variable for name, variable in dataset.variables.items()}
     sizes = {str(dim): size for dim, size in dataset.sizes.items()}
     support = support_names(variables)
@@ -175,16 +188,16 @@ def record(dataset: xr.Dataset, dropped: Collection[str] = ()) -> Outline:
         axes,
         {name: _snapshot(variables[name]) for name in support if name in variables},
         {owner: name for name, owner in support.items() if owner and name in variables},
-        tuple(dataset.encoding.get(NOTES, ())),
+        DatasetProvenance.of(dataset).notes,
     )
     for name, variable in variables.items():
-        lineage = Lineage(outline, name, variable.size, sketch_of(variable), outline.axes.get(name))
-        variable.encoding[LINEAGE] = lineage
+        lineage = Lineage(outline, name, variable.size, sample_of(variable), outline.axes.get(name))
+        replace(VariableProvenance.of(variable), lineage=lineage).attach(variable)
         variable.attrs = marked(variable.attrs, lineage, lambda key: key not in _CODING)
     let_steps_copy_attrs(dataset)
     every = (dataset.attrs, *(variable.attrs for variable in variables.values()))
     if not all(map(EXTENTS.keys().isdisjoint, every)):
-        whole = Lineage(outline, None, 0, Sketch())
+        whole = Lineage(outline, None, 0, ValueSample())
         dataset.attrs = marked(dataset.attrs, whole, EXTENTS.__contains__)
         outline.directions = {name: directions_of(name, variables[name]) for name in axes}
     return outline
@@ -193,17 +206,20 @@ def record(dataset: xr.Dataset, dropped: Collection[str] = ()) -> Outline:
 def marked(
     attrs: Mapping[Any, object], lineage: Lineage, chosen: Callable[[str], bool]
 ) -> dict[Any, object]:
-    """The attributes, with those of the chosen keys marked as inherited."""
+    """Returns the attributes, with the keys that `chosen` accepts marked as inherited."""
     found = {}
     for key, value in attrs.items():
         if isinstance(key, str) and chosen(key):
-            key = inherited(key, value := _anew(value), lineage)
+            key = inherited(key, value := _equal_copy(value), lineage)
         found[key] = value
     return found
 
 
-def axes_of(dataset: xr.Dataset) -> dict[str, Labels]:
-    """The labels of each dimension coordinate. An index is one object until a step changes it."""
+def axes_of(dataset: xr.Dataset) -> dict[str, AxisLabels]:
+    """Returns the labels of each dimension coordinate.
+
+    An index stays the same object until a step changes it, so `is` shows that none has.
+    """
     indexes = {name: getattr(index, "index", None) for name, index in dataset.xindexes.items()}
     return {
         str(name): index if isinstance(index := indexes.get(name), pd.Index) else labels_of(v)
@@ -212,11 +228,11 @@ def axes_of(dataset: xr.Dataset) -> dict[str, Labels]:
     }
 
 
-def labels_of(index: xr.Variable) -> Labels:
-    """What a dimension coordinate holds, as that very object, so that a pickle has it only once."""
+def labels_of(index: xr.Variable) -> AxisLabels:
+    """Returns the very object that a dimension coordinate holds, so a pickle has it only once."""
     return index.to_index() if isinstance(index, xr.IndexVariable) else index.values
 
 
 def _snapshot(variable: xr.Variable) -> xr.Variable:
-    """A copy that no change in place reaches, and that loads nothing."""
+    """Returns a copy that no change in place can reach, without loading anything."""
     return variable.to_base_variable().copy(deep=True)

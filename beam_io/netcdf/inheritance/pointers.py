@@ -1,4 +1,4 @@
-"""Attributes that name other variables or dimensions follow a renaming, and never name nothing."""
+"""Updates attributes that name variables or dimensions, after a step renames or drops those."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +16,13 @@ from beam_io.netcdf.inheritance.lineage import (
 )
 
 Follow = Callable[[str], str | None]
-"""Gives what a name has become, or None if it is gone."""
+"""A function that returns what a name has become, or None if it is gone."""
 _WITH_ROLES = ("cell_measures", "formula_terms")
+"""The attributes whose text is pairs like "area: cell_area"."""
 
 
 def renamings(variables: Mapping[str, xr.Variable]) -> dict[str, str]:
-    """The new names of the variables that are no longer there under their old ones."""
+    """Maps the old name of each renamed variable to its new one, where only one has its lineage."""
     found: dict[str, list[str]] = {}
     for name, variable in variables.items():
         if (lineage := lineage_of(variable)) and lineage.name and lineage.name not in variables:
@@ -30,7 +31,7 @@ def renamings(variables: Mapping[str, xr.Variable]) -> dict[str, str]:
 
 
 def follow_names(dataset: xr.Dataset, outline: Outline) -> Iterator[tuple[str, str]]:
-    """Rewrites the attributes in place, and yields each variable and key that had to go.
+    """Rewrites the attributes in place, and yields the variable and key of each that it removes.
 
     A name that the file itself lacked stays, as it may be that of a variable in another file.
     """
@@ -49,7 +50,7 @@ def follow_names(dataset: xr.Dataset, outline: Outline) -> Iterator[tuple[str, s
 
 
 def rewrite(variable: xr.Variable, follow: Follow) -> list[str]:
-    """Changes the variable's attributes in place, and gives the keys of those that are gone."""
+    """Rewrites the names in a variable's attributes in place, and returns any removed keys."""
     removed = []
     for place in (variable.attrs, variable.encoding):
         for key in [key for key in place if key in POINTERS or key == "cell_methods"]:
@@ -58,12 +59,12 @@ def rewrite(variable: xr.Variable, follow: Follow) -> list[str]:
                     removed += [key] if key != "coordinates" else []
                     del place[key]
                 elif new.split() != old.split():
-                    _replace(place, key, new)
+                    _set_keeping_lineage(place, key, new)
     return removed
 
 
-def _replace(attrs: dict[str, object], key: str, value: str) -> None:
-    """An inherited attribute is still that after its names have changed."""
+def _set_keeping_lineage(attrs: dict[str, object], key: str, value: str) -> None:
+    """Sets an attribute so that, if it was inherited, it still counts as inherited."""
     if isinstance(key, Inherited) and key in inherited_keys(attrs):
         del attrs[key]
         key = inherited(key, value, key.lineage, key.stale)
@@ -71,6 +72,10 @@ def _replace(attrs: dict[str, object], key: str, value: str) -> None:
 
 
 def _rewritten(key: str, text: str, follow: Follow) -> str | None:
+    """Returns an attribute's text with its names followed and those that are gone left out.
+
+    It returns None if the attribute means nothing without them.
+    """
     if key == "cell_methods":
         # Before a colon stands a dimension, except within the comments in parentheses.
         parts = re.split(r"(\(.*?\)|[^\s:()]+(?=:))", text)

@@ -1,4 +1,4 @@
-"""A dataset as it reaches the writer, without what its steps have made untrue."""
+"""Reviews a dataset as it reaches the writer, and removes what its steps have made untrue."""
 
 from dataclasses import dataclass, field
 
@@ -7,32 +7,40 @@ import xarray as xr
 from beam_io.engine.layout import Note
 from beam_io.engine.refusals import Refusal
 from beam_io.netcdf.compute.periods import PeriodOffsets, Reduction
-from beam_io.netcdf.inheritance.bounds import mend_support
+from beam_io.netcdf.inheritance.bounds import restore_support
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.extents import follow_extents
-from beam_io.netcdf.inheritance.lineage import NOTES, Outline, axes_of, outline_of
+from beam_io.netcdf.inheritance.lineage import Outline, axes_of, outline_of
 from beam_io.netcdf.inheritance.pointers import follow_names
 from beam_io.netcdf.inheritance.reductions import follow_reductions
 from beam_io.netcdf.inheritance.value_attrs import untrue
+from beam_io.netcdf.provenance import DatasetProvenance
 from beam_io.text import listed
 
 
 @dataclass
 class Reviewed:
+    """A dataset that is ready to be described, with all that its review has found."""
+
     dataset: xr.Dataset
     has_lineage: bool
-    """Nothing is known of the past of a dataset that another opener gave."""
+    """Whether its past is known, which it is not if another opener gave it."""
     notes: list[Note]
     left_out: dict[str, dict[str, object]] = field(default_factory=dict)
-    """By variable, the inherited attributes that are gone."""
+    """The inherited attributes that were removed, by variable."""
     refusals: list[Refusal] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
+    """The reductions along time that steps have made, which the planner must judge across files."""
 
 
 def review(key: object, dataset: xr.Dataset) -> Reviewed:
+    """Corrects or removes the bounds and attributes that steps have made untrue, in a copy.
+
+    `key` tells which calendar period the dataset is, if it comes from `Rechunk`.
+    """
     periods = key.periods if isinstance(key, PeriodOffsets) else ()
     outline = outline_of(dataset)
-    notes = (*(outline.notes if outline else ()), *dataset.encoding.get(NOTES, ()))
+    notes = (*(outline.notes if outline else ()), *DatasetProvenance.of(dataset).notes)
     found = Reviewed(dataset, outline is not None, list(dict.fromkeys(notes)))
     if not periods and (outline is None or _untouched(dataset, outline)):
         return found
@@ -45,7 +53,7 @@ def review(key: object, dataset: xr.Dataset) -> Reviewed:
     if outline is None:
         return found
     variables = {str(name): variable for name, variable in dataset.variables.items()}
-    for name, replacement, note in list(mend_support(variables, outline)):
+    for name, replacement, note in list(restore_support(variables, outline)):
         found.notes.append(note)
         if replacement is None:
             del dataset[name]
@@ -62,7 +70,7 @@ def review(key: object, dataset: xr.Dataset) -> Reviewed:
 
 
 def _untouched(dataset: xr.Dataset, outline: Outline) -> bool:
-    """Most datasets are, and then need not be copied."""
+    """Returns whether no step has changed the dataset. Most are so, and then need not be copied."""
     variables, axes = dataset.variables, axes_of(dataset)
     return (
         dataset.sizes == outline.sizes

@@ -1,4 +1,4 @@
-"""Which of the attributes that describe a variable's values are still true of them."""
+"""Decides which of the attributes that describe a variable's values are still true of them."""
 
 import re
 
@@ -15,10 +15,14 @@ from beam_io.netcdf.inheritance.lineage import (
 
 _EXTREMES = re.compile(r"actual_(range|min|max)|data_(min|max)")
 _OF_THE_QUANTITY = ("units", "standard_name", "long_name", "positive")
+"""The attributes that are also true of a mean, an extreme or a quantile of the values."""
 
 
 def untrue(variable: xr.Variable, effect: Effect | None = None) -> list[Inherited]:
-    """The inherited attributes that may not hold. `effect` is what is known of the last step."""
+    """Returns the keys of the inherited attributes that may no longer be true.
+
+    `effect` is what the last step did, if the caller knows that.
+    """
     effects: dict[Lineage, Effect] = {}
     found = []
     for key in inherited_keys(variable.attrs):
@@ -31,12 +35,13 @@ def untrue(variable: xr.Variable, effect: Effect | None = None) -> list[Inherite
 
 
 def is_grid_mapping(lineage: Lineage) -> bool:
-    """Its attributes are all that it says, and its value is none of it."""
+    """Returns whether the variable was a grid mapping, whose attributes hold whatever its value."""
     outline = lineage.outline
     return lineage.name in outline.support and lineage.name not in outline.bounds.values()
 
 
 def _holds(key: Inherited, effect: Effect) -> bool:
+    """Returns whether an attribute is still true of values that have undergone `effect`."""
     if effect.level == Level.SAME:
         return True
     if _EXTREMES.fullmatch(key):

@@ -1,1 +1,1 @@
-"""netCDF files as xarray datasets, and datasets as blocks."""
+"""Opens files as lazy datasets (`opening`), and describes those for the writer (`describing`)."""

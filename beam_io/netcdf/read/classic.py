@@ -1,7 +1,7 @@
-"""The classic, 64-bit offset and CDF5 formats.
+"""Reads netCDF's classic, 64-bit offset and CDF5 formats.
 
-The netCDF library reads a truncated classic file without complaint, opens CDF5 only by path, and
-is not thread-safe. The format is simple enough to read directly, by range too.
+The netCDF library reads a truncated classic file without complaint, opens CDF5 only by path, and is
+not thread-safe. The format is simple enough to read directly, by range too.
 """
 
 import math
@@ -19,11 +19,14 @@ from beam_io.values import as_text
 
 _TYPES = dict(enumerate(["i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8"], 1))
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
+"""The tags that start the header's lists of dimensions, variables and attributes."""
 _LONGEST_NAME = 256
 
 
 @dataclass(frozen=True)
 class ClassicArray:
+    """The `SourceArray` of a classic variable: big-endian numbers from byte `address` on."""
+
     shape: Shape
     dtype: np.dtype
     address: int
@@ -31,6 +34,7 @@ class ClassicArray:
     chunks = None
 
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
+        """Reads the bytes that span the region, in halves if they are many or mostly not wanted."""
         shape = grid.shape_of(region)
         wanted = math.prod(shape) * self.dtype.itemsize
         if not wanted:
@@ -51,6 +55,7 @@ class ClassicArray:
 
 
 def read_header(file: File) -> dict[str, Group]:
+    """Returns the file's one group, after checking that no variable overlaps another or the end."""
     cursor = _Cursor(file)
     records = cursor.count()
     dims = [(cursor.name(), cursor.count()) for _ in cursor.items(_DIMENSIONS)]
@@ -70,20 +75,24 @@ def read_header(file: File) -> dict[str, Group]:
         found.append((name, [dims[i] for i in ids], attrs, dtype, offset))
 
     fixed: list[tuple[int, int]] = []
-    slabs: list[tuple[int, int]] = []
+    per_record: list[tuple[int, int]] = []
     for _, own, _, dtype, offset in found:
         size = math.prod(size or 1 for _, size in own) * dtype.itemsize
-        (slabs if own and own[0][1] == 0 else fixed).append((offset, size))
+        (per_record if own and own[0][1] == 0 else fixed).append((offset, size))
     # No checksum guards an offset. One that is wrong would give another variable's bytes.
     free = cursor.at
-    for offset, size in (*fixed, *slabs):
+    for offset, size in (*fixed, *per_record):
         if offset < free:
             raise cursor.damaged()
         free = offset + grid.round_up(size, 4)
     # Records are padded to four bytes, except those of a lone variable.
-    record = slabs[0][1] if len(slabs) == 1 else sum(grid.round_up(size, 4) for _, size in slabs)
+    record = (
+        per_record[0][1]
+        if len(per_record) == 1
+        else sum(grid.round_up(size, 4) for _, size in per_record)
+    )
     if records == cursor.streaming:
-        records = max(file.size - slabs[0][0], 0) // record if record else 0
+        records = max(file.size - per_record[0][0], 0) // record if record else 0
 
     end = 0
     for name, own, attrs, dtype, offset in found:
@@ -111,12 +120,15 @@ def _truncated(file: File, but: str) -> UnreadableFile:
 
 
 class _Cursor:
+    """Reads the fields of a classic header one after the other."""
+
     def __init__(self, file: File) -> None:
         self._file, self.at = file, 4
         self._head = file.read(0, 32 * KiB)
         self.version = self._head[3]
         self._width = 8 if self.version == 5 else 4
         self.streaming = 256**self._width - 1
+        """The record count by which a writer says that it did not know the number."""
 
     def damaged(self) -> UnreadableFile:
         return UnreadableFile(
@@ -124,6 +136,7 @@ class _Cursor:
         )
 
     def _take(self, size: int) -> bytes:
+        """Returns the next `size` bytes, and moves past their padding to a multiple of four."""
         start, self.at = self.at, self.at + grid.round_up(size, 4)
         if start + size > self._file.size:
             raise _truncated(self._file, "its header goes on beyond them")
@@ -138,19 +151,20 @@ class _Cursor:
         return self.integer(self._width)
 
     def bounded_count(self) -> int:
-        """A count of things in the header, each of which takes some of its bytes."""
+        """Reads a count of things in the header, and refuses one that no real header could hold."""
         if (count := self.count()) > 64 * MiB:
             raise self.damaged()
         return count
 
     def items(self, tag: int) -> range:
+        """Reads the start of a list that must have this tag, and returns a range over its items."""
         found, count = self.integer(4), self.bounded_count()
         if count and found != tag:
             raise self.damaged()
         return range(count)
 
     def name(self) -> str:
-        """Some writers count the zero that ends it."""
+        """Reads a name, without the closing zero byte that some writers count as part of it."""
         size = self.count()
         if size > _LONGEST_NAME or not (name := self._take(size).partition(b"\0")[0]):
             raise self.damaged()

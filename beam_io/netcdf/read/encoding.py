@@ -1,4 +1,4 @@
-"""The encoding for a variable's values, and the stored numbers that it gives."""
+"""Chooses the coding for a variable's values, and turns them into stored numbers."""
 
 import functools
 import math
@@ -22,10 +22,10 @@ from beam_io.values import item_bytes, native
 def encode_variable(
     what: str, variable: xr.Variable
 ) -> tuple[Coding, Iterator[tuple[Region, np.ndarray]]]:
-    """The variable's own encoding if that still holds every value exactly, and else a plain one.
+    """Returns a coding that holds every value exactly, and the stored numbers region by region.
 
-    Arithmetic may have carried the values beyond the encoding that they came with. Values are read
-    only where the choice depends on them, or as the blocks are taken.
+    That is the variable's own encoding, unless arithmetic has carried the values beyond it. Values
+    are read only where the choice depends on them, or as the regions are taken.
     """
     if not isinstance(variable.dtype, np.dtype):
         raise _unsupported(what, f"the type {variable.dtype}")
@@ -56,6 +56,10 @@ def encode_variable(
 
 
 def own_coding(encoding: dict[str, Any], sample: np.ndarray) -> Coding | None:
+    """Returns the coding that an xarray encoding states, or None if it does not suit such values.
+
+    Only the type and the calendar of `sample` matter.
+    """
     calendar, kind = times.calendar_of(sample), sample.dtype.kind
     timed = calendar is not None or kind == "m"
     attrs = {key: encoding.get(key) for key in (PACKING + TIME if timed else PACKING)}
@@ -86,11 +90,16 @@ def own_coding(encoding: dict[str, Any], sample: np.ndarray) -> Coding | None:
 
 @functools.cache
 def plain_number(dtype: np.dtype) -> Coding:
+    """Returns the coding that stores numbers as they are, with NaN as the fill value of floats."""
     dtype = native(dtype)
     return Coding.of(dtype, {"_FillValue": dtype.type(np.nan)} if dtype.kind == "f" else {})
 
 
 def _plain_coding(what: str, sample: np.ndarray, blocks: Iterator[np.ndarray]) -> Coding:
+    """Returns an unpacked coding that holds all the values.
+
+    It reads `blocks` only to find the resolution of times, or the type and width of text.
+    """
     kind, calendar = sample.dtype.kind, times.calendar_of(sample)
     if kind in "biufc":
         return plain_number(sample.dtype)

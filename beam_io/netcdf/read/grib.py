@@ -1,4 +1,4 @@
-"""GRIB through cfgrib, with an account of every message.
+"""Opens GRIB files through cfgrib, and accounts for every message.
 
 cfgrib skips a message that it cannot read and a variable that does not fit beside the others, and
 of several messages for one place it keeps one. So the messages are listed first, and a file is
@@ -29,35 +29,41 @@ if TYPE_CHECKING:
     import cfgrib
 
 _OF_DATASET = ("edition", "centre", "subCentre")
+"""The keys of which cfgrib demands one value throughout a dataset."""
 _OF_VARIABLE = (
     *("typeOfLevel", "stepType", "paramId", "dataType", "gridType", "numberOfPoints"),
     *("stepUnits", "uvRelativeToGrid"),
 )
-"""cfgrib demands one value of each of these in a dataset, and in a variable."""
+"""The keys of which cfgrib demands one value throughout a variable."""
 _UNSEEN = (
     *("startStep", "topLevel", "bottomLevel", *GRIB_STATISTIC),
     *("productDefinitionTemplateNumber", "md5GridSection", "offset"),
 )
-"""These may tell apart messages that cfgrib takes for one, the most telling first."""
+"""The keys that may tell apart messages that cfgrib takes for one, the most telling first."""
 _KEYS = (*_OF_DATASET, *_OF_VARIABLE, *GRIB_PARAMETER, *_UNSEEN)
 _SECTIONS = re.compile(rb"\x01(\x02?\x03?\x04\x05\x06\x07)+")
+"""The orders in which the numbered sections of a GRIB 2 message may come."""
 _TEXT = re.compile(rb"[\0-\x04\t\r\n -~]*")
 _MOST_PADDING = 32 * KiB
 _MOST_FRAMING = 64
-"""Bytes other than text and zeros between two messages, such as Fortran's record markers."""
+"""The most bytes between messages that are neither text nor zeros, as Fortran's record markers."""
 
 _Filter = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Message:
+    """One field of a GRIB file, without its values."""
+
     name: str
-    """Of the variable that cfgrib puts it in."""
+    """The name of the variable that cfgrib puts it in."""
     keys: Mapping[str, Any]
     place: tuple[Hashable, ...]
-    """Its member, times and level."""
+    """Its position in that variable: its ensemble member, level and times."""
     grid: str
+    """A digest of its grid, or "" if all the messages have the same grid section."""
     content: str
+    """A digest of its bytes."""
 
     @property
     def quantity(self) -> dict[str, Any]:
@@ -67,7 +73,7 @@ class _Message:
 
     @property
     def variable(self) -> Hashable:
-        """Equal for the messages that can be one variable."""
+        """A value that is equal for all messages that can form one variable."""
         shared = (self.keys[key] for key in (*_OF_DATASET, *_OF_VARIABLE))
         return self.grid, *shared, *self.quantity.items()
 
@@ -75,6 +81,10 @@ class _Message:
 def open_grib(
     source: Source, kwargs: Mapping[str, Any], drop: Collection[str]
 ) -> tuple[xr.Dataset, tuple[Note, ...]]:
+    """Returns the file's dataset, and warnings about places in it that no message fills.
+
+    If any wanted message would be lost, it refuses the file and lists filters that do work.
+    """
     check_installed("cfgrib", source, "beam-io's grib extra")
     options = {**kwargs, **kwargs.get("backend_kwargs", {})}
     options = {key: options[key] for key in options.keys() - {"backend_kwargs", "group"}}
@@ -115,7 +125,7 @@ def open_grib(
 def _read_messages(
     path: str, name: str, chosen: _Filter, options: Mapping[str, Any]
 ) -> list[_Message]:
-    """The messages that pass the filter. Each field of a message that has several counts."""
+    """Lists the messages that pass the filter `chosen`, one for each field that a message holds."""
     import cfgrib
     import eccodes
 
@@ -153,7 +163,10 @@ def _read_messages(
 
 
 def _count_fields(path: str) -> int:
-    """Checks the frame of each message, since ecCodes trusts it and may crash on a damaged one."""
+    """Counts the file's fields, checking the framing of each message on the way.
+
+    ecCodes trusts the framing, and may crash where it is damaged.
+    """
     import eccodes
 
     eccodes.codes_grib_multi_support_off()
@@ -164,7 +177,10 @@ def _count_fields(path: str) -> int:
 
 
 def _fields_in(file: BinaryIO, start: int, size: int) -> int:
-    """A message of GRIB 2 is a chain of numbered sections, and each section 7 ends a field."""
+    """Counts the fields of one message, and raises ValueError if its sections do not add up.
+
+    A GRIB 2 message is a chain of numbered sections, and each section 7 ends a field.
+    """
     file.seek(start)
     if file.read(8)[7] != 2:
         return 1
@@ -179,7 +195,10 @@ def _fields_in(file: BinaryIO, start: int, size: int) -> int:
 
 
 def _check_between(file: BinaryIO, spans: Sequence[tuple[int, int]]) -> None:
-    """ecCodes passes over a message that has lost its first bytes, as it does over padding."""
+    """Raises ValueError if the bytes between messages look like the remains of another.
+
+    ecCodes passes over a message that has lost its first bytes, as it does over padding.
+    """
     ends = [0, *(start + size for start, size in spans)]
     starts = [*(start for start, _ in spans), file.seek(0, os.SEEK_END)]
     for end, start in zip(ends, starts, strict=True):
@@ -193,7 +212,7 @@ def _check_between(file: BinaryIO, spans: Sequence[tuple[int, int]]) -> None:
 
 
 def _get(message: "cfgrib.Message", key: str) -> Any:
-    """The value by which cfgrib would file the message."""
+    """Returns a key's value as cfgrib sees it, or "undef" if the message has none."""
     import cfgrib
     import eccodes
 
@@ -212,7 +231,7 @@ def _matches(value: object, wanted: object) -> bool:
 
 
 def _grid(message: "cfgrib.Message") -> str | None:
-    """A digest of where its points lie, since one grid can be written in several ways."""
+    """Returns a digest of where a message's points lie, as one grid has many notations."""
     import eccodes
 
     try:
@@ -231,7 +250,7 @@ def _grouped(
 
 
 def _clash(messages: Sequence[_Message]) -> tuple[_Message, _Message] | None:
-    """Two of the messages that one variable cannot hold both of. Exact copies are one message."""
+    """Returns two messages that cannot be in one variable, if there are any. Exact copies can."""
     places: dict[Hashable, _Message] = {}
     for message in messages:
         if message.variable != messages[0].variable:
@@ -243,10 +262,12 @@ def _clash(messages: Sequence[_Message]) -> tuple[_Message, _Message] | None:
 
 
 def _axes(messages: Sequence[_Message]) -> tuple[frozenset[Hashable], ...]:
+    """Returns the distinct members, levels and times of the messages, as one set for each axis."""
     return tuple(map(frozenset, zip(*(message.place for message in messages), strict=True)))
 
 
 def _holes(variables: Mapping[str, Sequence[_Message]]) -> Iterator[Note]:
+    """Yields a warning for each variable whose messages leave some of its places empty."""
     for name, own in variables.items():
         if len({message.place for message in own}) < math.prod(map(len, _axes(own))):
             text = f"{name!r} has missing values for members, steps or levels that have no message."
@@ -254,9 +275,10 @@ def _holes(variables: Mapping[str, Sequence[_Message]]) -> Iterator[Note]:
 
 
 def _filters(messages: Sequence[_Message]) -> list[_Filter]:
-    """Filters that each give a whole dataset, and together give every message."""
+    """Returns `filter_by_keys` values that each give a whole dataset, and together all fields."""
 
     def parts(own: list[_Message], chosen: _Filter) -> Iterator[tuple[_Filter, list[_Message]]]:
+        """Splits the messages by the first key in which two clash, until none do."""
         a, b = _clash(own) or (own[0], own[0])
         if (key := next((key for key in _KEYS if a.keys[key] != b.keys[key]), None)) is None:
             yield chosen, own

@@ -1,4 +1,4 @@
-"""A netCDF file's structure, the same for the classic formats and netCDF4."""
+"""The structure of a netCDF file, in one form for the classic formats and for netCDF4."""
 
 import copy
 import pickle
@@ -14,7 +14,7 @@ from beam_io.hdf5.files import File
 
 
 class SourceArray(Protocol):
-    """Where a variable's numbers lie in its file. Small, and picklable."""
+    """Where a variable's stored numbers lie in its file. It is small and can be pickled."""
 
     @property
     def shape(self) -> Shape: ...
@@ -27,7 +27,7 @@ class SourceArray(Protocol):
 
     @property
     def address(self) -> str | int:
-        """Tells the array from the others in its file."""
+        """The HDF5 path or the byte offset, which tells the array from the others in its file."""
 
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None: ...
 
@@ -42,23 +42,29 @@ def read_whole(array: SourceArray, file: File) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RawVariable:
-    """Files that are alike share one, so nothing in it may be changed."""
+    """A variable as the header has it, undecoded.
+
+    Files that are alike share one, so nothing in it may be changed.
+    """
 
     dims: tuple[str, ...]
     attrs: dict[str, object]
     array: SourceArray
     unsupported: str | None = None
-    """What it is, if Zarr and xarray cannot carry it."""
+    """What it has that Zarr and xarray cannot carry, as words for an error message."""
     enum: dict[str, int] | None = None
+    """The labels and numbers of its enum type, if it has one."""
 
     @cached_property
-    def exactly(self) -> bytes:
-        """Equal pickles mean equal types too, where == takes 1 for 1.0."""
+    def as_bytes(self) -> bytes:
+        """A pickle by which to compare headers. Unlike ==, it tells 1 from 1.0."""
         return pickle.dumps((self.dims, self.attrs, self.array, self.unsupported, self.enum))
 
 
 @dataclass
 class Group:
+    """A netCDF group without its subgroups. A classic file has only the root group."""
+
     attrs: dict[str, object]
     variables: dict[str, RawVariable] = field(default_factory=dict)
     dims: dict[str, str] = field(default_factory=dict)
@@ -66,36 +72,17 @@ class Group:
     unlimited: set[str] = field(default_factory=set)
 
     def with_attrs(self, attrs: dict[str, object]) -> "Group":
-        """A copy whose attributes and set of variables can be changed."""
+        """Returns a copy with these attributes, whose attributes and variables can be replaced."""
         return Group(copied(attrs), dict(self.variables), self.dims, self.unlimited)
 
 
-@dataclass(frozen=True)
-class Contents:
-    """All that is read of a file to open it."""
-
-    groups: dict[str, Group]
-    preloaded: dict[tuple[str, str], np.ndarray]
-    """The variables that xarray reads while it opens a file."""
-    spelled: dict[tuple[str, str], str]
-    """The file's own spelling of the units that were respelled."""
-    unmatched: frozenset[str]
-    complete: bool
-    """No variable that xarray looks into was too large to preload."""
-
-    @property
-    def steps(self) -> int:
-        """The length of the longest variable that is preloaded."""
-        return max((values.size for values in self.preloaded.values()), default=0)
-
-
 def copied(attrs: dict[str, object]) -> dict[str, object]:
-    """With arrays and lists of its own."""
+    """Returns a copy of the attributes that shares no array or list with them."""
     return {name: copy.copy(value) for name, value in attrs.items()}
 
 
 def attribute(name: str, value: object) -> object:
-    """An attribute as the netCDF library presents it: text as str, and one number as a scalar."""
+    """Returns an attribute as the netCDF library does: text as str, and one number as a scalar."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "OS" and all(isinstance(v, str | bytes) for v in value.flat):
             texts = [attribute(name, text) for text in value.flat]

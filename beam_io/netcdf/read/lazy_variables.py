@@ -1,54 +1,72 @@
-"""The lazy arrays of a staged dataset, and finding them again after user code has run."""
+"""The lazy arrays behind an opened dataset, and how to find them again after users' steps.
 
+A variable that is still only a selection from one is sent to the writing tasks unread.
+"""
+
+import contextlib
+import contextvars
 import math
+import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from beam_io.engine import grid
+from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.hdf5.files import File, open_file, peek_file
 from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
-from beam_io.netcdf.inheritance.sketch import Sketch
-from beam_io.netcdf.read import load_limit
+from beam_io.netcdf.inheritance.value_sample import ValueSample
 from beam_io.netcdf.read.header import SourceArray
+from beam_io.netcdf.xarray_internals import Key, OuterIndexedArray, innermost_array, pending_read
 from beam_io.storage.source import Source
-from beam_io.text import MiB, listed
+from beam_io.text import MiB, format_size, listed
 from beam_io.values import item_bytes
 
-Key = int | slice | np.ndarray
 Indices = range | np.ndarray
 ReadBox = Callable[[Region, np.ndarray], None]
+"""A function that reads a region of an array into a buffer."""
 _GATHER_BYTES = 8 * MiB
+"""The largest box that is read whole to pick scattered indices from it."""
+_loaded: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
+"""The large arrays that steps have loaded in this process and still hold."""
+_copies = contextvars.ContextVar("copies", default=2)
+"""How many times over there must be room for loaded values.
+
+They are held once more at the least, as a result or as they are sent on.
+"""
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(LazyArray):
-    """Some steps along each axis of another array, in any order of axes."""
+class ArraySelection(LazyArray):
+    """A lazy array of chosen indices along each axis of an underlying array, in any axis order."""
 
     selection: tuple[int | Indices, ...]
+    """The indices along each underlying axis. An integer takes that axis away."""
     axes: tuple[int, ...]
-    """The other array's axis behind each of its own."""
+    """The underlying axis behind each of this array's axes."""
     source_chunks: Shape | None
-    """The other array's."""
+    """The chunk shape of the underlying array."""
 
     def select(self, key: Sequence[Key]) -> Self:
-        """Of one that is still whole. `key` has an integer, a slice or indices for each axis."""
-        selection = tuple(map(_selection, key, self.shape))
+        """Returns the part that `key` chooses.
+
+        This array must still be the whole underlying one.
+        """
+        selection = tuple(map(_as_indices, key, self.shape))
         axes = tuple(axis for axis, chosen in enumerate(selection) if not isinstance(chosen, int))
         shape = tuple(len(chosen) for chosen in selection if not isinstance(chosen, int))
         return replace(self, shape=shape, selection=selection, axes=axes)
 
     @property
     def chunks(self) -> Shape | None:
+        """The underlying chunk shape, in this array's axis order and cut to its shape."""
         chunks = self.source_chunks
         return chunks and tuple(
             min(chunks[axis], n) for axis, n in zip(self.axes, self.shape, strict=True)
@@ -63,14 +81,16 @@ class Selection(LazyArray):
         return replace(self, selection=tuple(selection))
 
     def token(self) -> tuple[object, ...]:
-        """What it reads of its file, wherever that lies."""
+        """Returns what identifies the selection within its file, wherever that file lies."""
         chosen = [s.tolist() if isinstance(s, np.ndarray) else s for s in self.selection]
         return *self._address(), chosen, self.axes
 
     @abstractmethod
-    def _address(self) -> tuple[object, ...]: ...
+    def _address(self) -> tuple[object, ...]:
+        """Returns what tells the underlying array from the others of its dataset."""
 
     def _fill(self, read: ReadBox, out: np.ndarray) -> None:
+        """Reads the selection into `out`, through a NumPy view that has the underlying axes."""
         view = out.transpose(np.argsort(self.axes))
         view = view[(*(None if isinstance(s, int) else slice(None) for s in self.selection), ...)]
         self._gather(
@@ -78,7 +98,10 @@ class Selection(LazyArray):
         )
 
     def _gather(self, read: ReadBox, chosen: list[Indices], out: np.ndarray) -> None:
-        """Reads the box around the chosen indices, in parts where that box is much larger."""
+        """Reads the chosen indices into `out`, directly if they are consecutive.
+
+        Otherwise it reads the box around them and picks from that, halving a box that is too large.
+        """
         if all(isinstance(s, range) and (s.step == 1 or len(s) == 1) for s in chosen):
             read(tuple((s[0], s[-1] + 1) for s in chosen), out)
             return
@@ -97,12 +120,13 @@ class Selection(LazyArray):
 
 
 def _whole(shape: Shape) -> tuple[tuple[range, ...], tuple[int, ...]]:
+    """Returns the `selection` and `axes` that take all of an array."""
     return tuple(map(range, shape)), tuple(range(len(shape)))
 
 
 @dataclass(frozen=True, eq=False)
-class FileVariable(Selection):
-    """Stored numbers of a variable in a file."""
+class FileVariable(ArraySelection):
+    """A selection from the stored numbers of a variable in a file."""
 
     source: Source
     array: SourceArray
@@ -130,6 +154,7 @@ class FileVariable(Selection):
         return [peek_file(self.source, self.read_from)[0]]
 
     def read_from(self, file: File) -> np.ndarray:
+        """Reads the selection from a file that is already open."""
         out = np.empty(self.shape, self.array.dtype)
         if out.size:
             self._fill(partial(self.array.read_into, file), out)
@@ -137,12 +162,12 @@ class FileVariable(Selection):
 
 
 @dataclass(frozen=True, eq=False)
-class Derived(Selection):
-    """Values that are computed, or joined from several files."""
+class Derived(ArraySelection):
+    """A selection from values that are computed, or joined from several files."""
 
     values: LazyArray
     name: str
-    """Changes with what they are computed from, but for the files and the function."""
+    """A name for the computation, which does not depend on the files' versions or the function."""
 
     @classmethod
     def of(cls, values: LazyArray, chunks: Shape | None, name: str) -> Self:
@@ -164,11 +189,13 @@ class Derived(Selection):
 
 
 def _span(chosen: int | Indices) -> tuple[int, int]:
+    """Returns the start and stop of the shortest range that holds all the indices."""
     ends = [chosen[0], chosen[-1]] if isinstance(chosen, range) else chosen
     return int(np.min(ends)), int(np.max(ends)) + 1
 
 
-def _selection(key: Key, size: int) -> int | Indices:
+def _as_indices(key: Key, size: int) -> int | Indices:
+    """Turns a key for one axis into non-negative indices, as a range if evenly spaced."""
     if isinstance(key, slice):
         return range(size)[key]
     if np.ndim(key) == 0:
@@ -181,35 +208,31 @@ def _selection(key: Key, size: int) -> int | Indices:
     return indices
 
 
-class LazyValues(BackendArray):
-    """A lazy array as xarray sees it: decoded, and read on whichever machine asks."""
+class LazyValues(OuterIndexedArray):
+    """The array that xarray sees: it reads stored numbers from `whole`, and decodes them."""
 
-    def __init__(self, whole: Selection, coding: Coding, encoding: Mapping[str, object]) -> None:
+    def __init__(
+        self, whole: ArraySelection, coding: Coding, encoding: Mapping[str, object]
+    ) -> None:
         self.whole, self.coding = whole, coding
         self.shape, self.dtype = whole.shape, np.dtype(coding.decoded)
         self._encoding = encoding_terms(encoding)
-        self.seen: Sketch | None = Sketch()
-        """Of the values that users' steps have loaded. None once a writing task reads them."""
+        self.seen: ValueSample | None = ValueSample()
+        """A sample of the values that users' steps have loaded.
 
-    def as_data(self) -> indexing.MemoryCachedArray:
-        """With the layers of `xarray.open_dataset`, so that it can be changed in place."""
-        lazy: Any = indexing.LazilyIndexedArray(self)
-        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))
+        It is None in a graph that was pickled for a writing task.
+        """
 
     def is_stored_as(self, encoding: Mapping[str, object]) -> bool:
-        """Whether this is still the encoding that the variable was opened with."""
+        """Returns whether this is still the encoding that the variable was opened with."""
         return encoding_terms(encoding) == self._encoding
 
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
-        )
-
-    def _read(self, key: tuple[Key, ...]) -> np.ndarray:
+    def read_outer(self, key: tuple[Key, ...]) -> np.ndarray:
+        """Reads and decodes a selection. For a user's step, it first checks that there is room."""
         selection = self.whole.select(key)
         if self.seen is None:
             return self._decoded(*selection.read())
-        values = load_limit.load(
+        values = _load_if_it_fits(
             math.prod(selection.shape) * item_bytes(self.dtype),
             lambda: listed((source.name for source in selection.sources), 1) or "a dataset",
             lambda: self._decoded(*selection.read()),
@@ -228,48 +251,69 @@ class LazyValues(BackendArray):
         return raw
 
 
+@contextlib.contextmanager
+def room_for_temporaries() -> Iterator[None]:
+    """Demands, within the block, that loading also leaves room for a function's temporaries."""
+    token = _copies.set(4)
+    try:
+        yield
+    finally:
+        _copies.reset(token)
+
+
+def _load_if_it_fits(
+    size: int, what: Callable[[], str], read: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Calls `read`, unless its `size` bytes and those loaded before would not fit in memory."""
+    if size < MiB:
+        return read()
+    size += sum(values.nbytes for values in list(_loaded.values()))
+    check_room(f"A step that loads {format_size(size)} of {what()}", _copies.get() * size)
+    values = read()
+    _loaded[id(values)] = values
+    return values
+
+
 def encoding_terms(encoding: Mapping[str, object]) -> list[str]:
+    """Returns, as comparable text, the entries of an encoding that decide the stored numbers."""
     terms = ((key, encoding[key]) for key in ("dtype", *PACKING, *TIME) if key in encoding)
     # NumPy takes ten times as long for the repr of a dtype.
     return [f"{key}={v.str if isinstance(v, np.dtype) else v!r}" for key, v in terms]
 
 
-def find_selection(variable: xr.Variable) -> tuple[Selection, LazyValues] | None:
-    """What the variable would read, if it is still only a selection from `LazyValues`.
+def find_selection(variable: xr.Variable) -> tuple[ArraySelection, LazyValues] | None:
+    """Returns what the variable would read, if it is still only a selection from `LazyValues`.
 
-    xarray has no public way to ask, so this unwraps its lazy layers. Behind a layer that is not
-    known here, the values are simply loaded.
+    Otherwise it returns None, and the caller loads the values.
     """
-    data: Any = variable._data
-    while type(data) in (indexing.MemoryCachedArray, indexing.CopyOnWriteArray):
-        data = data.array
-    if not isinstance(staged := getattr(data, "array", None), LazyValues):
+    pending = pending_read(variable)
+    if pending is None or not isinstance(lazy := pending.array, LazyValues):
         return None
-    reference = None
-    if type(data) is indexing.LazilyIndexedArray:
-        reference = staged.whole.select(data.key.tuple)
-    elif type(data) is indexing.LazilyVectorizedIndexedArray:
-        reference = _from_vectorized(staged, data.key.tuple, variable.shape)
-    return (reference, staged) if reference and reference.shape == variable.shape else None
+    if pending.vectorized:
+        selection = _from_vectorized(lazy, pending.key, variable.shape)
+    else:
+        selection = lazy.whole.select(pending.key)
+    return (selection, lazy) if selection and selection.shape == variable.shape else None
 
 
-def sketch_of(variable: xr.Variable) -> Sketch:
-    """Of the values that the variable holds, or if it is lazy, of those that get loaded."""
-    data: Any = variable._data
-    while isinstance(data, indexing.ExplicitlyIndexed) and hasattr(data, "array"):
-        data = data.array
-    if isinstance(sketch := getattr(data, "seen", None), Sketch):
-        return sketch
-    sketch = Sketch()
+def sample_of(variable: xr.Variable) -> ValueSample:
+    """Returns a sample of a loaded variable's values, or the one that its lazy array keeps."""
+    data = innermost_array(variable)
+    if isinstance(sample := getattr(data, "seen", None), ValueSample):
+        return sample
+    sample = ValueSample()
     if isinstance(data, np.ndarray):
-        sketch.add(data)
-    return sketch
+        sample.add(data)
+    return sample
 
 
 def _from_vectorized(
-    staged: LazyValues, key: tuple[np.ndarray, ...], shape: Shape
-) -> Selection | None:
-    """xarray keeps a lazy transposition as index arrays that each vary along one axis."""
+    lazy: LazyValues, key: tuple[np.ndarray, ...], shape: Shape
+) -> ArraySelection | None:
+    """Turns xarray's broadcast index arrays back into a selection, if they amount to one.
+
+    xarray keeps a lazy transposition as index arrays that each vary along one axis of the result.
+    """
     if not math.prod(shape) or any(np.ndim(k) != len(shape) for k in key):
         return None
     chosen: list[np.ndarray] = []
@@ -286,6 +330,6 @@ def _from_vectorized(
             return None
         axes[axis] = constant.pop(0)
         chosen[axes[axis]] = np.full(shape[axis], chosen[axes[axis]])
-    reference = staged.whole.select(chosen)
+    selection = lazy.whole.select(chosen)
     order = tuple(axes[axis] for axis in range(len(shape)))
-    return replace(reference, shape=tuple(len(chosen[axis]) for axis in order), axes=order)
+    return replace(selection, shape=tuple(len(chosen[axis]) for axis in order), axes=order)

@@ -1,4 +1,4 @@
-"""netCDF4's conventions for HDF5, read with h5py.
+"""Reads the header of a netCDF4 file with h5py, following netCDF's conventions for HDF5.
 
 The netCDF library cannot read a header by range and is not thread-safe, and h5netcdf takes ten
 times as long per file. The tests hold this reader equal to the netCDF library.
@@ -28,15 +28,18 @@ _BOOKKEEPING = {
     b"_NCProperties",
     b"_nc3_strict",
 }
+"""The attributes that HDF5 and netCDF keep for themselves, and hide from users."""
 _INDEX_BOOKKEEPING = _BOOKKEEPING | {b"CLASS", b"_Netcdf4Coordinates"}
 _MOST_STEPS, _MOST_STEPS_PER_BYTE = 2**24, 1000
 _MOST_LINKS = 100
-"""To one group. Links to groups that hold links multiply."""
+"""The most links that may lead to one group. Links to groups that hold links multiply."""
 _NOT_A_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 
 
 @dataclass(frozen=True)
 class Hdf5Array:
+    """The `SourceArray` of a netCDF4 variable, whose address is its HDF5 path."""
+
     shape: Shape
     dtype: np.dtype
     chunks: Shape | None
@@ -54,14 +57,18 @@ class Hdf5Array:
 
 
 @dataclass
-class _Found:
+class _Hdf5Dataset:
+    """An HDF5 dataset, which is a netCDF variable, a dimension or both."""
+
     group: str
     name: str
     dataset: h5py.Dataset
     shape: Shape
     attrs: dict[str, object]
     is_scale: bool
+    """Whether it is a dimension scale, which is how netCDF4 stores a dimension."""
     linked: bool
+    """Whether an external link leads to it, so that it lies in another file."""
 
     @property
     def path(self) -> str:
@@ -69,12 +76,15 @@ class _Found:
 
 
 def read_header(file: File, traces: Traces | None = None) -> dict[str, Group]:
-    """Global attributes are read apart: they are what most often differs within an archive."""
+    """Returns the file's groups by path, reusing through `traces` what was read of files like it.
+
+    Global attributes are read apart from the rest, as they most often differ within an archive.
+    """
     traces = traces or Traces()
     attrs = traces.read(file, "attrs", lambda file: _attrs(_root(file), _BOOKKEEPING))
     if attrs.get("encoding-type") == "anndata":
         raise UnreadableFile(f"{file.name} is an h5ad file.\nUse OpenH5AD, or beam-io h5ad.")
-    shared = traces.read(file, "groups", _read_groups)
+    shared = traces.read(file, "groups", read_groups)
     groups = {path: own.with_attrs(own.attrs if path else attrs) for path, own in shared.items()}
     # An index is loaded whole, and steps that were never written take no room in the file.
     most = max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * file.size)
@@ -90,7 +100,11 @@ def _root(file: File) -> h5py.h5g.GroupID:
     return h5py.h5g.open(file.hdf5.id, b"/")
 
 
-def _read_groups(file: File) -> dict[str, Group]:
+def read_groups(file: File) -> dict[str, Group]:
+    """Reads all groups and their variables, but not the attributes of the root.
+
+    Along an unlimited dimension, every variable gets the length of the longest.
+    """
     groups: dict[str, Group] = {}
     found = list(_walk(file, _root(file), "", groups, (), collections.Counter()))
     by_id = {str(item.attrs.get("_Netcdf4Dimid")): item.path for item in found if item.is_scale}
@@ -126,8 +140,12 @@ def _walk(
     groups: dict[str, Group],
     above: tuple[h5py.h5g.GroupID, ...],
     seen: collections.Counter[h5py.h5g.GroupID],
-) -> Iterator[_Found]:
-    """h5py's low-level interface, here and below, halves the time for a small file."""
+) -> Iterator[_Hdf5Dataset]:
+    """Yields the datasets in and below a group, and adds each group to `groups`.
+
+    `above` and `seen` stop links that loop or multiply. h5py's low-level interface, here and below,
+    halves the time for a small file.
+    """
     seen[node] += 1
     if seen[node] > _MOST_LINKS:
         raise ValueError(f"more than {_MOST_LINKS} links lead to the group {path!r}")
@@ -140,12 +158,15 @@ def _walk(
             attrs = _attrs(
                 child, _INDEX_BOOKKEEPING if is_scale and len(shape) == 1 else _BOOKKEEPING
             )
-            yield _Found(path, name, dataset, shape, attrs, is_scale, child.fileno != node.fileno)
+            yield _Hdf5Dataset(
+                path, name, dataset, shape, attrs, is_scale, child.fileno != node.fileno
+            )
         elif isinstance(child, h5py.h5g.GroupID) and child not in (node, *above):
             yield from _walk(file, child, own, groups, (node, *above), seen)
 
 
 def _attrs(node: h5py.h5g.GroupID | h5py.h5d.DatasetID, skipped: set[bytes]) -> dict[str, object]:
+    """Reads the attributes other than `skipped`, in order of creation if that is known."""
     names: list[bytes] = []
     try:
         h5py.h5a.iterate(node, names.append, index_type=h5py.h5.INDEX_CRT_ORDER)
@@ -159,7 +180,7 @@ def _attrs(node: h5py.h5g.GroupID | h5py.h5d.DatasetID, skipped: set[bytes]) -> 
 
 
 def _attr(node: h5py.h5g.GroupID | h5py.h5d.DatasetID, name: bytes) -> object:
-    """None for a pointer into the file, which the netCDF library passes over too."""
+    """Reads one attribute, or returns None for an HDF5 reference, which netCDF passes over too."""
     stored = h5py.h5a.open(node, name)
     kind, shape = stored.get_type(), stored.shape
     fixed_text = isinstance(kind, h5py.h5t.TypeStringID) and not kind.is_variable_str()
@@ -175,14 +196,19 @@ def _attr(node: h5py.h5g.GroupID | h5py.h5d.DatasetID, name: bytes) -> object:
     return owner(node).attrs[name]
 
 
-def _is_bare_dimension(item: _Found) -> bool:
+def _is_bare_dimension(item: _Hdf5Dataset) -> bool:
+    """Returns whether the dataset stands for a dimension that has no coordinate variable."""
     return item.is_scale and str(item.attrs.get("NAME", "")).startswith(_NOT_A_VARIABLE)
 
 
 def _dimensions(
-    item: _Found, by_id: dict[str, str], phony: dict[tuple[str, int, int], str]
+    item: _Hdf5Dataset, by_id: dict[str, str], phony: dict[tuple[str, int, int], str]
 ) -> list[str]:
-    """The full name of each of the variable's dimensions."""
+    """Returns the full name of each of the variable's dimensions.
+
+    They come from netCDF's dimension ids (`by_id`), or else from HDF5's dimension scales. An axis
+    with neither gets a made-up name, which `phony` keeps for other axes of that size.
+    """
     if item.is_scale and len(item.shape) == 1:
         return [item.path]
     ids = list(map(str, np.ravel(np.asarray(item.attrs.get("_Netcdf4Coordinates", ())))))
@@ -202,8 +228,11 @@ def _dimensions(
     return dims
 
 
-def _check_scales(item: _Found, dims: list[str]) -> None:
-    """A file names a variable's dimensions twice. Padding along the wrong one would add steps."""
+def _check_scales(item: _Hdf5Dataset, dims: list[str]) -> None:
+    """Raises ValueError if a variable's dimension ids and its dimension scales disagree.
+
+    Padding it along the wrong dimension would add steps.
+    """
     phony: dict[tuple[str, int, int], str] = {}
     for dim, scale in zip(dims, _dimensions(item, {}, phony), strict=True):
         if dim != scale and scale not in phony.values():
@@ -211,13 +240,14 @@ def _check_scales(item: _Found, dims: list[str]) -> None:
 
 
 def _local_name(dim: str, group: Group) -> str:
-    """The dimension's name within the group, changed only if two would share it."""
+    """Returns the dimension's name within the group, with a suffix only if two would share it."""
     bare = dim.rpartition("/")[2]
     names = itertools.chain([bare], (f"{bare}_{n}" for n in itertools.count(2)))
     return next(name for name in names if group.dims.setdefault(name, dim) == dim)
 
 
-def _variable(item: _Found, dims: tuple[str, ...], shape: Shape) -> RawVariable:
+def _variable(item: _Hdf5Dataset, dims: tuple[str, ...], shape: Shape) -> RawVariable:
+    """Returns the dataset as a netCDF variable, noting what Zarr and xarray cannot carry."""
     dataset, dtype = item.dataset, item.dataset.dtype
     hidden = {"_Netcdf4Dimid", "_Netcdf4Coordinates", *(("CLASS", "NAME") if item.is_scale else ())}
     attrs = {name: value for name, value in item.attrs.items() if name not in hidden}

@@ -1,4 +1,4 @@
-"""Staged datasets from other xarray backends, such as cfgrib."""
+"""Opens sources lazily through other xarray backends, such as cfgrib."""
 
 import contextlib
 import threading
@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.netcdf.cf.epochs import respelled
-from beam_io.netcdf.inheritance.sketch import Sketch
+from beam_io.netcdf.inheritance.value_sample import ValueSample
+from beam_io.netcdf.xarray_internals import Key, OuterIndexedArray
 from beam_io.storage import copies
 from beam_io.storage.source import Source
 
@@ -21,37 +20,41 @@ _lock = threading.Lock()
 
 
 def open_with_engine(source: Source, kwargs: Mapping[str, Any], drop: Iterable[str]) -> xr.Dataset:
+    """Returns a dataset with loaded coordinates, whose fields open the source anew for each read.
+
+    It holds no path or open file, and so it can move to another worker.
+    """
     kwargs = {key: value for key, value in kwargs.items() if key != "chunks"}
     kwargs["drop_variables"] = sorted(drop)
     check_installed(kwargs["engine"], source, "its package")
     with _opened(source, kwargs) as dataset:
-        staged = dataset.copy()
-        for name, variable in staged.variables.items():
+        lazy = dataset.copy()
+        for name, variable in lazy.variables.items():
             variable.encoding.pop("source", None)
-            if name in staged.coords:
+            if name in lazy.coords:
                 variable.load()
             else:
-                variable.data = indexing.LazilyIndexedArray(
-                    _EngineArray(source, kwargs, name, variable)
-                )
-    staged.encoding.pop("source", None)
-    return staged
+                variable.data = _EngineArray(source, kwargs, name, variable).as_lazy_data()
+    lazy.encoding.pop("source", None)
+    return lazy
 
 
 def check_installed(engine: object, source: Source, package: str) -> None:
+    """Refuses an engine that xarray does not have, and names the `package` to install."""
     if isinstance(engine, str) and engine not in xr.backends.list_engines():
         raise InvalidArgument(f"{source.name} needs xarray's {engine!r} engine. Install {package}.")
 
 
 @contextlib.contextmanager
 def local_copy(source: Source) -> Iterator[str]:
-    """The file's path on this machine. No other thread uses a backend meanwhile."""
+    """Gives the file's path on this machine, and keeps other threads from any backend meanwhile."""
     with copies.local_path(source) as path, _lock:
         yield path
 
 
 @contextlib.contextmanager
 def _opened(source: Source, kwargs: Mapping[str, Any]) -> Iterator[xr.Dataset]:
+    """Stages the source and opens it with the user's engine, for the length of the block."""
     with local_copy(source) as path:
         try:
             dataset = _open_respelled(path, kwargs)
@@ -65,7 +68,7 @@ def _opened(source: Source, kwargs: Mapping[str, Any]) -> Iterator[xr.Dataset]:
 
 
 def _open_respelled(path: str, kwargs: Mapping[str, Any]) -> xr.Dataset:
-    """Times are decoded a second time, where their epoch is spelled so that readers may differ."""
+    """Opens a file, and again with respelled units if readers may differ on an epoch in it."""
     dataset = xr.open_dataset(path, **kwargs)
     units = {n: (v.attrs | v.encoding).get("units") for n, v in dataset.variables.items()}
     if all(not isinstance(own, str) or respelled(own) == own for own in units.values()):
@@ -82,23 +85,24 @@ def _open_respelled(path: str, kwargs: Mapping[str, Any]) -> xr.Dataset:
     return xr.decode_cf(dataset, False, False, decode_coords=False, **timing)
 
 
-class _EngineArray(BackendArray):
+class _EngineArray(OuterIndexedArray):
+    """A lazy variable of another backend, which stages and opens its source for each read."""
+
     def __init__(
         self, source: Source, kwargs: Mapping[str, Any], name: Hashable, like: xr.Variable
     ) -> None:
         self.source, self.kwargs, self.name = source, kwargs, name
         self.shape, self.dtype = like.shape, like.dtype
-        self.seen: Sketch | None = Sketch()
+        self.seen: ValueSample | None = ValueSample()
+        """A sample of the values that users' steps have loaded, as in `LazyValues`."""
 
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        values = indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
-        )
+    def __getitem__(self, key: Any) -> np.ndarray:
+        values = super().__getitem__(key)
         if self.seen is not None:
             self.seen.add(np.asarray(values))
         return values
 
-    def _read(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
+    def read_outer(self, key: tuple[Key, ...]) -> np.ndarray:
         with _opened(self.source, self.kwargs) as dataset:
             try:
                 return dataset.variables[self.name][key].values

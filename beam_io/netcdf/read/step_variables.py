@@ -1,4 +1,4 @@
-"""The few small variables whose values say how a file's steps relate to those of other files."""
+"""Reads the few small variables that say how a file's steps relate to those of other files."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
@@ -11,6 +11,7 @@ from beam_io.netcdf.description import Clock, Ragged, Variable, base_name
 from beam_io.values import digest
 
 Decoded = Callable[[str], np.ndarray]
+"""A function that returns the decoded values of the variable of a given name."""
 
 
 def find_clocks(
@@ -19,6 +20,7 @@ def find_clocks(
     unlimited: Collection[str],
     decoded: Decoded,
 ) -> Iterator[Clock]:
+    """Yields the times along each dimension that has no index, from the likeliest variable."""
     likeliest = {v.dims[0]: v for v in reversed(clocks.candidates(variables.values(), unlimited))}
     for dim, variable in likeliest.items():
         fits = sizes[dim] and (sizes[dim] <= clocks.MOST_STEPS or clocks.is_time_axis(dim))
@@ -29,6 +31,7 @@ def find_clocks(
 def find_ragged(
     variables: Mapping[str, Variable], sizes: Mapping[str, int], decoded: Decoded
 ) -> Iterator[Ragged]:
+    """Yields the count variables and index variables of CF's ragged arrays."""
     for name, variable in variables.items():
         if len(variable.dims) != 1 or variable.coding.kind != "number":
             continue
@@ -43,9 +46,10 @@ def find_ragged(
 
 
 def find_emptied(dataset: xr.Dataset, in_file: Mapping[Hashable, int]) -> Iterator[str]:
-    """The dimensions that had steps in the file, and have none now.
+    """Yields the dimensions that had steps in the file, and have none now.
 
-    Arithmetic and renaming lose the file's sizes, but a coordinate still has its original shape.
+    Arithmetic and renaming lose `in_file`, the file's sizes, but a coordinate's encoding still has
+    its original shape.
     """
     for dim in (dim for dim, size in dataset.sizes.items() if not size):
         own = (v for v in dataset.variables.values() if dim in v.dims)

@@ -1,7 +1,7 @@
-"""Decoding a header once for all files that have it.
+"""Decodes a header once for all the files that have it.
 
-Most files of an archive differ only in their times, their global attributes and the values that
-are not yet read. The dataset of such a file is a copy of another's, with those put in.
+Most files of an archive differ only in their times, their global attributes and the values that are
+not yet read. The dataset of such a file is a copy of another's, with those put in.
 """
 
 import io
@@ -12,26 +12,29 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.coding.times import decode_cf_datetime
 
 from beam_io.netcdf.cf.coding import PACKING
 from beam_io.netcdf.cf.times import canonical, scale
-from beam_io.netcdf.read import provenance
-from beam_io.netcdf.read.header import Contents
+from beam_io.netcdf.read import stored_numbers
+from beam_io.netcdf.read.contents import Contents
+from beam_io.netcdf.xarray_internals import decode_times, replace_indexes
 from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
 _MOST_TEMPLATES = 8
-"""Making one is wasted on an archive whose headers all differ."""
+"""The most templates that are made. They are wasted on an archive whose headers all differ."""
 _MOST_STEPS = 2**18
-"""A template holds several copies of each axis."""
+"""The longest axis for which a template is made, since it holds several copies of each."""
 _FEW_TIMES = 64
 _NANOSECONDS_AROUND_1970 = 9 * 10**18
 
 
 class Templates:
-    """For files that are opened with the same options. Only with `default_times` may their times
-    differ, since those are decoded here."""
+    """The decoded datasets of recent headers, for files that are opened with the same options.
+
+    A copy may have other times than its template only with `default_times`, which says that no
+    option changes how times are decoded.
+    """
 
     def __init__(self, default_times: bool) -> None:
         self._default_times = default_times
@@ -40,13 +43,13 @@ class Templates:
     def open(
         self, source: Source, contents: Contents, decode: Callable[[], xr.Dataset]
     ) -> xr.Dataset:
-        """What `decode` would give, which it is left to wherever that is in doubt."""
+        """Returns what `decode` would, from a template if one surely fits, or by calling it."""
         if len(contents.groups) > 1 or not contents.complete or contents.steps > _MOST_STEPS:
             return decode()
         root = contents.groups[""]
         rest = list(root.variables), root.dims, root.unlimited, root.attrs.get("coordinates")
         header = (
-            *(variable.exactly for variable in root.variables.values()),
+            *(variable.as_bytes for variable in root.variables.values()),
             pickle.dumps((rest, contents.spelled, contents.unmatched)),
         )
         template = self._templates.get(header)
@@ -60,42 +63,54 @@ class Templates:
 
 @dataclass(frozen=True)
 class _Template:
+    """One file's decoded dataset, from which those of files with the same header are copied."""
+
     pickled: bytes
-    """A dataset with a gap for its source. No two copies share anything that can be changed."""
+    """The dataset without its source. Unpickled copies share nothing that can be changed."""
     preloaded: dict[str, bytes]
+    """The bytes of each preloaded variable, by which a later file's are seen to differ."""
 
     @classmethod
     def of(cls, dataset: xr.Dataset, contents: Contents) -> "_Template":
         _WithoutSource(stream := io.BytesIO()).dump(dataset)
-        values = {name: _exactly(raw) for (_, name), raw in contents.preloaded.items()}
+        values = {name: _as_bytes(raw) for (_, name), raw in contents.preloaded.items()}
         return cls(stream.getvalue(), values)
 
     def fill(self, source: Source, contents: Contents, new_times: bool) -> xr.Dataset | None:
+        """Returns a copy with another file's source, times and global attributes.
+
+        It returns None if any other preloaded values differ, or if times do and `new_times` is
+        false.
+        """
         dataset: xr.Dataset = _WithSource(self.pickled, source).load()
-        variables, indexes = dict(dataset._variables), dict(dataset._indexes)
+        variables = dataset.variables
+        indexes: dict[Hashable, xr.Index] = {}
         for (_, name), raw in contents.preloaded.items():
-            if _exactly(raw) == self.preloaded[name]:
+            if _as_bytes(raw) == self.preloaded[name]:
                 continue
             if not new_times or (times := _times(raw, variable := variables[name])) is None:
                 return None
-            provenance.replace_times(variable, raw, times)
-            if name in indexes:
+            stored_numbers.replace_times(variable, raw, times)
+            if isinstance(variable, xr.IndexVariable):
                 steps = times if times.dtype == object else pd.DatetimeIndex(times)
-                indexes[name] = index = xr.indexes.PandasIndex(steps, name, times.dtype)
-                variables |= index.create_variables({name: variable})
+                indexes[name] = xr.indexes.PandasIndex(steps, name, times.dtype)
         attrs: dict[Hashable, object] = dict(contents.groups[""].attrs.items())
         if "coordinates" not in dataset.attrs:
             attrs.pop("coordinates", None)
-        # The public ways to replace an index align the dataset, which takes longer than all else.
-        return dataset._replace(variables, attrs=attrs, indexes=indexes, inplace=True)
+        dataset.attrs = attrs
+        replace_indexes(dataset, indexes)
+        return dataset
 
 
-def _exactly(raw: np.ndarray) -> bytes:
+def _as_bytes(raw: np.ndarray) -> bytes:
     return pickle.dumps(raw) if raw.dtype == object else raw.tobytes()
 
 
 def _times(raw: np.ndarray, like: xr.Variable) -> np.ndarray | None:
-    """None unless they are plain times with none missing, and decode to the type of `like`."""
+    """Decodes stored numbers as the times of `like` were.
+
+    It returns None unless they are unpacked, none is missing, and they decode to the same type.
+    """
     encoding = like.encoding
     if like.dtype.kind not in "MO" or raw.dtype.kind not in "iuf" or "units" not in encoding:
         return None
@@ -109,14 +124,17 @@ def _times(raw: np.ndarray, like: xr.Variable) -> np.ndarray | None:
         if like.dtype == "M8[ns]" and (times := _whole_times(raw, units, calendar)) is not None:
             return times
         with quiet():
-            times = np.asarray(decode_cf_datetime(raw, units, calendar))
+            times = decode_times(raw, units, calendar)
     except (ValueError, OverflowError):
         return None
     return times if times.dtype == like.dtype else None
 
 
 def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | None:
-    """A few whole numbers of units leave nothing to round. xarray takes 0.3 ms for any number."""
+    """Decodes a few whole numbers by integer arithmetic, or returns None for any others.
+
+    There is nothing to round, and xarray takes 0.3 ms however few they are.
+    """
     if raw.size > _FEW_TIMES or not all(n == int(n) and abs(int(n)) < 2**31 for n in raw.flat):
         return None
     epoch, unit = scale(units, canonical(calendar))
@@ -127,11 +145,15 @@ def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | Non
 
 
 class _WithoutSource(pickle.Pickler):
+    """A pickler that leaves a placeholder for every `Source`."""
+
     def persistent_id(self, value: object) -> str | None:
         return "source" if isinstance(value, Source) else None
 
 
 class _WithSource(pickle.Unpickler):
+    """An unpickler that puts one `Source` in each placeholder of `_WithoutSource`."""
+
     def __init__(self, pickled: bytes, source: Source) -> None:
         super().__init__(io.BytesIO(pickled))
         self._source = source

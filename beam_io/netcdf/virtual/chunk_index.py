@@ -1,4 +1,4 @@
-"""Where a variable's bytes lie in its file, and how they are encoded. No value is read."""
+"""Finds where a variable's bytes lie in its file, and how they are encoded. No value is read."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ from beam_io.netcdf.read.header import SourceArray
 from beam_io.storage.source import Source
 from beam_io.values import JSON
 
-_FEW_CHUNKS, _NOTED_FILES = 1024, 128
+_FEW_CHUNKS, _REMEMBERED_FILES = 1024, 128
 _SHUFFLE, _FLETCHER32 = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
 _CODECS: dict[int, dict[str, JSON]] = {
     # Decoding needs no level, so files that differ only there can share an array.
@@ -31,6 +31,7 @@ _CODECS: dict[int, dict[str, JSON]] = {
     32001: {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0, "blocksize": 0},
     32015: {"id": "zstd", "level": 3},
 }
+"""The numcodecs configuration that undoes each HDF5 filter."""
 
 
 class Unreferable(Exception):
@@ -39,7 +40,7 @@ class Unreferable(Exception):
 
 @dataclass(frozen=True)
 class Strided:
-    """Plain numbers at regular distances."""
+    """The index of a variable without chunks, whose numbers lie at regular distances."""
 
     filters: Filters
     offset: int
@@ -48,21 +49,24 @@ class Strided:
 
 @dataclass(frozen=True, eq=False)
 class Chunked:
+    """The index of a chunked HDF5 dataset."""
+
     filters: Filters
     chunks: Shape
     counts: Shape
-    """Of chunks along each axis."""
+    """The number of chunks along each axis."""
     written: np.ndarray
-    """A row for each chunk in the file: its number in C order, its offset and its size. Sorted."""
+    """A sorted row for each chunk in the file: its number in C order, its offset and its size."""
     blank: np.ndarray
-    """What the other chunks read as."""
+    """The value that unwritten chunks read as."""
 
     @property
     def blanks(self) -> int:
+        """The number of chunks that were never written."""
         return math.prod(self.counts) - len(self.written)
 
     def find(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The offsets and sizes of those chunks, with zeros for one that was never written."""
+        """Returns the offsets and sizes of those chunks, with zeros for unwritten ones."""
         if not len(self.written):
             return np.zeros_like(numbers), np.zeros_like(numbers)
         at = np.minimum(np.searchsorted(self.written[:, 0], numbers), len(self.written) - 1)
@@ -73,29 +77,33 @@ class Chunked:
 
 ChunkIndex = Strided | Chunked
 Indexes = dict[str | int, ChunkIndex | str]
-"""By address. Text says why there is none."""
+"""The index of each array by its address, or else the reason why it has none."""
 
-_noted: collections.OrderedDict[Source, Indexes] = collections.OrderedDict()
-_noted_lock = threading.Lock()
+_remembered: collections.OrderedDict[Source, Indexes] = collections.OrderedDict()
+_remembered_lock = threading.Lock()
 
 
-def note_indexes(file: File, source: Source, arrays: Iterable[SourceArray], traces: Traces) -> None:
-    """While an opener has the file at hand. The writer's first step usually runs in its process.
+def remember_indexes(
+    file: File, source: Source, arrays: Iterable[SourceArray], traces: Traces
+) -> None:
+    """Reads chunk indexes while the opener has the file open, and keeps them for `read_indexes`.
 
-    Only what is cheap, since a step may yet drop the variable.
+    That usually runs in the same process. Only short indexes are read, since a step may yet drop
+    the variable.
     """
     if file.path is not None and file.kind == "hdf5":
         few = (a for a in arrays if not a.chunks or chunk_count(a.shape, a.chunks) <= _FEW_CHUNKS)
         found = _read_indexes([a for a in few if a.dtype.kind not in "OS"], traces, file)
-        with _noted_lock:
-            _noted[source] = found
-            if len(_noted) > _NOTED_FILES:
-                _noted.popitem(last=False)
+        with _remembered_lock:
+            _remembered[source] = found
+            if len(_remembered) > _REMEMBERED_FILES:
+                _remembered.popitem(last=False)
 
 
 def read_indexes(source: Source, arrays: Iterable[SourceArray]) -> Indexes:
-    with _noted_lock:
-        found = _noted.pop(source, {})
+    """Returns the arrays' indexes, and opens the source only for those that were not remembered."""
+    with _remembered_lock:
+        found = _remembered.pop(source, {})
     if others := [array for array in arrays if array.address not in found]:
         found |= peek_file(source, functools.partial(_read_indexes, others, Traces()))[0]
     return found
@@ -112,6 +120,7 @@ def _read_indexes(arrays: list[SourceArray], traces: Traces, file: File) -> Inde
 
 
 def _read_index(file: File, array: SourceArray, traces: Traces) -> ChunkIndex:
+    """Returns an array's index, or raises `Unreferable` if no byte ranges give its values."""
     if isinstance(array, ClassicArray):
         return Strided(Filters((), array.dtype.itemsize > 1), array.address, array.strides)
     filters, stored, offset = traces.read(
@@ -127,7 +136,7 @@ def _read_index(file: File, array: SourceArray, traces: Traces) -> ChunkIndex:
 
 
 def _header(array: SourceArray, file: File) -> tuple[Filters, Shape, int]:
-    """The filters, the dataset's own shape, and its offset if it has no chunks."""
+    """Returns an HDF5 dataset's filters, its own shape, and its offset if it has no chunks."""
     dataset = file.dataset(str(array.address))
     properties, dtype = dataset.id.get_create_plist(), dataset.dtype
     if dataset.id.get_type() != h5py.h5t.py_create(dtype, logical=True):
@@ -145,6 +154,7 @@ def _header(array: SourceArray, file: File) -> tuple[Filters, Shape, int]:
 
 
 def _codecs(properties: h5py.h5p.PropDCID) -> list[dict[str, JSON]]:
+    """Translates an HDF5 filter pipeline to numcodecs configurations, or raises `Unreferable`."""
     codecs: list[dict[str, JSON]] = []
     for position in range(properties.get_nfilters()):
         code, _, settings, name = properties.get_filter(position)
@@ -164,6 +174,10 @@ def _codecs(properties: h5py.h5p.PropDCID) -> list[dict[str, JSON]]:
 def _chunked(
     file: File, array: SourceArray, filters: Filters, stored: Shape, chunks: Shape
 ) -> Chunked:
+    """Lists a dataset's chunks, and raises `Unreferable` if any is not encoded like the others.
+
+    `stored` is the dataset's own shape, which may be shorter than its dimensions.
+    """
     if any(n < full and n % c for n, full, c in zip(stored, array.shape, chunks, strict=True)):
         raise Unreferable("is shorter than its dimensions, and ends inside a chunk")
     found: list[h5py.h5d.StoreInfo] = []
@@ -177,7 +191,7 @@ def _chunked(
         if at_edge == {math.prod(chunks) * array.dtype.itemsize}:
             raise Unreferable("has chunks at its edge that were stored without its filters")
     counts = tuple(map(grid.ceil_div, array.shape, chunks))
-    base = _base(file, dataset, found[0]) if found else 0
+    base = _offset_base(file, dataset, found[0]) if found else 0
 
     def number(corner: Shape) -> int:
         total = 0
@@ -191,8 +205,11 @@ def _chunked(
     return Chunked(filters, chunks, counts, np.array(rows, np.int64), np.array(blank, array.dtype))
 
 
-def _base(file: File, dataset: h5py.Dataset, chunk: h5py.h5d.StoreInfo) -> int:
-    """Releases of HDF5 differ in whether a chunk's offset counts the user block."""
+def _offset_base(file: File, dataset: h5py.Dataset, chunk: h5py.h5d.StoreInfo) -> int:
+    """Returns what to add to chunk offsets to get offsets in the file, by trying one chunk.
+
+    Releases of HDF5 differ in whether a chunk's offset counts the user block.
+    """
     if file.read(0, 4) == b"\x89HDF":
         return 0
     _, data = dataset.id.read_direct_chunk(chunk.chunk_offset)

@@ -1,4 +1,4 @@
-"""From a dataset's blocks to where their bytes lie, for references."""
+"""Adds to a dataset's blocks and description where their bytes lie in their files."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,8 +13,13 @@ from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Shape
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.description import DatasetDescription, VariableBlock
-from beam_io.netcdf.read.lazy_variables import FileVariable, LazyValues, Selection, find_selection
-from beam_io.netcdf.virtual.byte_layout import COPY, Storage, VirtualDescription
+from beam_io.netcdf.read.lazy_variables import (
+    ArraySelection,
+    FileVariable,
+    LazyValues,
+    find_selection,
+)
+from beam_io.netcdf.virtual.byte_layout import COPY, ByteLayout, VirtualDescription
 from beam_io.netcdf.virtual.chunk_index import (
     Chunked,
     ChunkIndex,
@@ -25,21 +30,27 @@ from beam_io.netcdf.virtual.chunk_index import (
 from beam_io.storage.referenced_files import ReferencedFile, Unreachable, referenced_file
 from beam_io.storage.source import Source
 
-Selections = Mapping[str, tuple[Selection, LazyValues] | None]
+Selections = Mapping[str, tuple[ArraySelection, LazyValues] | None]
 _REARRANGED = "was thinned or reordered inside its chunks by a step before the writer"
 
 
 @dataclass(frozen=True)
 class LocatedBlock(VariableBlock):
+    """A block whose stored numbers can be given as byte ranges of a file."""
+
     reference: FileVariable
-    """Gives the same numbers as `values`, which may be loaded."""
+    """The selection from the file that has the same numbers as `values`, which may be loaded."""
     index: ChunkIndex
     referenced_file: ReferencedFile
 
     def byte_ranges(
         self, part: FileVariable, axes: tuple[int | None, ...], shape: Shape, chunks: Shape
     ) -> ByteRanges:
-        """For a part of `reference` that is whole chunks of the store. `axes` are `Recoded`'s."""
+        """Returns the offset and size in the file of each store chunk that `part` fills.
+
+        `part` is cut from `reference` at the borders of the store's `chunks`. `axes` gives its axis
+        behind each axis of the store, as in `Recoded`.
+        """
         index, counts = self.index, tuple(map(grid.ceil_div, shape, chunks))
         in_store = {part.axes[own]: at for at, own in enumerate(axes) if own is not None}
         corners = []
@@ -63,7 +74,10 @@ class LocatedBlock(VariableBlock):
 
 
 def selections(dataset: object) -> Selections:
-    """To be taken before anything reads the dataset, since xarray then keeps the values instead."""
+    """Returns what each variable selects from its file.
+
+    Call it before anything reads the dataset, since xarray then keeps the values instead.
+    """
     if isinstance(dataset, xr.DataArray) and dataset.name is not None:
         dataset = dataset.to_dataset()
     variables = dataset.variables if isinstance(dataset, xr.Dataset) else {}
@@ -73,24 +87,27 @@ def selections(dataset: object) -> Selections:
 def locate(
     described: Iterator[Block | DatasetDescription], selected: Selections
 ) -> Iterator[Block | VirtualDescription]:
-    """The blocks and the description, with what each source's chunk indexes add to them."""
+    """Yields the blocks, as `LocatedBlock`s where they can be referenced, and then the description.
+
+    It reads the chunk indexes of each source, and no values.
+    """
     wanted: dict[Source, list[tuple[VariableBlock, FileVariable]]] = {}
-    storages: dict[str, Storage] = {}
+    byte_layouts: dict[str, ByteLayout] = {}
     for item in described:
         if isinstance(item, DatasetDescription):
             description = item
             continue
         assert isinstance(item, VariableBlock)
         try:
-            reference = _reference(item, selected[item.name])
+            reference = _file_variable(item, selected[item.name])
             wanted.setdefault(reference.source, []).append((item, reference))
         except Unreferable as obstacle:
-            storages[item.name] = Storage(item.name, obstacle=str(obstacle))
+            byte_layouts[item.name] = ByteLayout(item.name, obstacle=str(obstacle))
             yield item
 
     referenced_files = []
     for source, blocks in wanted.items():
-        referenced_files.append(file := _referent(source, blocks[0][0].name))
+        referenced_files.append(file := _reachable_file(source, blocks[0][0].name))
         ranged = source if source.ranged else replace(source, ranged=True)
         indexes = read_indexes(ranged, (reference.array for _, reference in blocks))
         for block, reference in blocks:
@@ -99,20 +116,23 @@ def locate(
                 lazy = isinstance(block.values, FileVariable)
                 block = replace(block, values=reference) if lazy else block
             if isinstance(index := indexes[reference.array.address], str):
-                storages[block.name] = Storage(block.name, obstacle=index)
+                byte_layouts[block.name] = ByteLayout(block.name, obstacle=index)
                 yield block
             else:
-                storages[block.name] = _storage(block, reference, index)
+                byte_layouts[block.name] = _byte_layout(block, reference, index)
                 yield LocatedBlock(
                     **vars(block), reference=reference, index=index, referenced_file=file
                 )
     own = {field.name: getattr(description, field.name) for field in fields(description)}
     yield VirtualDescription(
-        **own, storages=tuple(storages.values()), referenced_files=tuple(referenced_files)
+        **own, byte_layouts=tuple(byte_layouts.values()), referenced_files=tuple(referenced_files)
     )
 
 
-def _reference(block: VariableBlock, selected: tuple[Selection, LazyValues] | None) -> FileVariable:
+def _file_variable(
+    block: VariableBlock, selected: tuple[ArraySelection, LazyValues] | None
+) -> FileVariable:
+    """Returns the selection from a file that has the block's numbers, or raises `Unreferable`."""
     if isinstance(block.values, FileVariable):
         return block.values
     if block.coding.kind == "text":
@@ -126,8 +146,11 @@ def _reference(block: VariableBlock, selected: tuple[Selection, LazyValues] | No
     return reference
 
 
-def _referent(source: Source, variable: str) -> ReferencedFile:
-    """Refuses at once, as the other files are likely the same and may be costly to open."""
+def _reachable_file(source: Source, variable: str) -> ReferencedFile:
+    """Returns the file as references name it, or refuses if readers could not reach it.
+
+    It refuses at once, as the other files are likely the same and may be costly to open.
+    """
     try:
         return referenced_file(source)
     except Unreachable as why:
@@ -136,10 +159,15 @@ def _referent(source: Source, variable: str) -> ReferencedFile:
         ) from None
 
 
-def _storage(block: VariableBlock, reference: FileVariable, index: ChunkIndex) -> Storage:
-    storage = Storage(block.name, block.dims, filters=index.filters)
+def _byte_layout(block: VariableBlock, reference: FileVariable, index: ChunkIndex) -> ByteLayout:
+    """Returns the byte layout of a selection.
+
+    Without chunks in the file, the chunk shape is the largest box of trailing axes whose bytes are
+    adjacent.
+    """
+    byte_layout = ByteLayout(block.name, block.dims, filters=index.filters)
     if isinstance(index, Chunked):
-        return _in_chunks(storage, reference, index)
+        return _in_chunks(byte_layout, reference, index)
     box, run = [1] * len(reference.shape), reference.dtypes[0].itemsize
     for own in reversed(range(len(box))):
         axis, size = reference.axes[own], reference.shape[own]
@@ -147,18 +175,22 @@ def _storage(block: VariableBlock, reference: FileVariable, index: ChunkIndex) -
             break
         box[own], run = size, run * size
     if math.prod(box) == 1 and math.prod(reference.shape[1:]) > 1:
-        return storage.blocked(_REARRANGED)
-    return replace(storage, chunks=tuple(box), contiguous=True, skipped=(0,) * len(box))
+        return byte_layout.blocked(_REARRANGED)
+    return replace(byte_layout, chunks=tuple(box), contiguous=True, skipped=(0,) * len(box))
 
 
-def _in_chunks(storage: Storage, reference: FileVariable, index: Chunked) -> Storage:
+def _in_chunks(byte_layout: ByteLayout, reference: FileVariable, index: Chunked) -> ByteLayout:
+    """Completes the byte layout of a chunked variable.
+
+    It gets an obstacle if the selection thins or reorders the values inside a chunk.
+    """
     long = [axis for axis, size in enumerate(index.chunks) if size > 1]
     in_order = [axis for axis in reference.axes if axis in long] == long
     if not in_order or not all(_is_run(reference.selection[axis]) for axis in long):
-        return storage.blocked(_REARRANGED)
+        return byte_layout.blocked(_REARRANGED)
     starts = [chosen if isinstance(chosen, int) else chosen[0] for chosen in reference.selection]
     return replace(
-        storage,
+        byte_layout,
         chunks=tuple(index.chunks[axis] for axis in reference.axes),
         skipped=tuple(int(starts[axis]) % index.chunks[axis] for axis in reference.axes),
         blanks=index.blanks,
@@ -167,4 +199,5 @@ def _in_chunks(storage: Storage, reference: FileVariable, index: Chunked) -> Sto
 
 
 def _is_run(chosen: int | range | np.ndarray) -> bool:
+    """Returns whether the indices are consecutive and rising."""
     return isinstance(chosen, range) and (chosen.step == 1 or len(chosen) == 1)

@@ -1,7 +1,8 @@
-"""What decoding would lose of a file. It travels in `Variable.encoding`, as plain values."""
+"""Keeps what decoding would lose of a file's stored numbers, and gives it back to the writer."""
 
 import pickle
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
@@ -10,45 +11,48 @@ from beam_io.netcdf.cf import times
 from beam_io.netcdf.cf.coding import PACKING, Coding
 from beam_io.netcdf.cf.epochs import misread
 from beam_io.netcdf.cf.valid_range import VALID, Limits
+from beam_io.netcdf.provenance import FloatTimes, VariableProvenance
 from beam_io.netcdf.read.encoding import own_coding
 from beam_io.netcdf.read.header import RawVariable
 from beam_io.netcdf.read.lazy_variables import encoding_terms
-
-_UNITS = "beam_io_units"
-"""The file's own spelling of units that were respelled."""
-_NUMBERS = "beam_io_numbers"
-"""Times that the file holds as floats, which encoding their values would not always give back.
-They are pickled, since pangeo-forge compares encodings with ==."""
-_CODING = "beam_io_coding"
-"""The coding whose numbers a valid range is given in."""
 
 
 def record(
     variable: xr.Variable, stored: RawVariable, spelled: str | None, numbers: np.ndarray | None
 ) -> None:
-    encoding = variable.encoding
-    if spelled is not None:
-        encoding[_UNITS] = spelled
+    """Attaches to a decoded variable its file's time units, float times and valid range's coding.
+
+    `spelled` is the file's spelling of units that were respelled, and `numbers` are the stored
+    numbers if they were preloaded.
+    """
+    encoding, float_times, range_coding = variable.encoding, None, None
     if numbers is not None and numbers.dtype.kind == "f" and variable.dtype.kind in "MO":
-        encoding[_NUMBERS] = encoding_terms(encoding), pickle.dumps((numbers, variable.values))
+        float_times = FloatTimes(encoding_terms(encoding), pickle.dumps((numbers, variable.values)))
     if variable.dtype.kind in "iuf" and stored.attrs.keys() & VALID:
         terms = {key: (variable.attrs | encoding).get(key) for key in PACKING}
-        encoding[_CODING] = Coding.of(stored.array.dtype, terms).to_json()
+        range_coding = Coding.of(stored.array.dtype, terms).to_json()
+    if spelled or float_times or range_coding:
+        VariableProvenance(None, spelled or "", float_times, range_coding).attach(variable)
 
 
 def replace_times(variable: xr.Variable, numbers: np.ndarray, values: np.ndarray) -> None:
-    """For a copy of a recorded variable that stands for another file's times."""
-    if _NUMBERS in (encoding := variable.encoding):
-        encoding[_NUMBERS] = encoding[_NUMBERS][0], pickle.dumps((numbers, values))
+    """Updates the recorded float times of a variable that was copied for another file."""
+    if (known := VariableProvenance.of(variable)).float_times:
+        float_times = FloatTimes(known.float_times.terms, pickle.dumps((numbers, values)))
+        replace(known, float_times=float_times).attach(variable)
 
 
 def is_misread(variable: xr.Variable, coding: Coding) -> bool:
-    return misread(variable.encoding.get(_UNITS, ""), coding.calendar)
+    """Returns whether the variable's file spells the epoch so that xarray alone gets it wrong."""
+    return misread(VariableProvenance.of(variable).file_units, coding.calendar)
 
 
 def file_numbers(variable: xr.Variable) -> tuple[Coding, np.ndarray] | None:
-    """The file's own numbers for these times, if all are still times of that file."""
-    terms, pickled = variable.encoding.get(_NUMBERS, (None, b""))
+    """Returns the coding and the file's own floats for these times.
+
+    It returns None unless the encoding is unchanged and every time is still one of that file's.
+    """
+    terms, pickled = VariableProvenance.of(variable).float_times or (None, b"")
     if terms != encoding_terms(variable.encoding):
         return None
     numbers, decoded = pickle.loads(pickled)
@@ -70,12 +74,16 @@ def file_numbers(variable: xr.Variable) -> tuple[Coding, np.ndarray] | None:
 def valid_range(
     variable: xr.Variable, coding: Coding, read_as: Coding | None, lazy: bool
 ) -> Mapping[str, object]:
-    """The variable's valid range in the numbers of `coding`, if it still describes the values."""
+    """Returns the variable's valid range in the stored numbers of `coding`, as attributes.
+
+    They are empty if the range no longer describes the values. `read_as` is the coding in the file,
+    if the variable still reads from there.
+    """
     given = {key: variable.attrs[key] for key in VALID if key in variable.attrs}
     if not given or coding.kind != "number":
         return given
-    if _CODING in variable.encoding:
-        read_as = Coding.from_json(variable.encoding[_CODING])
+    if range_coding := VariableProvenance.of(variable).range_coding:
+        read_as = Coding.from_json(range_coding)
     if read_as is not None:
         return given if read_as.stores_like(coding) else Limits.of(given, read_as).as_attrs(coding)
     if "dtype" in variable.encoding or variable.dtype.kind != "f":

@@ -1,4 +1,4 @@
-"""Handing a dataset to a user's function, and taking its result back."""
+"""Prepares a dataset for the function of an `Apply`, and updates the lineage of its result."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -8,7 +8,6 @@ import xarray as xr
 from beam_io.netcdf.inheritance.cf_links import is_index, support_names
 from beam_io.netcdf.inheritance.effects import CHANGED, Effect, Level, effect_on, since_opening
 from beam_io.netcdf.inheritance.lineage import (
-    LINEAGE,
     Lineage,
     Outline,
     inherited,
@@ -21,11 +20,12 @@ from beam_io.netcdf.inheritance.lineage import (
 )
 from beam_io.netcdf.inheritance.reductions import is_remade
 from beam_io.netcdf.inheritance.value_attrs import untrue
-from beam_io.netcdf.read.lazy_variables import sketch_of
+from beam_io.netcdf.provenance import VariableProvenance
+from beam_io.netcdf.read.lazy_variables import sample_of
 
 
-def hand_over(dataset: xr.Dataset) -> tuple[xr.Dataset, Outline, set[str]]:
-    """A copy in which bounds and grid mappings are coordinates, which arithmetic leaves alone.
+def prepare_for_step(dataset: xr.Dataset) -> tuple[xr.Dataset, Outline, set[str]]:
+    """Returns a copy in which bounds and grid mappings are coordinates, so arithmetic skips them.
 
     With it come its outline, and the names of the variables that have become coordinates.
     """
@@ -36,16 +36,23 @@ def hand_over(dataset: xr.Dataset) -> tuple[xr.Dataset, Outline, set[str]]:
         for label, variable in given.variables.items()
         if is_index(str(label), variable) and (lineage := lineage_of(variable))
         if (name := lineage.name or "") in outline.axes
-        and not is_remade(given, variable, outline.handed.get(name))
+        and not is_remade(given, variable, outline.given_axes.get(name))
     }
-    settle(given.variables, outline := replace(outline, handed={**outline.handed, **selected}), {})
+    update_lineage(
+        given.variables,
+        outline := replace(outline, given_axes={**outline.given_axes, **selected}),
+        {},
+    )
     support = support_names({str(name): v for name, v in given.variables.items()})
     demoted = {name for name in support if name in given.data_vars}
     return given.set_coords(sorted(demoted)), outline, demoted
 
 
 def lost_support(result: xr.Dataset) -> set[str]:
-    """The grid mappings, and the bounds of unchanged coordinates, that are named but absent."""
+    """Returns the grid mappings and bounds that attributes name but the dataset lacks.
+
+    Bounds count only if their coordinate is at most adjusted, so that they could still be true.
+    """
     variables = {str(name): variable for name, variable in result.variables.items()}
     return {
         name
@@ -55,10 +62,10 @@ def lost_support(result: xr.Dataset) -> set[str]:
     }
 
 
-def settle(
+def update_lineage(
     variables: Mapping[Hashable, xr.Variable], outline: Outline, effects: Mapping[Hashable, Effect]
 ) -> None:
-    """Judges what a step has done, so that the next one inherits what this one has left.
+    """Gives each variable a new lineage that includes what the last step has done to it.
 
     An untrue attribute is only marked as stale. Later steps still see it, as they would in xarray.
     `effects` has what is known of the step beyond what the variables show.
@@ -69,8 +76,8 @@ def settle(
         stale = set(untrue(variable, effect))
         labels = labels_of(variable) if is_index(str(name), variable) else None
         was, level = (old.name, max(old.earlier, effect.level)) if old else (None, effect.level)
-        new = Lineage(outline, was, variable.size, sketch_of(variable), labels, level)
-        variable.encoding = variable.encoding | {LINEAGE: new}
+        new = Lineage(outline, was, variable.size, sample_of(variable), labels, level)
+        replace(VariableProvenance.of(variable), lineage=new).attach(variable)
         variable.attrs = {
             inherited(key, value, new, stale=True) if key in stale else key: value
             for key, value in marked(variable.attrs, new, is_about_values).items()

@@ -1,0 +1,142 @@
+"""Every use of dask beyond its public interface. tests/netcdf/test_internals.py checks each.
+
+dask does not promise how it names and annotates the layers of a graph, nor that its `Array` can be
+subclassed. Importing this module imports dask, which a plain copy must not do.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple, Self
+
+import dask.array
+import numpy as np
+import xarray as xr
+from dask.array.utils import meta_from_array
+from dask.blockwise import Blockwise
+from dask.utils import key_split
+
+TRACED = "traced"
+"""The start of the names of the dask arrays that `Apply` puts in place of variables."""
+_READS = (TRACED, "xarray", "open_dataset", "from-zarr")
+_ONLY_READS = ("open_dataset", "original", "xarray", "getitem", "transpose", "rechunk")
+_CONSTANTS = ("array", "full_like", "zeros_like")
+_MOVES = (
+    *("getitem", "transpose", "rechunk", "concatenate", "stack", "reshape", "broadcast_to"),
+    *("vindex", "shuffle", "take", "copy", "overlap", "sliding_window_view", "squeeze"),
+)
+_ADJUSTS = ("where", "clip", "maximum", "minimum", "fmax", "fmin", "round", "around", "astype")
+_SUMMARIES = {
+    **dict.fromkeys(("mean_chunk", "mean_combine", "mean_agg"), "mean"),
+    **dict.fromkeys(("max", "chunk_max", "nanmax_skip"), "maximum"),
+    **dict.fromkeys(("min", "chunk_min", "nanmin_skip"), "minimum"),
+    **dict.fromkeys(("median", "nanmedian"), "median"),
+    **dict.fromkeys(("quantile", "nanquantile", "custom_quantile", "custom_nanquantile"), "other"),
+}
+
+
+class Operation(NamedTuple):
+    """What one layer of a graph does, as far as its name tells."""
+
+    kind: Literal["read", "constant", "move", "adjust", "summary", "unknown"]
+    inputs: Collection[str] = ()
+    """The layers whose values go into those of a move, an adjustment or a summary."""
+    method: str = ""
+    """The word that CF's `cell_methods` has for a summary."""
+
+
+def operation_of(array: dask.array.Array, layer: str) -> Operation:
+    """Classifies one layer of the array's graph by its name."""
+    label, inputs = key_split(layer).removeprefix("original-"), array.dask.dependencies[layer]
+    word = label.partition("-")[0]
+    if label.startswith(_READS):
+        return Operation("read")
+    if word in _CONSTANTS:
+        return Operation("constant")
+    if word == "where" and hasattr(own := array.dask.layers[layer], "indices"):
+        # The condition decides which values are taken, and gives none itself.
+        inputs = [name for name, axes in own.indices[1:] if axes is not None]
+    if word in _SUMMARIES:
+        return Operation("summary", inputs, _SUMMARIES[word])
+    if word in _MOVES + _ADJUSTS:
+        return Operation("move" if word in _MOVES else "adjust", inputs)
+    return Operation("unknown")
+
+
+def is_indexing(layer: str) -> bool:
+    return layer.startswith("getitem")
+
+
+def only_reads(array: dask.array.Array) -> bool:
+    """Guesses from the names of its layers whether the graph reads values and computes nothing."""
+    return all(name.startswith(_ONLY_READS) for name in array.dask.layers)
+
+
+def is_chunkwise(array: dask.array.Array) -> bool:
+    """Returns whether every layer either reads or maps a function over matching chunks."""
+    graph = array.dask
+    return all(
+        isinstance(layer, Blockwise) or not graph.dependencies[name]
+        for name, layer in graph.layers.items()
+    )
+
+
+class LayerArray(NamedTuple):
+    """The array that one layer of a graph makes. A size that dask does not know is NaN."""
+
+    shape: tuple[float, ...]
+    dtype: np.dtype
+    chunks: tuple[tuple[float, ...], ...]
+    chunksize: tuple[float, ...]
+
+
+def layer_arrays(array: dask.array.Array) -> dict[str, LayerArray]:
+    """Returns the array that each layer of the graph makes, for the layers that make one."""
+    return {
+        name: LayerArray(*(facts[key] for key in LayerArray._fields))
+        for name, layer in array.dask.layers.items()
+        if "chunks" in (facts := layer.collection_annotations or {})
+    }
+
+
+Select = Callable[[xr.Variable], xr.Variable]
+"""Repeats a selection on a variable whose dimensions are named "0", "1" and so on."""
+Watcher = Callable[[str, dask.array.Array, Select], dask.array.Array]
+"""Takes an array's name, a selection from it and its `Select`, and returns the array to use."""
+
+
+class WatchedArray(dask.array.Array):
+    """A dask array that tells its watcher whenever it is indexed or transposed."""
+
+    _watcher: Watcher | None = None
+
+    @classmethod
+    def of(cls, array: dask.array.Array, watcher: Watcher | None) -> Self:
+        watched = cls(array.dask, array.name, array.chunks, meta=meta_from_array(array))
+        watched._watcher = watcher
+        return watched
+
+    def _report(self, result: dask.array.Array, select: Select) -> dask.array.Array:
+        return result if self._watcher is None else self._watcher(self.name, result, select)
+
+    def __getitem__(self, key: Any) -> dask.array.Array:
+        result, parts = super().__getitem__(key), key if isinstance(key, tuple) else (key,)
+        if not all(map(_is_outer, parts)):
+            return result
+        return self._report(result, lambda variable: variable[key])
+
+    def transpose(self, *axes: Any) -> dask.array.Array:
+        # NumPy reads the arguments, on an empty array whose sizes are the numbers of its axes.
+        order = np.empty((*range(self.ndim),)).transpose(*axes).shape
+        dims = [str(axis) for axis in order]
+        return self._report(super().transpose(*axes), lambda variable: variable.transpose(*dims))
+
+    def copy(self) -> dask.array.Array:
+        return self.of(super().copy(), self._watcher)
+
+
+def _is_outer(key: object) -> bool:
+    """Returns whether this part of an index selects along its own axis alone."""
+    if isinstance(key, np.ndarray):
+        return key.ndim == 1 and key.dtype.kind in "iu"
+    return key is Ellipsis or (
+        isinstance(key, slice | int | np.integer) and not isinstance(key, bool)
+    )

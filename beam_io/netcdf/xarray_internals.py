@@ -1,0 +1,94 @@
+"""Every use of xarray's private names. tests/netcdf/test_internals.py checks each of them.
+
+xarray has no public way to ask what a lazy variable would read, and its public ways to do the rest
+load the values or take longer than all else in opening a small file.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.coding.times import decode_cf_datetime
+from xarray.core import indexing
+
+Key = int | slice | np.ndarray
+"""What is selected along one axis."""
+
+
+class OuterIndexedArray(BackendArray):
+    """An array that xarray indexes lazily. A subclass has `shape`, `dtype` and `read_outer`."""
+
+    shape: tuple[int, ...]
+
+    def read_outer(self, key: tuple[Key, ...]) -> np.ndarray:
+        """Returns the values that `key` selects, along each axis independently of the others."""
+        raise NotImplementedError
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self.read_outer
+        )
+
+    def as_lazy_data(self) -> Any:
+        """Returns data for a variable, which defers all indexing until values are needed."""
+        return indexing.LazilyIndexedArray(self)
+
+    def as_opened_data(self) -> Any:
+        """Returns lazy data that, like `open_dataset`'s, keeps what it loads and can be changed."""
+        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(self.as_lazy_data()))
+
+
+class PendingRead(NamedTuple):
+    """The indexing that xarray will apply to an array once a lazy variable is loaded."""
+
+    array: object
+    key: tuple[Any, ...]
+    vectorized: bool
+    """Whether `key` holds index arrays that broadcast together, as after a transposition."""
+
+
+def pending_read(variable: xr.Variable) -> PendingRead | None:
+    """Returns what the variable would read, or None if it is loaded or does more than index."""
+    data: Any = variable._data
+    while type(data) in (indexing.MemoryCachedArray, indexing.CopyOnWriteArray):
+        data = data.array
+    vectorized = type(data) is indexing.LazilyVectorizedIndexedArray
+    if vectorized or type(data) is indexing.LazilyIndexedArray:
+        return PendingRead(data.array, data.key.tuple, vectorized)
+    return None
+
+
+def innermost_array(variable: xr.Variable) -> object:
+    """Returns the array behind all of xarray's wrappers, without loading it."""
+    data: Any = variable._data
+    while isinstance(data, indexing.ExplicitlyIndexed) and hasattr(data, "array"):
+        data = data.array
+    return data
+
+
+def share_data(variable: xr.Variable, other: xr.Variable) -> None:
+    """Gives `variable` the data of `other` unread. The public `other.data` would load it."""
+    variable.data = other._data
+
+
+def set_attrs_object(variable: xr.Variable, attrs: dict[Any, Any]) -> None:
+    """Makes this very object the attributes. The public setter copies it into a plain dict."""
+    variable._attrs = attrs
+
+
+def replace_indexes(dataset: xr.Dataset, indexes: Mapping[Hashable, xr.Index]) -> None:
+    """Replaces indexes in place with others of the same length, and their coordinates with them.
+
+    The public ways align the whole dataset first.
+    """
+    variables = dict(dataset._variables)
+    for name, index in indexes.items():
+        variables |= index.create_variables({name: variables[name]})
+    dataset._replace(variables, indexes={**dataset._indexes, **indexes}, inplace=True)
+
+
+def decode_times(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:
+    """Decodes times as `open_dataset` does. The public coder decodes twice, to learn the type."""
+    return np.asarray(decode_cf_datetime(numbers, units, calendar))
