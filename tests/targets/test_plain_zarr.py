@@ -329,11 +329,12 @@ def test_a_job_whose_record_is_cut_is_resumed_only_as_it_was(target, kept):
 
 
 @pytest.mark.parametrize("passes", [1, 2])
-def test_the_work_that_is_announced_is_the_work_that_is_done(target, monkeypatch, passes):
+def test_the_work_that_is_announced_is_the_work_that_is_done(target, monkeypatch, passes, request):
     for limit in ("direct_bytes", "slab_bytes", "tile_bytes") * (passes - 1):
         monkeypatch.setattr(LIMITS, limit, 48)
     heard = []
-    monkeypatch.setattr(events, "_listener", lambda *event: heard.append(event))
+    events.listen(lambda *event: heard.append(event))
+    request.addfinalizer(lambda: events.listen(None))
 
     def job(files, **options):
         heard.clear()
