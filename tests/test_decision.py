@@ -142,7 +142,7 @@ CHANGES = [
     (recipe(file={"digest": "2", "function": "f"}), LOADED, False, "Apply has another function"),
     (recipe(file={"digest": "1"}), recipe("same", {"digest": "1", "size": 9}), False, "not shown"),
     (recipe(file={"stamp": 2}), SAME, False, "a.nc may have been rewritten"),
-    (recipe(file={"view": "half"}), SAME, False, "take something else from a.nc"),
+    (recipe(file={"view": "half"}), SAME, True, "these sources are changed: a.nc"),
     (recipe(evidence="e"), SAME, False, "compute other values"),
     (recipe(file={"version": ""}), UNVERSIONED, False, "there is no version of a.nc"),
     (OLDER, SAME, False, "an older release"),

@@ -111,8 +111,8 @@ CASES = {
         APPEND,
     ),
     "constant in the store": Case(with_v(1, 2), {"Rebuild": REBUILD}, APPEND),
-    "early in an append": Case([B, A], {"rebuild the store": REBUILD}, APPEND),
-    "overlap in an append": Case([A, maps(2)], {"--overlap first": {"overlap": "first"}}, APPEND),
+    "early in an append": Case([B, A], {"Rebuild the store": REBUILD}, APPEND),
+    "overlap in an append": Case([A, maps(2)], {'overlap="first"': {"overlap": "first"}}, APPEND),
     "overlap": Case([A, maps(2)], {'overlap="first" or "last"': {"overlap": "last"}}),
     "unordered overlap": Case(
         [A.isel(time=[1, 0, 2]), maps(2)],

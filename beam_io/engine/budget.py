@@ -26,15 +26,22 @@ class Budget:
         _announced[:] = [weakref.ref(self)]
 
 
+def has_room(size: int) -> bool:
+    """Whether a worker can hold so many bytes beside the process itself."""
+    return size <= _NEGLIGIBLE or PROCESS_BYTES + size <= _budget()
+
+
 def check_room(doing: str, size: int) -> None:
     """`doing` starts a sentence, and would take `size` bytes beside the process itself."""
-    if size <= _NEGLIGIBLE:
-        return
-    current = _announced[0]() if _announced else None
-    budget = memory_budget(current.max_memory if current else None)
-    if (needed := PROCESS_BYTES + size) > budget:
+    if not has_room(size):
+        needed, budget = PROCESS_BYTES + size, _budget()
         raise TooLarge(
             f"{doing} would take a worker process {format_size(needed)}, and max_memory is "
             f"{format_size(budget)}.\nRaise {more_memory(needed)} and run fewer "
             "workers per machine, or use machines that have as much for each."
         )
+
+
+def _budget() -> int:
+    current = _announced[0]() if _announced else None
+    return memory_budget(current.max_memory if current else None)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from beam_io.engine import grid
+from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region
 from beam_io.engine.layout import Piece
 from beam_io.engine.lazy import InMemory, LazyArray
@@ -193,6 +194,7 @@ class ComparisonBuilder:
             return None
         if len(axes) > 1 or not place.keys() >= set(axes) or own.coding.kind != old.coding.kind:
             return None
+        check_room(f"Computing {name!r} of {file.input.name}", own.workspace)
         whole = StoreVariable(array.path, old.dims, array.shape, old.coding, axes, {})
         if name not in self.questions.variables:
             held = self._draft.variables[name]

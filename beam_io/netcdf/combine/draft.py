@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from beam_io.cached import cached_property
+from beam_io.engine.budget import has_room
 from beam_io.engine.combiner import Findings
 from beam_io.engine.layout import safe_name
 from beam_io.engine.same_method import OTHER_FUNCTION
@@ -66,6 +67,8 @@ class DatasetDraft:
     """Of the store, once the files are in it."""
     variables: dict[str, Variants] = field(default_factory=dict)
     asked: dict[str, Question] = field(default_factory=dict)
+    sampled: frozenset[str] = frozenset()
+    """The inputs of which a few values are computed ahead, for `Layout.evidence`."""
     agreed: dict[str, dict[str, JSON]] = field(default_factory=dict)
     """By variable or "group/", what all of a continued store's files say, if all are listed."""
     _holders: dict[Holders, Holders] = field(default_factory=dict)
@@ -87,10 +90,8 @@ class DatasetDraft:
             for name, question in self.asked.items()
             if not all(variant.is_index for variant in self.variables[name].variants)
         }
-        computed = [f.input.id for f in self.files if any(v.workspace for v in f.variables)]
-        sampled = frozenset(computed[:1] + computed[len(computed) // 2 :][:1] + computed[-1:])
-        questions = DatasetQuestions(unseen, self.squeezed, sampled)
-        return self.probe or (questions if unseen or sampled else None)
+        questions = DatasetQuestions(unseen, self.squeezed, self.sampled)
+        return self.probe or (questions if unseen or self.sampled else None)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -233,7 +234,16 @@ def make_draft(
     for name, held in draft.variables.items():
         if (question := _question(draft, held, name in mixed)) is not None:
             draft.asked[name] = question
+    draft.sampled = _to_sample(files)
     return draft
+
+
+def _to_sample(files: Sequence[DatasetDescription]) -> frozenset[str]:
+    """The first and the middle computed file. None if the plan will refuse them as too large."""
+    computed = [file for file in files if any(v.workspace for v in file.variables)]
+    chosen = computed[:1] + computed[len(computed) // 2 :][:1]
+    fits = all(has_room(v.workspace) for file in chosen for v in file.variables)
+    return frozenset(file.input.id for file in chosen if fits)
 
 
 def _agreed_attrs(
