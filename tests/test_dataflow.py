@@ -403,7 +403,7 @@ def assert_imports_every_extra(python, **options):
 
 def test_the_launcher_tells_beams_options_from_its_own():
     taken = PipelineOptions([]).get_all_options().keys() | {"label"}
-    assert launcher["FLAGS"] & taken == {"label"}
+    assert launcher["FLAGS"].keys() & taken == {"label"}
     labels = ["--label=team=ocean", '--label={"a": "b"}', "--labels=c=d"]
     line = launcher["command_line"](["--h5ad_sources=gs://b/", "--label=sample", *labels])
     assert line == ["h5ad", "gs://b/", "--label=sample", "--", *labels]

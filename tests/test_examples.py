@@ -174,6 +174,6 @@ def test_the_docs_name_every_flag_and_link_only_to_what_exists():
 
 
 def test_the_reference_explains_every_word_for_accept():
-    words = get_args(netcdf_words) + get_args(h5ad_words)
+    words = {*get_args(netcdf_words), *get_args(h5ad_words)}
     section = (ROOT / "docs/reference.md").read_text().partition("## Accepting a refusal")[2]
     assert sorted(re.findall(r"^\| `([a-z-]+)` \|", section, re.M)) == sorted(words)
