@@ -73,25 +73,23 @@ def test_a_store_without_digests_knows_moved_files_that_lack_elements(tmp_path, 
 
 
 @pytest.mark.parametrize("options", [{"label": "sample"}, {"index_unique": "-"}])
-def test_a_renamed_file_does_not_keep_its_label_unasked(tmp_path, options):
+def test_the_cells_of_a_renamed_file_keep_their_label(tmp_path, options):
     first, second, third = cells.save_all(map(cells.sample, "abc"), tmp_path)
     serial.h5ad([first, second], store := tmp_path / "atlas", **options)
     renamed = second.rename(tmp_path / "s1b.h5ad")
     with pytest.raises(TargetConflict, match="s1b"):
         serial.h5ad([first, renamed], store, if_exists="resume", **options)
-    with pytest.raises(SchemaConflict, match=r"s1b\.h5ad \(as 's1'\)"):
-        serial.h5ad([first, renamed, third], store, if_exists="append")
-    serial.h5ad([first, renamed], store, if_exists="append", accept=["other-function"])
-    serial.h5ad([first, renamed, third], store, if_exists="append")
+    notes = serial.h5ad([first, renamed, third], store, if_exists="append").notes
+    assert any("s1b.h5ad (as 's1') keep their label" in note for note in notes)
     expected = cells.concatenated([first, renamed.rename(second), third], **options)
     cells.assert_concatenation(cells.stored(store), expected)
 
 
-def test_another_key_is_refused_by_an_append_and_stored_by_a_resume(tmp_path):
+def test_another_key_is_warned_of_by_an_append_and_stored_by_a_resume(tmp_path):
     file, store = str(cells.save(cells.sample(), tmp_path / "a.h5ad")), tmp_path / "atlas"
     serial.h5ad([("lung", file)], store, label="tissue")
-    with pytest.raises(SchemaConflict, match="as 'lung'"):
-        serial.h5ad([("liver", file)], store, if_exists="append")
+    notes = serial.h5ad([("liver", file)], store, if_exists="append").notes
+    assert any("(as 'lung') keep their label" in note for note in notes)
     serial.h5ad([("liver", file)], store, if_exists="resume", label="tissue")
     assert set(cells.stored(store).obs["tissue"]) == {"liver"}
 

@@ -153,11 +153,9 @@ class KnownSamples:
                 OTHER_FUNCTION,
             )
         if relabelled := self._relabelled(found):
-            findings.conflict(
-                f"The store has the cells of {listed(relabelled)}, under a label that the name or "
-                "key no longer gives. An append does not change stored labels.",
-                _OFF_THE_LIST,
-                OTHER_FUNCTION,
+            findings.warn(
+                f"The cells of {listed(relabelled)} keep their label, though the name or key has "
+                'changed. To label them anew, rebuild the store with if_exists="replace".'
             )
         new = [file for file in self.files if file.input.id not in found]
         pairs = [(f.input, found[f.input.id]) for f in self.files if f.input.id in found]
