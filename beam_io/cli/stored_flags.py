@@ -19,7 +19,7 @@ _FLAGS = {
 
 
 def carried_over(args: argparse.Namespace, target: Target) -> dict[str, Any]:
-    """The values of the flags that the store's latest sources had, and this job lacks."""
+    """Returns the flags that all the store's latest sources had, and that this job lacks."""
     stored = find_store(target.location) if target.if_exists in CONTINUING else None
     if stored is None or stored.manifest.format != args.command:
         return {}

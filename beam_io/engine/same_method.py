@@ -15,7 +15,10 @@ SAME_STEPS = (
 
 
 def other_method(known: KnownSources, inputs: Iterable[Input]) -> Refusal | None:
-    """Refuses inputs that were not read and computed like any of the store's latest sources."""
+    """Returns a refusal if some inputs were not read and computed like the store's last sources.
+
+    A method is the options of the opener and the selection, with the function of `Apply`.
+    """
     ways: dict[tuple[str, str], list[Input]] = {}
     for source in inputs:
         ways.setdefault((source.options, source.token), []).append(source)

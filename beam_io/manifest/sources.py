@@ -20,27 +20,28 @@ class Extent(Struct, frozen=True, omit_defaults=True):
     last: int | float
     steps: int
     calendar: str | None = None
-    """With one, the ends are microseconds since 1970 in that calendar."""
+    """The calendar of its times. With one, the ends are microseconds since 1970 in it."""
     by_position: bool = False
-    """No coordinate gives the ends, so they are positions in the store."""
+    """Whether the ends are positions in the store, since no coordinate gives them."""
     variables: tuple[str, ...] | None = None
-    """Those that it has, unless that is all the store's data variables along the dimension."""
+    """The store's growing data variables that it has, or None if it has them all."""
     starts: dict[str, int] = {}
     """Its first position in the store, along each dimension that no coordinate orders."""
     reduced_from: tuple[int, int, int] | None = None
-    """If a step has reduced its times: the first and the last of those, and their number."""
+    """The first, the last and the number of its original times, if a step has reduced them."""
     outdated: bool = False
-    """The store holds other values in some of these steps."""
+    """Whether the store holds other values in some of these steps."""
 
 
 class SourceRecord(Struct, frozen=True, omit_defaults=True):
-    """One element that reached a writer."""
+    """What a manifest records of one input."""
 
     name: str
     version: str
     """A generation, an ETag or a modification time. Empty if the storage gives none."""
     size: int | None
     verified_by: str = ""
+    """The kind of check by which its bytes were verified."""
     stamp: int | None = None
     """A hash of the inode and the change time of a file on a disk."""
     view: str = ""
@@ -50,13 +51,13 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     it is not known.
     """
     digest: str = ""
-    """Of all its content, where that has been read."""
+    """A digest of all its content, if that has been read."""
     options: dict[str, Any] | None = None
-    """Those of the opener and the selection that were not the defaults. None if unknown."""
+    """The opener's and the selection's options that were not the defaults, or None if unknown."""
     function: str = ""
     """A token of the code that `Apply` ran on it."""
     arrival: int = 0
-    """Greater for a source that a later job wrote."""
+    """A number that is greater for a source that a later job wrote."""
     extent: Extent | None = None
 
     @property
@@ -64,7 +65,7 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
         return self.extent is not None and self.extent.outdated
 
     def as_outdated(self) -> "SourceRecord":
-        """Such a source never counts as unchanged, so a job that lists it compares its values."""
+        """Marks the source so that it never counts as unchanged, and its values are compared."""
         extent = self.extent and structs.replace(self.extent, outdated=True)
         return structs.replace(self, extent=extent)
 
@@ -83,13 +84,13 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
         return self.is_same_file(listed) and self.view in ("", listed.view)
 
     def seen_as(self, listed: "SourceRecord") -> "SourceRecord":
-        """This source, under the name and version by which it has just been recognised."""
+        """Returns this source under the name and version by which it has just been recognised."""
         digest = listed.digest or self.digest
         return structs.replace(listed, arrival=self.arrival, extent=self.extent, digest=digest)
 
 
 class KnownSources:
-    """The sources of a store, among which listed ones are looked up. A match is an index."""
+    """Looks up listed sources among those of a store, which it gives by their numbers."""
 
     def __init__(self, records: Sequence[SourceRecord]) -> None:
         self.records = records
@@ -103,6 +104,7 @@ class KnownSources:
         return self._by_name.get(name, ())
 
     def unchanged(self, listed: SourceRecord) -> int | None:
+        """Finds the source that the listed one is, without a look at its values."""
         # Thousands may share a name, as URLs do that differ only in their query.
         for view in (listed.view, ""):
             for at in self._by_view.get((listed.name, view), ()):
@@ -111,14 +113,14 @@ class KnownSources:
         return None
 
     def latest(self) -> list[SourceRecord]:
-        """One source for each way in which the last job that wrote any read its sources."""
+        """Returns one source for each way in which the last job that wrote any read its sources."""
         last = max((record.arrival for record in self.records), default=0)
         own = (record for record in self.records if record.arrival == last)
         return list({(repr(record.options), record.function): record for record in own}.values())
 
 
 def contradictions(stored: SourceRecord, listed: SourceRecord) -> Iterator[str]:
-    """How the listed source was read otherwise than the store's, in words."""
+    """Yields each way in which the listed source was read otherwise than the store's, in words."""
     if stored.function != listed.function:
         had, has = (_applied(record) for record in (stored, listed))
         other = "another function, or other captured values, in Apply"

@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -18,19 +18,13 @@ from beam_io.engine.refusals import Refusal
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.cf.epochs import respelled
 from beam_io.netcdf.compute.periods import Reduction
-from beam_io.netcdf.options import Acceptable as Acceptable
-from beam_io.netcdf.options import Chunking as Chunking
-from beam_io.netcdf.options import Encoding as Encoding
-from beam_io.netcdf.options import Gaps as Gaps
-from beam_io.netcdf.options import Missing as Missing
-from beam_io.netcdf.options import Options as Options
-from beam_io.netcdf.options import Overlap as Overlap
 from beam_io.values import JSON, Compact, Values, compress_numbers, decompress_numbers
 
 Role = Literal["data", "coordinate", "support"]
-"""Bounds and grid mappings are support."""
+"""What a variable is for. Bounds and grid mappings are support."""
 Attrs = tuple[tuple[str, str], ...]
-"""Names with values as JSON."""
+"""Attributes as pairs of a name and its value in JSON, which unlike a dict can be hashed."""
+T = TypeVar("T")
 _LONG_INDEX = 2**14
 GRIB_PARAMETER = (
     *("parameterNumber", "parameterCategory", "discipline"),
@@ -43,11 +37,15 @@ GRIB_STATISTIC = (
 )
 """GRIB keys that tell apart quantities of one parameter, such as an ensemble's mean and spread."""
 FROM_NAME = "beam_io_from_name"
-"""Marks a coordinate, in its encoding."""
+"""The key in a coordinate's encoding that says that its value came from the file's name."""
+
+
+def as_attrs(attrs: Mapping[str, JSON]) -> Attrs:
+    return tuple((key, json.dumps(value)) for key, value in attrs.items())
 
 
 def base_name(name: str) -> str:
-    """A dimension or variable's name without its group."""
+    """Returns a dimension's or a variable's name without its group."""
     return name.rpartition("/")[2]
 
 
@@ -56,7 +54,7 @@ def group_name(name: str) -> str:
 
 
 def match_dims(source: Sequence[str], target: Sequence[str]) -> list[int]:
-    """The source axis of each target dimension that the source has. A name may repeat."""
+    """Returns the source axis of each target dimension that the source has. A name may repeat."""
     free = list(enumerate(source))
     axes = []
     for dim in target:
@@ -68,32 +66,35 @@ def match_dims(source: Sequence[str], target: Sequence[str]) -> list[int]:
 
 @dataclass(frozen=True)
 class Variable:
+    """One variable of a dataset, without its values or its shape."""
+
     name: str
-    """With its group, as "group/name". So are dimensions that a group defines."""
+    """Its name with its group, as "group/name". A group's own dimensions are named alike."""
     dims: tuple[str, ...]
     coding: Coding
     attrs: Attrs = ()
     role: Role = "data"
     coordinates: str | None = None
-    """The CF attribute of that name."""
+    """The value of its CF attribute `coordinates`."""
     source_chunks: Shape | None = None
-    """The box that its source reads as a whole."""
+    """The shape of the blocks that its source can only read whole."""
     read_as: Coding | None = None
     """How its file holds it, if user code has given it another encoding."""
     misread: bool = False
-    """Its file spells the epoch in a way that xarray alone gets wrong."""
+    """Whether its file spells the epoch in a way that xarray alone gets wrong."""
     workspace: int = 0
     """The bytes that dask takes to compute it, in the task that writes it."""
     from_name: bool = False
-    """Its value is a field of its file's name."""
+    """Whether its value is a field of its file's name."""
     left_out: Attrs = ()
-    """What its file said of it, and a step may have made untrue."""
+    """The attributes that its file gave it, and that a step may have made untrue."""
 
     def attr(self, name: str) -> JSON:
         return next((json.loads(value) for key, value in self.attrs if key == name), None)
 
     @property
     def undecoded_time(self) -> bool:
+        """Whether it holds plain numbers, though its units are those of a time."""
         return self.coding.kind == "number" and " since " in respelled(str(self.attr("units")))
 
     @property
@@ -107,6 +108,8 @@ class Variable:
 
 @dataclass(frozen=True)
 class _IndexForm:
+    """The types and shapes of an index's stored numbers and steps, which files can share."""
+
     raw: tuple[str, Shape]
     steps: tuple[str, Shape]
     resolution: int
@@ -126,6 +129,7 @@ class Index(Compact):
     data: bytes
     """The stored numbers, unless they are the steps themselves, and then the steps."""
     steps_start: int
+    """The offset of the steps in `data`."""
 
     @classmethod
     def of(cls, name: str, raw: ArrayLike, steps: ArrayLike, resolution: int = 0) -> "Index":
@@ -138,11 +142,12 @@ class Index(Compact):
 
     @property
     def raw(self) -> Values:
+        """The numbers as the file stores them."""
         return self._values(self.form.raw, self.data[: self.steps_start or None])
 
     @property
     def steps(self) -> Values:
-        """Decoded. Times are in microseconds."""
+        """The decoded values. Times are in microseconds."""
         return self._values(self.form.steps, self.data[self.steps_start :])
 
     def _values(self, form: tuple[str, Shape], data: bytes) -> Values:
@@ -150,7 +155,7 @@ class Index(Compact):
 
     @property
     def resolution(self) -> int:
-        """Of times: the nanoseconds that divide them all."""
+        """For times, the largest number of nanoseconds that divides them all."""
         return self.form.resolution
 
 
@@ -162,7 +167,7 @@ class Clock:
     dim: str
     steps: Values
     calendar: str | None
-    """None if the times are undecoded numbers, and not microseconds."""
+    """The calendar of the times, or None if they are undecoded numbers and not microseconds."""
 
     @property
     def rises(self) -> bool:
@@ -178,21 +183,23 @@ class Ragged:
     instance_dim: str
     sample_dim: str
     counts: bool
-    """It has each instance's number of samples, rather than each sample's instance."""
+    """Whether it gives each instance's number of samples, and not each sample's instance."""
     unused: bool = False
-    """The counts do not add up to the number of samples."""
+    """Whether the counts fail to add up to the number of samples."""
     instances: str = ""
     """A digest of the variables that describe the instances, where samples name them."""
 
 
 @dataclass(frozen=True, slots=True)
 class DatasetDescription(Description, Compact):
+    """One dataset's dimensions, variables, indexes and attributes."""
+
     sizes: tuple[tuple[str, int], ...]
     variables: tuple[Variable, ...]
     indexes: tuple[Index, ...]
     attrs: Attrs = ()
     groups: tuple[tuple[str, Attrs], ...] = ()
-    """With their attributes. The root is not among them."""
+    """The path and the attributes of each group but the root."""
     unlimited: tuple[str, ...] = ()
     notes: tuple[Note, ...] = ()
     unmatched: tuple[str, ...] = ()
@@ -204,6 +211,15 @@ class DatasetDescription(Description, Compact):
     refusals: tuple[Refusal, ...] = ()
     """What is wrong with this dataset by itself."""
     reductions: tuple[Reduction, ...] = ()
+
+    @property
+    def variables_id(self) -> int:
+        """A key that is equal for descriptions that share one tuple of variables.
+
+        Most of an archive's files do, so work on variables need not be repeated for each file.
+        Hashing the tuple would cost as much as that work.
+        """
+        return id(self.variables)
 
     def size(self, dim: str) -> int | None:
         return next((size for name, size in self.sizes if name == dim), None)
@@ -218,12 +234,29 @@ class DatasetDescription(Description, Compact):
         return next((variable for variable in self.variables if variable.name == name), None)
 
     def index_blocks(self, name: str | None = None) -> Iterator["VariableBlock"]:
-        """Its indexes, or the one of that name, as blocks like those of other variables."""
+        """Yields its indexes, or the one of that name, as blocks like other variables'."""
         for index in self.indexes:
             if name in (None, index.name) and (v := self.variable(index.name)):
                 raw, source = InMemory.of(index.raw.array()), self.input
                 whole = grid.whole(raw.shape)
                 yield VariableBlock(source.id, source.name, raw, v.name, v.dims, whole, v.coding)
+
+
+def distinct_variables(files: Iterable[DatasetDescription]) -> Iterator[Variable]:
+    """Yields the files' variables, but only once for files that share them."""
+    for variables in {file.variables_id: file.variables for file in files}.values():
+        yield from variables
+
+
+def map_variables(
+    function: Callable[[tuple[Variable, ...]], T], files: Iterable[DatasetDescription]
+) -> Iterator[T]:
+    """Yields `function(file.variables)` for each file. Files that share them share one result."""
+    results: dict[int, T] = {}
+    for file in files:
+        if (key := file.variables_id) not in results:
+            results[key] = function(file.variables)
+        yield results[key]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""What only all datasets together can tell of the steps that ran on each of them alone."""
+"""Checks on the user's steps, which ran on each dataset alone, that need all datasets together."""
 
 import collections
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,12 +10,14 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import by_value
 from beam_io.netcdf.cf import times
-from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.meanings import contradictions
-from beam_io.netcdf.combine.update.rules import Update
 from beam_io.netcdf.compute.periods import Reduction, Rule, Steps
-from beam_io.netcdf.description import DatasetDescription, Variable
-from beam_io.netcdf.inheritance.cf_links import in_group_of
+from beam_io.netcdf.description import (
+    DatasetDescription,
+    Variable,
+    distinct_variables,
+    map_variables,
+)
 from beam_io.text import count, listed
 
 _WORD = "per-file-reduction"
@@ -25,13 +26,12 @@ _WORD = "per-file-reduction"
 def without_untrue_attrs(
     files: list[DatasetDescription], findings: Findings
 ) -> list[DatasetDescription]:
-    """An attribute that a step has made untrue in one dataset is not true of the store.
+    """Takes from all files each attribute that a step has made untrue in any of them.
 
     The step may well have left the others as they were: zeros stay zeros in any unit.
     """
-    kinds = {id(file.variables): file.variables for file in files}
     untrue: dict[str, set[str]] = collections.defaultdict(set)
-    for variable in (v for own in kinds.values() for v in own if v.left_out):
+    for variable in (v for v in distinct_variables(files) if v.left_out):
         untrue[variable.name].update(key for key, _ in variable.left_out)
     if not untrue:
         return files
@@ -46,66 +46,15 @@ def without_untrue_attrs(
         keys = untrue.get(v.name, ())
         return replace(v, attrs=tuple(pair for pair in v.attrs if pair[0] not in keys), left_out=())
 
-    settled = {key: tuple(map(without, own)) for key, own in kinds.items()}
-    return [replace(file, variables=settled[id(file.variables)]) for file in files]
-
-
-def store_without_untrue_attrs(
-    update: Update, files: Sequence[DatasetDescription]
-) -> ExistingDataset:
-    """A store may say what the files said before their step, and yet have been through it too.
-
-    That it has shows in its function's token, or in a listed file whose values it has already.
-    """
-    existing, tokens = update.existing, {source.function for source in update.kept.values()} - {""}
-    new = update.drafted - update.equal.keys() - update.recorded
-    alike = [file for file in files if file.input.token in tokens or file.input.id not in new]
-    variables, arrays = dict(existing.variables), dict(existing.arrays)
-    kinds = {id(file.variables): file.variables for file in alike}
-    for v in (v for own in kinds.values() for v in own if v.left_out and v.name in variables):
-        old = variables[v.name]
-        # What the user has set in the store since is not the files' word.
-        keys = {key for key, text in v.left_out if old.attr(key) == json.loads(text)}
-        variables[v.name] = replace(old, attrs=tuple(p for p in old.attrs if p[0] not in keys))
-        attrs = {key: value for key, value in arrays[v.name].attrs.items() if key not in keys}
-        arrays[v.name] = replace(arrays[v.name], attrs=attrs)
-    return replace(existing, variables=variables, arrays=arrays)
-
-
-def without_support_that_the_store_lacks(
-    files: list[DatasetDescription], existing: ExistingDataset, findings: Findings
-) -> list[DatasetDescription]:
-    """A store that names bounds or a grid mapping, and lacks them, goes on without them.
-
-    A step like `ds[["tas"]]` used to drop them, and now keeps or remakes them.
-    """
-    named = {
-        in_group_of(v.name, str(v.attr(key)))
-        for v in existing.variables.values()
-        for key in ("bounds", "grid_mapping")
-    }
-    computed = {id(file.variables): file for file in files if file.input.token or file.reductions}
-    absent = named.difference(existing.variables).intersection(
-        v.name for file in computed.values() for v in file.variables if v.role == "support"
-    )
-    if not absent:
-        return files
-    findings.note(f"Left out {listed(map(repr, sorted(absent)))}, which the store never had.")
-    kinds = {id(file.variables): file.variables for file in files}
-    kept = {key: tuple(v for v in own if v.name not in absent) for key, own in kinds.items()}
-    dims = {key: {dim for v in own for dim in v.dims} for key, own in kept.items()}
-    return [
-        replace(
-            file,
-            variables=kept[id(file.variables)],
-            sizes=tuple(pair for pair in file.sizes if pair[0] in dims[id(file.variables)]),
-        )
-        for file in files
-    ]
+    kept = map_variables(lambda own: tuple(map(without, own)), files)
+    return [replace(file, variables=own) for file, own in zip(files, kept, strict=True)]
 
 
 def _check_alike_before(name: str, files: Sequence[DatasetDescription], findings: Findings) -> None:
-    """The same arithmetic on kelvin and on Celsius does not make them one unit."""
+    """Refuses a variable whose meaning differed between files before a step changed it.
+
+    The same arithmetic on kelvin and on Celsius does not make them one unit.
+    """
     held = [(v, file.input) for file in files if (v := file.variable(name))]
     before = {v: replace(v, attrs=v.attrs + v.left_out) for v, _ in held}
     for key in contradictions(list(before.values())):
@@ -118,7 +67,10 @@ def _check_alike_before(name: str, files: Sequence[DatasetDescription], findings
 
 
 def check_reductions(files: Sequence[DatasetDescription], findings: Findings) -> None:
-    """Each dataset's periods must be whole ones of those that `resample` finds in all steps."""
+    """Refuses datasets that were resampled one by one, unless the whole archive gives the same.
+
+    Each dataset's periods must be whole ones of those that `resample` finds in all steps.
+    """
     series: dict[object, dict[Reduction, str]] = collections.defaultdict(dict)
     for file in files:
         for one in file.reductions:
@@ -127,15 +79,15 @@ def check_reductions(files: Sequence[DatasetDescription], findings: Findings) ->
     for named in series.values():
         ordered = sorted(named, key=lambda one: one.steps.ticks[0])
         for pair in itertools.pairwise(ordered):
-            if seam := _broken_seam(*pair, listed(map(named.__getitem__, pair))):
-                findings.conflict(*seam, _WORD)
+            if found := _fault_between(*pair, listed(map(named.__getitem__, pair))):
+                findings.conflict(*found, _WORD)
                 return
         if not (ordered := [one for one in ordered if not one.is_finer]):
             continue
         whole = ordered[0].steps.at(np.unique(np.concatenate([r.steps.ticks for r in ordered])))
         faults = []
-        for rule in _rules(ordered):
-            if not (fault := _fault({one: named[one] for one in ordered}, whole, rule)):
+        for rule in _possible_rules(ordered):
+            if not (fault := _fault_under({one: named[one] for one in ordered}, whole, rule)):
                 break
             faults.append(fault)
         else:
@@ -143,8 +95,8 @@ def check_reductions(files: Sequence[DatasetDescription], findings: Findings) ->
                 findings.conflict(*faults[0], _WORD)
 
 
-def _broken_seam(one: Reduction, then: Reduction, names: str) -> tuple[str, str] | None:
-    """What is wrong and its remedy, if a step did not carry on from one dataset into the next."""
+def _fault_between(one: Reduction, then: Reduction, names: str) -> tuple[str, str] | None:
+    """Returns a fault and its remedy, if a step did not carry on from one dataset into the next."""
     steps, labels, dim = one.steps.ticks, one.labels.array(), one.dim
     if steps.size < 2 or not 0 < then.steps.ticks[0] - steps[-1] <= 1.5 * np.diff(steps).max():
         return None
@@ -166,8 +118,8 @@ def _broken_seam(one: Reduction, then: Reduction, names: str) -> tuple[str, str]
     return None
 
 
-def _rules(reductions: Sequence[Reduction]) -> list[Rule]:
-    """Those that the step may have used, judged by a few datasets."""
+def _possible_rules(reductions: Sequence[Reduction]) -> list[Rule]:
+    """Lists the resampling rules that the step may have used, judged by a few datasets."""
     first, *others = (reductions[i] for i in sorted({0, len(reductions) // 2, len(reductions) - 1}))
     likely = [first.period.frequency] if first.period else []
     labels = first.steps.at(np.unique(np.concatenate([one.labels.array() for one in reductions])))
@@ -180,8 +132,10 @@ def _rules(reductions: Sequence[Reduction]) -> list[Rule]:
     ]
 
 
-def _fault(names: Mapping[Reduction, str], whole: Steps, rule: Rule) -> tuple[str, str] | None:
-    """What is wrong and its remedy, if the step used this rule."""
+def _fault_under(
+    names: Mapping[Reduction, str], whole: Steps, rule: Rule
+) -> tuple[str, str] | None:
+    """Returns a fault and its remedy, if there is one supposing that the step used this rule."""
     dim, period = (first := next(iter(names))).dim, first.period
     frequency = rule.frequency
     gather = f'Rechunk({{"{dim}": "{frequency}"}})'
@@ -191,7 +145,7 @@ def _fault(names: Mapping[Reduction, str], whole: Steps, rule: Rule) -> tuple[st
         partial: list[int] = []
         regather = f"Reduce each piece whole, like ds.mean({dim!r}). It gets its period's label."
     else:
-        cut, partial = _compared(names, whole, rule)
+        cut, partial = _cut_and_partial(names, whole, rule)
         gather = f'Rechunk({{"{dim}": -1}})' if rule.closed else gather
         regather = f"Gather whole periods first: {gather}, then Apply."
     if cut:
@@ -213,13 +167,14 @@ def _fault(names: Mapping[Reduction, str], whole: Steps, rule: Rule) -> tuple[st
 
 
 def _is_its_period(one: Reduction) -> bool:
+    """Whether the dataset was reduced to one step, with the label of its `Rechunk` period."""
     return one.period is not None and one.labels.array().tolist() == [one.period.label]
 
 
-def _compared(
+def _cut_and_partial(
     names: Mapping[Reduction, str], whole: Steps, rule: Rule
 ) -> tuple[list[str], list[int]]:
-    """The datasets with a part of a period or another label, and the periods that lack steps."""
+    """Returns the datasets that cut or mislabel a period, and the periods that lack steps."""
     ticks, (labels, edges), lacking = whole.ticks, whole.bins(rule), whole.lacking(rule)
     cut, partial = [], []
     for one, name in names.items():

@@ -24,23 +24,26 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """One dimension along which the store grows, with the place of every file on it."""
+
     dim: str
     name: str
-    """Of the concat dimension that it is, or that it goes with."""
+    """The name of the concat dimension that it is, or that it goes with."""
     size: int
     runs: Sequence[tuple[Run, ...] | None]
-    """Per file. None where a file has no such dimension and so holds for every step."""
+    """Each file's runs. None where a file has no such dimension, and so holds for every step."""
     stacked: bool
-    """The files lack the dimension, and each is one step of it."""
+    """Whether the files lack the dimension, so that each is one step of it."""
     coordinate: Variable | None
     steps: np.ndarray | None = None
     """The coordinate's values, where it orders the files."""
     calendar: str | None = None
     clashes: Sequence[Clash] = ()
+    """The overlaps between files that the `overlap` option forbids."""
     extents: Iterable[Extent | None] = ()
-    """Per file, along the last concat dimension."""
+    """What the manifest records of each file's steps. Only the last concat dimension has them."""
     stored: int = 0
-    """In an append or update, the axis begins with the store's steps. This is their number."""
+    """The number of steps that a continued store has already, with which the axis begins."""
 
     @property
     def added(self) -> int:
@@ -50,11 +53,13 @@ class Axis:
         return self.coordinate is not None and self.coordinate.name == name
 
     def label(self, at: int) -> str:
+        """Describes the step at a position, for a message."""
         if self.steps is None:
             return f"position {at}"
         return times.describe_step(self.steps[at], self.calendar)
 
     def start(self, i: int) -> int:
+        """Returns the position of the first step of file number `i`."""
         return runs[0].target if (runs := self.runs[i]) else 0
 
     @cached_property
@@ -63,7 +68,7 @@ class Axis:
 
 
 def runs_of(steps: np.ndarray, kept: np.ndarray | None, axis: np.ndarray) -> tuple[Run, ...]:
-    """Where a file's steps lie among those of the axis. With a mask, `steps` are the kept ones."""
+    """Finds a file's steps among those of the axis. With a mask, `steps` are the kept ones."""
     if not (count := len(steps)):
         return ()
     start = int(axis.searchsorted(steps[0]))

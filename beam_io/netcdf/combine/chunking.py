@@ -7,7 +7,8 @@ from typing import Any
 from beam_io.engine import grid
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.netcdf.combine.pieces import StoreVariable
-from beam_io.netcdf.description import Chunking, base_name
+from beam_io.netcdf.description import base_name
+from beam_io.netcdf.options import Chunking
 from beam_io.text import MiB, count, parse_size, unknown_name
 
 DEFAULT_CHUNK_BYTES = 32 * MiB
@@ -16,7 +17,7 @@ ChunkOption = Mapping[str, int] | int | str | None
 
 
 def parse_variable_chunks(value: object, option: str) -> dict[str, int] | list[int]:
-    """As in xarray, a lone number is the size along the only dimension."""
+    """Checks the chunks in one variable's encoding. A lone number is for its only dimension."""
     if isinstance(value, Mapping):
         return _parse_sizes(value, option)
     sizes = value if isinstance(value, list | tuple) else [value]
@@ -24,6 +25,7 @@ def parse_variable_chunks(value: object, option: str) -> dict[str, int] | list[i
 
 
 def parse_chunking(value: ChunkOption, option: str) -> Chunking:
+    """Checks `chunks` or `shards`, and returns sizes by dimension or a number of bytes."""
     if value is None:
         return None
     if not isinstance(value, Mapping):
@@ -48,9 +50,10 @@ def choose_chunks(
     by_size: Iterable[StoreVariable],
     growing: Collection[str],
 ) -> dict[str, int]:
-    """One chunk size per dimension, so that all variables line up. The largest comes first.
+    """Returns one chunk size for each dimension, so that all variables line up.
 
-    A size that was asked for may exceed a `growing` dimension, since an append can fill it.
+    `by_size` has the largest variable first. A size that was asked for may exceed a `growing`
+    dimension, since an append can fill it.
     """
     full = {dim: max(size, 1) for dim, size in sizes.items()}
     if isinstance(option, dict):
@@ -72,7 +75,7 @@ def requested_chunks(
     variable: StoreVariable,
     growing: Collection[str],
 ) -> dict[str, int]:
-    """From a variable's `encoding`: sizes by dimension, or one for each of its dimensions."""
+    """Returns the chunk sizes that a variable's `encoding` asks for, by name or in order."""
     option, sizes = (
         f"encoding[{name!r}]['chunks']",
         dict(zip(variable.dims, variable.shape, strict=True)),
@@ -94,7 +97,7 @@ def choose_shards(
     by_size: Iterable[StoreVariable],
     chunks: Mapping[str, int],
 ) -> dict[str, int] | None:
-    """One shard size per dimension, each a multiple of its chunk size."""
+    """Returns one shard size for each dimension, each a multiple of its chunk size."""
     if option is None:
         return None
     if isinstance(option, dict):
@@ -113,6 +116,7 @@ def choose_shards(
 
 
 def _shard_size(dim: str, asked: int, size: int, chunk: int) -> int:
+    """Returns the size asked for, or whole chunks that span the dimension if it asks for all."""
     spanning = grid.round_up(max(size, 1), chunk)
     if asked % chunk == 0 and asked > 0:
         return asked
@@ -125,7 +129,7 @@ def _shard_size(dim: str, asked: int, size: int, chunk: int) -> int:
 
 
 def _by_dimension(option: dict[str, int], sizes: Mapping[str, int], name: str) -> dict[str, int]:
-    """A bare name applies to the dimension of that name in every group."""
+    """Returns the option's sizes by full dimension name. A bare name applies in every group."""
     known = {*sizes, *map(base_name, sizes)}
     for dim in option:
         if dim not in known:

@@ -16,12 +16,15 @@ Part = tuple[Run, ...]
 
 @dataclass(frozen=True)
 class Cover:
+    """Which input supplies each part of one variable, and which parts none does."""
+
     axes: Sequence[Axis]
     parts: dict[str, tuple[Part, ...]]
-    """By input. No two overlap."""
+    """The parts that each input supplies, by its id. No two overlap."""
     holes: list[Part]
+    """The parts that neither a file nor the store has."""
     shared: bool
-    """Some part is held by more than one file."""
+    """Whether some part is held by more than one file."""
     overwritten: Sequence[tuple[int, int]] = ()
     """The stretches of the store's own steps that the parts fill."""
 
@@ -56,8 +59,8 @@ class Cover:
             ]
         return cls(axes, parts, holes, shared, overwritten)
 
-    def only(self, differing: Mapping[str, np.ndarray]) -> "Cover":
-        """Without the steps that the store has, but for those in an input's mask of its steps."""
+    def without_stored_steps(self, differing: Mapping[str, np.ndarray]) -> "Cover":
+        """Returns it without the steps that the store has, but for those in an input's mask."""
         if not self.overwritten:
             return self
         (axis,), taken = self.axes, np.zeros(self.axes[0].stored, bool)
@@ -81,9 +84,9 @@ def disagreements(
     digests: Callable[[int], np.ndarray],
     stepwise: bool,
 ) -> Iterator[tuple[int, int]]:
-    """Pairs of files that hold the same part with different values.
+    """Yields pairs of files that hold the same part with different values.
 
-    With `stepwise`, a file has a digest for each of its steps along the last axis.
+    `digests` gives those of a file: with `stepwise` one for each of its steps along the last axis.
     """
     if not axes:
         first = digests(holders[0])
@@ -107,7 +110,7 @@ def disagreements(
 
 
 def files_at(part: Part, axes: Sequence[Axis]) -> list[int]:
-    """The files that lie, at least in part, where `part` does."""
+    """Lists the files that lie, at least in part, where `part` does."""
 
     def meets(axis: Axis, wanted: Run, i: int) -> bool:
         return any(
@@ -120,12 +123,13 @@ def files_at(part: Part, axes: Sequence[Axis]) -> list[int]:
 
 
 def _runs(axis: Axis, i: int) -> tuple[Run, ...]:
+    """Returns a file's runs. One that lacks the dimension holds for all the added steps."""
     runs = axis.runs[i]
     return (Run(0, axis.stored, axis.added),) if runs is None else runs
 
 
 def _by_outer_slot(holders: Sequence[int], outer: Sequence[Axis]) -> Mapping[Part, Sequence[int]]:
-    """The holders in each combination of slots along the outer axes, empty ones included."""
+    """Groups the files by their places along all concat axes but the last, empty ones included."""
     if not outer:
         return {(): holders}
     slots = [sorted({run for runs in axis.runs for run in runs or ()}) for axis in outer]
@@ -141,5 +145,6 @@ def _by_outer_slot(holders: Sequence[int], outer: Sequence[Axis]) -> Mapping[Par
 
 
 def _stretches(mask: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the start and the stop of each stretch of True."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))

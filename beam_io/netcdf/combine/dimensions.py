@@ -4,40 +4,40 @@ from collections.abc import Sequence
 
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.combine.ragged import growing_together
-from beam_io.netcdf.description import DatasetDescription, base_name
+from beam_io.netcdf.description import DatasetDescription, base_name, distinct_variables
 from beam_io.text import did_you_mean, listed, one_slip_apart, unknown_name
 
 
 def concat_dims(
     files: Sequence[DatasetDescription], asked: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """The dimensions, with the one that may overlap, have gaps or be appended to last.
+    """Returns the concat dimensions, and the others of a ragged array that grow with them.
 
-    Also its followers: the other dimensions of a ragged array, which grow with it.
+    The one along which files may overlap, have gaps or be appended comes last.
     """
-    kinds = list({(id(f.variables), f.sizes, f.unlimited): f for f in files}.values())
+    distinct = list({(f.variables_id, f.sizes, f.unlimited): f for f in files}.values())
     keyed = [dim for positions in {f.input.positions for f in files} for dim, _ in positions]
     chosen = list(dict.fromkeys([*asked, *sorted(set(keyed))]))
     times = {
         base_name(v.dims[0] if v.dims else v.name)
-        for f in kinds
+        for f in distinct
         for v in f.variables
         if f.index(v.name) and (v.is_time or base_name(v.name).lower() == "time")
     }
     for dim in asked:
         if dim not in keyed:
-            _refuse_a_typo(dim, kinds, times)
+            _refuse_a_typo(dim, distinct, times)
     ragged = [] if any(file.input.exact for file in files) else growing_together(files)
     if ragged and set(chosen) <= set(ragged):
         leader = [*sorted(set(keyed)), *chosen, *ragged][0]
         return [leader], [dim for dim in ragged if dim != leader]
     if not chosen:
-        chosen = _infer(files, kinds, times)
+        chosen = _infer(files, distinct, times)
     return sorted(chosen, key=lambda dim: dim in times), []
 
 
 def moving_dims(files: Sequence[DatasetDescription]) -> set[str]:
-    """Dimensions of a single time or lead time that differs between files, like a forecast's."""
+    """Names the dimensions of a single time that differs between files, like a forecast's."""
     return {
         dim
         for dim in single_times(files)
@@ -46,21 +46,24 @@ def moving_dims(files: Sequence[DatasetDescription]) -> set[str]:
 
 
 def single_times(files: Sequence[DatasetDescription]) -> set[str]:
+    """Names the dimensions of a time or lead time that have one step in every file."""
     longer = {dim for sizes in {file.sizes for file in files} for dim, size in sizes if size != 1}
     return {
         v.name
-        for variables in {id(file.variables): file.variables for file in files}.values()
-        for v in variables
+        for v in distinct_variables(files)
         if v.dims == (v.name,)
         and v.name not in longer
         and (v.is_time or v.coding.timed or v.attr("standard_name") == "forecast_period")
     }
 
 
-def _refuse_a_typo(dim: str, kinds: Sequence[DatasetDescription], times: set[str]) -> None:
-    """A name that the files lack makes a new dimension, unless it is nearly one of theirs."""
-    known = {base_name(name) for f in kinds for name, _ in f.sizes}
-    known |= {base_name(index.name) for f in kinds for index in f.indexes} | times
+def _refuse_a_typo(dim: str, distinct: Sequence[DatasetDescription], times: set[str]) -> None:
+    """Refuses a `concat_dim` that is nearly one of the files' names, or is a variable's.
+
+    Any other name that the files lack makes a new dimension.
+    """
+    known = {base_name(name) for f in distinct for name, _ in f.sizes}
+    known |= {base_name(index.name) for f in distinct for index in f.indexes} | times
     if dim in known:
         return
     if any(one_slip_apart(dim.lower(), name.lower()) for name in known):
@@ -68,7 +71,7 @@ def _refuse_a_typo(dim: str, kinds: Sequence[DatasetDescription], times: set[str
             unknown_name(dim, known, "dimension", "concat_dim")
             + "\nTo stack the files along a new dimension, give it a name unlike these."
         )
-    if any(base_name(v.name) == dim for f in kinds for v in f.variables if v.dims):
+    if any(base_name(v.name) == dim for f in distinct for v in f.variables if v.dims):
         raise SchemaConflict(
             f"concat_dim names {dim!r}, which is a variable and not a dimension."
             f"{did_you_mean(dim, known)}\nThe dimensions are: {listed(sorted(known), 20)}."
@@ -76,10 +79,12 @@ def _refuse_a_typo(dim: str, kinds: Sequence[DatasetDescription], times: set[str
 
 
 def _lead_time(
-    files: Sequence[DatasetDescription], kinds: Sequence[DatasetDescription]
+    files: Sequence[DatasetDescription], distinct: Sequence[DatasetDescription]
 ) -> list[str]:
-    """The concat dimensions of forecasts that come as one file for each lead time of a run."""
-    leads = (v for f in kinds for v in f.variables if v.attr("standard_name") == "forecast_period")
+    """Returns the concat dimensions of forecasts that have one file for each lead time, if any."""
+    leads = (
+        v for f in distinct for v in f.variables if v.attr("standard_name") == "forecast_period"
+    )
     if (lead := next((v.name for v in leads if not v.dims and "/" not in v.name), None)) is None:
         return []
     places = {(a.steps, b.steps) for f in files if (a := f.index("time")) and (b := f.index(lead))}
@@ -88,19 +93,23 @@ def _lead_time(
 
 
 def _infer(
-    files: Sequence[DatasetDescription], kinds: Sequence[DatasetDescription], times: set[str]
+    files: Sequence[DatasetDescription], distinct: Sequence[DatasetDescription], times: set[str]
 ) -> list[str]:
-    if any(v.from_name and v.name == "time" for f in kinds for v in f.variables):
+    """Chooses the concat dimensions where the user names none, and refuses if that is unclear.
+
+    `distinct` has one file for each distinct header, and `times` names their time coordinates.
+    """
+    if any(v.from_name and v.name == "time" for f in distinct for v in f.variables):
         return ["time"]
-    dims = {base_name(dim) for f in kinds for dim, _ in f.sizes}
-    candidates = {base_name(dim) for f in kinds for dim in f.unlimited} & dims
+    dims = {base_name(dim) for f in distinct for dim, _ in f.sizes}
+    candidates = {base_name(dim) for f in distinct for dim in f.unlimited} & dims
     candidates |= (times & dims) | {dim for dim in dims if dim.lower() == "time"}
     if len(candidates) > 1 and "time" in map(str.lower, candidates):
         candidates -= {
             base_name(dim) for dim in moving_dims(files) if base_name(dim).lower() != "time"
         }
     if not candidates and len(files) > 1:
-        if lead := _lead_time(files, kinds):
+        if lead := _lead_time(files, distinct):
             return lead
         clocks = {base_name(clock.dim) for file in files for clock in file.clocks if clock.rises}
         candidates = {"time"} if "time" in times else times or clocks

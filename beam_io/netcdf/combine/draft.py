@@ -10,40 +10,37 @@ from beam_io.engine.layout import safe_name
 from beam_io.engine.same_method import OTHER_FUNCTION
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.cf.recoding import Adjustment
-from beam_io.netcdf.combine.after_steps import (
-    check_reductions,
-    store_without_untrue_attrs,
-    without_support_that_the_store_lacks,
-    without_untrue_attrs,
-)
+from beam_io.netcdf.combine.after_steps import check_reductions, without_untrue_attrs
 from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.dimensions import concat_dims, moving_dims, single_times
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.combine.meanings import check_meanings, stored_meanings
+from beam_io.netcdf.combine.meanings import stored_meanings
 from beam_io.netcdf.combine.merging_attrs import GRID_NAMES, merge_attrs
-from beam_io.netcdf.combine.overlap_probe import OverlapProbe
+from beam_io.netcdf.combine.older_stores import (
+    store_without_untrue_attrs,
+    without_support_that_the_store_lacks,
+)
+from beam_io.netcdf.combine.overlaps import OverlapProbe
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.placement import place_files
 from beam_io.netcdf.combine.questions import DatasetQuestions, Question
-from beam_io.netcdf.combine.ragged import check_ragged
-from beam_io.netcdf.combine.repeats import check_repeats_within
+from beam_io.netcdf.combine.rules import RULES
 from beam_io.netcdf.combine.simulations import check_one_simulation
-from beam_io.netcdf.combine.update.rules import Update
+from beam_io.netcdf.combine.update.constraints import Update
 from beam_io.netcdf.combine.variants import (
-    Holders,
+    Datasets,
+    FileNumbers,
     Variants,
-    as_holders,
-    check_global_projection,
-    check_variants,
+    compact_numbers,
     gather,
-    shared_sizes,
     squeeze,
     undecode,
     undecoded_times,
     without_empty_variables,
 )
-from beam_io.netcdf.description import DatasetDescription, Options, base_name
+from beam_io.netcdf.description import DatasetDescription, base_name
+from beam_io.netcdf.options import Options
 from beam_io.text import listed, one_slip_apart, unknown_name
 from beam_io.values import JSON
 
@@ -52,30 +49,41 @@ _GRID_UNITS = ("degrees_n", "degrees_e", "degree_n", "degree_e", "degreen", "deg
 
 @dataclass
 class DatasetDraft:
+    """The files with their places in the store, and the questions that the schema waits for."""
+
     files: list[DatasetDescription]
+    """The files to write, in order. Elsewhere a file is known by its number in this list."""
     options: Options
     update: Update | None
     findings: Findings = field(default_factory=Findings)
     concat: list[str] = field(default_factory=list)
+    """The concat dimensions. Only along the last may files overlap or be appended."""
     followers: list[str] = field(default_factory=list)
     """The other dimensions of a ragged array, which grow with the last concat dimension."""
     squeezed: frozenset[str] = frozenset()
     """Dimensions of one step that move with time, and so become coordinates along it."""
     probe: OverlapProbe | None = None
+    """Set if the files overlap, so that the job only compares a few values and is refused."""
     axes: list[Axis] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of the store, once the files are in it."""
+    """The sizes of the store's dimensions, once the files are in it."""
     variables: dict[str, Variants] = field(default_factory=dict)
     asked: dict[str, Question] = field(default_factory=dict)
+    """The question on each variable whose values the planner must know about."""
     sampled: frozenset[str] = frozenset()
     """The inputs of which a few values are computed ahead, for `Layout.evidence`."""
     agreed: dict[str, dict[str, JSON]] = field(default_factory=dict)
-    """By variable or "group/", what all of a continued store's files say, if all are listed."""
-    _holders: dict[Holders, Holders] = field(default_factory=dict)
-    _covers: dict[tuple[Holders, tuple[str, ...]], Cover] = field(default_factory=dict)
+    """The attributes that all of a continued store's files agree on, by variable or "group/".
+
+    It is empty unless all those files are listed.
+    """
+    not_overwriting: set[str] = field(default_factory=set)
+    """The inputs whose revised values an append leaves out, since the user accepts that."""
+    _holders: dict[FileNumbers, FileNumbers] = field(default_factory=dict)
+    _covers: dict[tuple[FileNumbers, tuple[str, ...]], Cover] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:
-        """Covers that are made anew share the files' ids and runs. Unpickled ones would not."""
+        """Leaves out the cached covers, which unpickled would not share the files' ids and runs."""
         return vars(self) | {"_covers": {}}
 
     @property
@@ -83,8 +91,13 @@ class DatasetDraft:
         return self.update.existing if self.update else None
 
     @property
+    def growing(self) -> list[str]:
+        """All dimensions along which the files follow each other."""
+        return self.concat + self.followers
+
+    @property
     def questions(self) -> DatasetQuestions | OverlapProbe | None:
-        """Descriptions hold the values of indexes, so no block need be read for those."""
+        """What workers must find out. Indexes need no question, as descriptions hold them."""
         unseen = {
             name: question
             for name, question in self.asked.items()
@@ -102,16 +115,20 @@ class DatasetDraft:
         return frozenset(name for name, held in self.variables.items() if held.is_coordinate)
 
     def path(self, name: str) -> str:
-        """In the store. A slash means a group only where the files declare one."""
+        """Returns a name's path in the store. A slash means a group only if files declare one."""
         group = max((g for g in self.groups if not g or name.startswith(g + "/")), key=len)
         parts = [*group.split("/"), name[len(group) + 1 :]] if group else [name]
         return "/".join(map(safe_name, parts))
 
     def is_index(self, variable: StoreVariable) -> bool:
+        """Whether the variable is the coordinate of its only dimension in the store."""
         return [base_name(self.path(dim)) for dim in variable.dims] == [base_name(variable.path)]
 
     def axes_for(self, held: Variants) -> list[Axis]:
-        """For each concat dimension, the axis that the variable has or would gain."""
+        """Returns for each concat dimension the axis that the variable has or would gain.
+
+        Where groups have dimensions of the same name, that is the one of its nearest group.
+        """
 
         def nearness(axis: Axis) -> tuple[bool, int]:
             group = axis.dim.removesuffix(base_name(axis.dim))
@@ -123,7 +140,7 @@ class DatasetDraft:
         ]
 
     def needed_axes(self, held: Variants) -> list[Axis]:
-        """Those it has, and those along which it is stacked whatever its values."""
+        """Returns the axes that the variable has, or gains whatever its values are."""
         axes = self.axes_for(held)
         if self.existing is not None and held.name in self.existing.variables:
             return [axis for axis in axes if axis.dim in self.existing.variables[held.name].dims]
@@ -137,13 +154,13 @@ class DatasetDraft:
         ]
 
     def _all_single_steps(self, held: Variants, axis: Axis) -> bool:
-        """Its files lack the dimension that others have, yet each has a place along it."""
+        """Whether its files lack the dimension that others have, yet each has a place along it."""
         return all(
             self.files[i].size(axis.dim) is None and axis.runs[i] is not None for i in held.holders
         )
 
-    def holders(self, held: Variants) -> Holders:
-        """The files that hold the variable and keep some steps, the preferred one first."""
+    def holders(self, held: Variants) -> FileNumbers:
+        """Returns the files that have the variable and keep some steps, the preferred first."""
         if held.holders not in self._holders:
             placed = [
                 i
@@ -151,24 +168,25 @@ class DatasetDraft:
                 if not self.axes or any(a.runs[i] != () for a in self.inner_axes)
             ]
             ordered = sorted(placed or held.holders, key=lambda i: [a.start(i) for a in self.axes])
-            self._holders[held.holders] = as_holders(
+            self._holders[held.holders] = compact_numbers(
                 ordered[:: -1 if self.options.overlap == "last" else 1]
             )
         return self._holders[held.holders]
 
     @property
     def inner_axes(self) -> list[Axis]:
-        """Those along which files may overlap, and an append may follow."""
+        """The axes of the last concat dimension, where files may overlap or be appended."""
         return [axis for axis in self.axes if axis.name == self.concat[-1]]
 
     def cover(self, held: Variants, axes: Sequence[Axis]) -> Cover:
+        """Returns which file supplies each part of the variable, if it is stored along `axes`."""
         key = held.holders, tuple(axis.dim for axis in axes)
         if key not in self._covers:
             self._covers[key] = Cover.of(self.files, self.holders(held), axes)
         return self._covers[key]
 
     def is_grid(self, held: Variants) -> bool:
-        """A variable that says where the other variables' values lie, or the bounds of one."""
+        """Whether the variable says where other variables' values lie, or is the bounds of one."""
         first = held.first
         if not held.dims or self.needed_axes(held):
             return False
@@ -182,12 +200,14 @@ class DatasetDraft:
 def make_draft(
     every: list[DatasetDescription], options: Options, update: Update | None
 ) -> DatasetDraft:
-    draft = DatasetDraft(every, options, update, Findings(options.accept))
-    if update is not None:
+    """Checks the files against the rules, places them, and decides what to ask about values."""
+    if update is None:
+        draft = DatasetDraft(every, options, None, Findings(options.accept))
+    else:
         update.findings.raise_conflicts()
-        update.existing = store_without_untrue_attrs(update, every)
-        draft.files = [file for file in every if file.input.id in update.drafted]
-        draft.findings = update.findings
+        update = replace(update, existing=store_without_untrue_attrs(update, every))
+        drafted = [file for file in every if file.input.id in update.drafted]
+        draft = DatasetDraft(drafted, options, update, update.findings)
     if not draft.files:
         return draft
     findings, existing, files = draft.findings, draft.existing, without_empty_variables(draft.files)
@@ -199,47 +219,48 @@ def make_draft(
         files = without_support_that_the_store_lacks(files, existing, findings)
     _check_not_emptied(every, findings)
 
-    mixed = undecoded_times(files, existing.variables.values() if existing else ())
-    draft.files = files = undecode(files, mixed)
-    draft.variables = gather(files)
+    undecoded = undecoded_times(files, existing.variables.values() if existing else ())
+    draft.files = undecode(files, undecoded)
+    draft.variables = gather(draft.files)
     _check_names(draft)
     _choose_dims(draft)
     for name in draft.variables.keys() & (existing.variables if existing else ()):
         draft.variables[name] = replace(draft.variables[name], in_store=True)
-    files, growing = draft.files, draft.concat + draft.followers
-    draft.sizes = shared_sizes(files, growing, findings)
-    for held in draft.variables.values():
-        check_variants(held, files, growing, findings)
-        if existing is None:
-            check_meanings(held, files, growing, findings)
-    check_repeats_within(files, growing, findings)
-    check_ragged(files, growing, draft.followers, findings)
-    store = existing.as_file() if existing else None
-    check_global_projection(files + ([store] if store else []), growing, findings)
-    if existing is not None:
-        existing.check(draft.variables, draft.sizes, files, growing, findings)
+    _apply_rules(draft)
     if update and update.lists_all and OTHER_FUNCTION not in options.accept:
-        draft.agreed = _agreed_attrs(every, growing)
+        draft.agreed = _agreed_attrs(every, draft.growing)
     findings.raise_conflicts()
 
+    files = draft.files
     draft.axes = place_files(files, draft.concat, draft.followers, options, findings, update)
     grown = {axis.dim: axis.size for axis in draft.axes}
     draft.sizes = (existing.sizes if existing else {}) | draft.sizes | grown
     check_one_simulation(files, draft.axes, existing, findings)
     if axis := next((axis for axis in draft.axes if axis.clashes), None):
         # The refusal waits for the values, which decide its remedy.
-        draft.probe = OverlapProbe(axis.dim, axis.clashes, frozenset(mixed))
+        draft.probe = OverlapProbe(axis.dim, axis.clashes, frozenset(undecoded))
         return draft
     findings.raise_conflicts()
     for name, held in draft.variables.items():
-        if (question := _question(draft, held, name in mixed)) is not None:
+        if (question := _question(draft, held, name in undecoded)) is not None:
             draft.asked[name] = question
     draft.sampled = _to_sample(files)
     return draft
 
 
+def _apply_rules(draft: DatasetDraft) -> None:
+    """Runs `RULES`, and takes the sizes of the dimensions that do not grow from the files."""
+    store = draft.existing.as_file() if draft.existing else None
+    datasets = Datasets(
+        draft.files, draft.variables, store, draft.growing, draft.followers, draft.options
+    )
+    for rule in RULES:
+        rule(datasets, draft.findings)
+    draft.sizes = {dim: sizes[0] for dim, sizes in datasets.fixed_sizes.items()}
+
+
 def _to_sample(files: Sequence[DatasetDescription]) -> frozenset[str]:
-    """The first and the middle computed file. None if the plan will refuse them as too large."""
+    """Names the first and the middle computed file, unless the plan will find them too large."""
     computed = [file for file in files if any(v.workspace for v in file.variables)]
     chosen = computed[:1] + computed[len(computed) // 2 :][:1]
     fits = all(has_room(v.workspace) for file in chosen for v in file.variables)
@@ -249,7 +270,10 @@ def _to_sample(files: Sequence[DatasetDescription]) -> frozenset[str]:
 def _agreed_attrs(
     every: list[DatasetDescription], growing: Sequence[str]
 ) -> dict[str, dict[str, JSON]]:
-    """Without those that say what the numbers mean, which have rules of their own."""
+    """Returns the attributes on which the files agree, by variable or "group/".
+
+    Those that say what the numbers mean are left out, since they have rules of their own.
+    """
     files = without_untrue_attrs(without_empty_variables(every), Findings())
     groups = {group for file in files for group, _ in file.groups} | {""}
     agreed = {f"{g}/": merge_attrs(file.attrs_of(g) for file in files)[0] for g in groups}
@@ -261,7 +285,7 @@ def _agreed_attrs(
 
 
 def _check_not_emptied(files: Sequence[DatasetDescription], findings: Findings) -> None:
-    """A selection may leave some files without steps, but not all."""
+    """Refuses a selection that has left no file with steps along some dimension."""
     for dim in sorted({dim for file in files for dim in file.emptied}):
         if not any(file.size(dim) for file in files):
             names = listed(file.input.name for file in files if dim in file.emptied)
@@ -275,6 +299,7 @@ def _check_not_emptied(files: Sequence[DatasetDescription], findings: Findings) 
 
 
 def _check_names(draft: DatasetDraft) -> None:
+    """Refuses names in `encoding`, and typos in `drop_variables`, that no file has."""
     for name in draft.options.encoding:
         if name not in draft.variables and not (
             draft.existing and name in draft.existing.variables
@@ -289,6 +314,7 @@ def _check_names(draft: DatasetDraft) -> None:
 
 
 def _choose_dims(draft: DatasetDraft) -> None:
+    """Sets the concat dimensions, and squeezes out those of one step that move with time."""
     files, existing = draft.files, draft.existing
     if existing is None:
         draft.concat, draft.followers = concat_dims(files, draft.options.concat_dims)
@@ -304,12 +330,17 @@ def _choose_dims(draft: DatasetDraft) -> None:
 
 
 def _question(draft: DatasetDraft, held: Variants, as_numbers: bool) -> Question | None:
+    """Returns what the planner must know of a variable's values, or None if nothing.
+
+    It must compare values that several files or the store supply for one place, learn the range of
+    times that need a new encoding, and see that recoded values fit the store's encoding.
+    """
     axes, codings, existing = draft.needed_axes(held), held.codings, draft.existing
     in_store = existing.variables[held.name].coding if existing else None
     compared = draft.cover(held, axes).shared or (in_store is not None and not axes)
-    mixed = not all(coding.stores_like(in_store or codings[0]) for coding in codings)
-    timed = codings[0].timed and (mixed or draft.options.missing == "fill")
-    fits = in_store if mixed and axes else None
+    recoded = not all(coding.stores_like(in_store or codings[0]) for coding in codings)
+    timed = codings[0].timed and (recoded or draft.options.missing == "fill")
+    fits = in_store if recoded and axes else None
     if not (compared or timed or fits):
         return None
     stepwise = axes and axes[-1].dim in held.dims and axes[-1].name == draft.concat[-1]

@@ -19,7 +19,8 @@ from beam_io.netcdf.cf.coding import PACKING, TIME, Coding, plain_text, plain_ti
 from beam_io.netcdf.cf.epochs import respelled
 from beam_io.netcdf.cf.times import TimeFacts
 from beam_io.netcdf.combine.chunking import parse_variable_chunks
-from beam_io.netcdf.description import Encoding, Variable
+from beam_io.netcdf.description import Variable
+from beam_io.netcdf.options import Encoding
 from beam_io.text import did_you_mean
 
 _CODING = ("dtype", *PACKING, *TIME)
@@ -36,6 +37,10 @@ _ELSEWHERE = {
 def choose_coding(
     name: str, codings: Sequence[Coding], facts: TimeFacts, holes: bool, findings: Findings
 ) -> Coding:
+    """Returns the files' shared encoding, or else a plain one, with a note that says why.
+
+    With `holes`, it must be able to mark missing values.
+    """
     first = codings[0]
     alike = all(coding.stores_like(first) for coding in codings)
     if alike and not (holes and first.missing is None):
@@ -66,6 +71,7 @@ def choose_coding(
 
 
 def _common_type(codings: Sequence[Coding]) -> str:
+    """Returns the type that holds the decoded values of all these encodings."""
     types = {coding.decoded for coding in codings}
     if len(types) > 1 and codings[0].timed:
         return "|O" if "|O" in types else f"<{np.dtype(min(types)).kind}8[us]"
@@ -73,6 +79,7 @@ def _common_type(codings: Sequence[Coding]) -> str:
 
 
 def _choose_time(codings: Sequence[Coding], facts: TimeFacts) -> Coding:
+    """Returns an encoding whose unit is fine enough for all the files' times."""
     decoded = _common_type(codings)
     calendar = min((coding.calendar for coding in codings), key=str)
     # Only nanoseconds hold finer times, and they reach no further than the years 1678 to 2262.
@@ -86,12 +93,13 @@ def _choose_time(codings: Sequence[Coding], facts: TimeFacts) -> Coding:
 
 
 def one_calendar(calendars: set[str | None], facts: TimeFacts) -> bool:
+    """Whether the calendars agree on these times, as the Gregorian ones do after 1582."""
     gregorian = calendars <= set(times.GREGORIAN) and facts.earliest >= times.GREGORIAN_START
     return len(calendars) == 1 or gregorian
 
 
 def parse_requests(encoding: Encoding) -> Encoding:
-    """The `encoding` option in one spelling, checked as far as it can be without the files."""
+    """Returns the `encoding` option in one spelling, checked as far as it can be without files."""
     return {name: _parse_request(f"encoding[{name!r}]", own) for name, own in encoding.items()}
 
 
@@ -131,6 +139,7 @@ def _parse_request(option: str, given: object) -> dict[str, Any]:
 
 
 def check_keepbits(variable: Variable, coding: Coding, keepbits: int, findings: Findings) -> None:
+    """Refuses `keepbits` where it cannot apply, and otherwise notes the rounding."""
     dtype, what = np.dtype(coding.dtype), f"keepbits cannot apply to {variable.name!r}"
     if variable.is_index or variable.is_time or coding.timed:
         findings.conflict(f"{what}, since rounding could merge its steps.", "Leave it out.")
@@ -146,7 +155,7 @@ def check_keepbits(variable: Variable, coding: Coding, keepbits: int, findings: 
 
 
 def holding_indexes(coding: Coding, size: int) -> Coding:
-    """The coding, or a wider one if it cannot hold every index below `size`."""
+    """Returns the encoding, or a wider one if it cannot hold every index below `size`."""
     if not coding.encode(np.arange(size))[1].size:
         return coding
     return Coding.of("i8", {} if coding.missing is None else {"_FillValue": np.int64(-1)})
@@ -155,7 +164,7 @@ def holding_indexes(coding: Coding, size: int) -> Coding:
 def requested_coding(
     name: str, chosen: Coding, request: Mapping[str, Any], holes: bool, findings: Findings
 ) -> Coding:
-    """The user's encoding, completed from the chosen one. Numbers may round; times may not."""
+    """Completes the user's encoding from the chosen one. Numbers may round, and times may not."""
     if not (request := {key: value for key, value in request.items() if key in _CODING}):
         return chosen
     if "units" in request:
@@ -166,7 +175,7 @@ def requested_coding(
     if "_FillValue" in request:
         inherited.pop("missing_value", None)
     attrs = inherited | request
-    problem = _unfit(chosen, request)
+    problem = _why_unfit(chosen, request)
     if problem is None:
         if chosen.timed:
             coding = Coding.of(dtype, attrs, chosen.decoded)
@@ -183,7 +192,8 @@ def requested_coding(
     return chosen
 
 
-def _unfit(chosen: Coding, request: Mapping[str, Any]) -> str | None:
+def _why_unfit(chosen: Coding, request: Mapping[str, Any]) -> str | None:
+    """Says why the requested encoding does not suit the variable, or returns None if it does."""
     if chosen.kind == "text":
         return "the variable holds text"
     if not chosen.timed:

@@ -1,6 +1,5 @@
-"""The store that an append or an update continues, and what it demands of the new files."""
+"""The store that an append or an update continues, in the terms in which files are described."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from beam_io.engine import grid
-from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE
 from beam_io.engine.layout import ArraySpec
 from beam_io.engine.target import REBUILD, ExistingStore
@@ -17,39 +15,34 @@ from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.axis_memory import check_append_fits
 from beam_io.netcdf.cf.clocks import as_steps
 from beam_io.netcdf.cf.coding import Coding, comparable
-from beam_io.netcdf.cf.epochs import misread
-from beam_io.netcdf.combine.meanings import check_meanings
 from beam_io.netcdf.combine.questions import Fingerprint, Question, fingerprint
-from beam_io.netcdf.combine.variants import Variants, check_variants
-from beam_io.netcdf.description import DatasetDescription, Options, Variable
+from beam_io.netcdf.description import DatasetDescription, Variable, as_attrs
 from beam_io.text import listed
 from beam_io.values import JSON
 
 
 @dataclass(frozen=True)
 class ExistingDataset:
+    """A store's metadata, with the values of its indexes and of its static variables."""
+
     name: str
     zarr_format: int
     state: DatasetState
     groups: Mapping[str, Mapping[str, JSON]]
     arrays: Mapping[str, ArraySpec]
-    """By variable."""
+    """The Zarr array of each variable."""
     variables: dict[str, Variable]
     sizes: dict[str, int]
     steps: dict[str, np.ndarray]
-    """The coordinates of the concat dimensions."""
+    """The decoded coordinate, or else the times, along each concat dimension."""
     raw_steps: dict[str, np.ndarray]
-    """The same as stored, by variable."""
+    """The stored numbers of each concat dimension's coordinate, by the variable's name."""
     constants: dict[str, Fingerprint]
-    """Of the variables that lack the concat dimension."""
+    """The digests and values of the variables that lack the concat dimension."""
 
     @classmethod
-    def load(
-        cls,
-        stored: ExistingStore,
-        options: Options,
-        files: Sequence[DatasetDescription],
-    ) -> "ExistingDataset":
+    def load(cls, stored: ExistingStore, files: Sequence[DatasetDescription]) -> "ExistingDataset":
+        """Reads the store. The `files` say which other variables may hold its times."""
         state = stored.state
         assert isinstance(state, DatasetState)
         arrays = {name: stored.arrays[v.path] for name, v in state.variables.items()}
@@ -66,8 +59,7 @@ class ExistingDataset:
                 # Floats from another epoch seldom decode to the very same nanosecond.
                 coding = replace(coding, lossy=True)
             own = {key: value for key, value in array.attrs.items() if key not in coding.attrs}
-            attrs = tuple((key, json.dumps(value)) for key, value in own.items())
-            variables[name] = variable = Variable(name, dims, coding, attrs, saved.role)
+            variables[name] = variable = Variable(name, dims, coding, as_attrs(own), saved.role)
             sizes |= dict(zip(dims, array.shape, strict=True))
             grows = any(dim in state.axes for dim in dims)
             if grows and variable.is_index:
@@ -82,29 +74,34 @@ class ExistingDataset:
                 constants[name] = fingerprint(
                     name, dims, grid.whole(array.shape), values, coding, asked
                 )
-        if state.epochs == "xarray":
-            _refuse_misread_times(stored.name, variables, files)
-        named, followers = set(options.concat_dims), set(state.followers)
-        if named and named != set(state.concat) and not named & followers:
-            raise SchemaConflict(
-                f"{stored.name} was joined along {listed(state.concat) or 'no dimension'}, "
-                f"not {listed(options.concat_dims)}.\n{REBUILD}"
-            )
         return cls(
             stored.name, stored.zarr_format, state, stored.groups, arrays, variables, sizes,
             steps, raw_steps, constants,
         )  # fmt: skip
 
+    def check_concat_dims(self, asked: Sequence[str]) -> None:
+        """Refuses a `concat_dim` option that names other dimensions than the store grows along."""
+        named, state = set(asked), self.state
+        if named and named != set(state.concat) and named.isdisjoint(state.followers):
+            raise SchemaConflict(
+                f"{self.name} was joined along {listed(state.concat) or 'no dimension'}, "
+                f"not {listed(asked)}.\n{REBUILD}"
+            )
+
     def growing_in(self, variables: Iterable[Variable]) -> frozenset[str]:
-        """The names of those that are data variables along a concat dimension in the store."""
+        """Names those of the variables that are data along a concat dimension in the store."""
         axes, stored = set(self.state.axes), (self.variables.get(v.name) for v in variables)
         return frozenset(v.name for v in stored if v and v.role == "data" and axes & set(v.dims))
 
     def as_file(self) -> DatasetDescription:
-        root = tuple((key, json.dumps(value)) for key, value in self.groups[""].items())
-        return DatasetDescription(THE_STORE, (), (), (), root)
+        """Describes the store as one more file, without indexes."""
+        groups = {path: as_attrs(attrs) for path, attrs in self.groups.items()}
+        sizes, variables = tuple(self.sizes.items()), tuple(self.variables.values())
+        root = groups.pop("")
+        return DatasetDescription(THE_STORE, sizes, variables, (), root, tuple(groups.items()))
 
     def concat_for(self, files: Sequence[DatasetDescription]) -> tuple[list[str], list[str]]:
+        """Returns the store's concat dimension and its followers, if the files can extend it."""
         concat = list(self.state.concat)
         keyed = {dim for file in files for dim, _ in file.input.positions}
         if len(concat) != 1 or not keyed <= set(concat):
@@ -115,58 +112,3 @@ class ExistingDataset:
                 "appends only if it has a single concat_dim."
             )
         return concat, list(self.state.followers)
-
-    def check(
-        self,
-        variables: Mapping[str, Variants],
-        sizes: Mapping[str, int],
-        files: Sequence[DatasetDescription],
-        growing: Sequence[str],
-        findings: Findings,
-    ) -> None:
-        """The store takes part in the usual checks as one more file."""
-        names = listed(file.input.name for file in files)
-        for dim, size in sizes.items():
-            if self.sizes.get(dim, size) != size:
-                findings.conflict(
-                    f"The dimension {dim!r} has the size {self.sizes[dim]} in the store "
-                    f"but {size} in {names}.",
-                    REBUILD,
-                )
-        store = self.as_file()
-        for name, held in variables.items():
-            where = listed(files[i].input.name for i in held.holders)
-            if name not in self.variables:
-                findings.conflict(
-                    f"{name!r} is in {where} but not in the store.",
-                    'Rebuild the store from all its files, with if_exists="replace" and '
-                    f'missing="fill", or {held.drop_it}.',
-                )
-                continue
-            variants = {self.variables[name]: (len(files),)} | held.variants
-            both = Variants(name, variants, (*held.holders, len(files)), in_store=True)
-            check_variants(both, [*files, store], growing, findings)
-            check_meanings(both, [*files, store], growing, findings)
-            if not set(held.dims) <= set(self.variables[name].dims):
-                findings.conflict(
-                    f"{name!r} has a dimension in {where} that it lacks in the store.", REBUILD
-                )
-
-
-def _refuse_misread_times(
-    store: str, variables: Mapping[str, Variable], files: Sequence[DatasetDescription]
-) -> None:
-    """For a store whose times follow xarray's reading of the files' epochs.
-
-    Where it has the files' units, they tell. Where it has its own, only files like them can.
-    """
-    suspects = {v.name: f.input.name for f in files for v in f.variables if v.misread}
-    for name, variable in variables.items():
-        units = str(variable.coding.attrs.get("units", variable.attr("units")))
-        if variable.is_time and misread(units, variable.coding.calendar):
-            why = f"has the units {units!r}, whose epoch xarray misreads"
-        elif name in suspects and units.endswith(" since 1970-01-01"):
-            why = f"was converted by a release that misread epochs like that of {suspects[name]}"
-        else:
-            continue
-        raise SchemaConflict(f"The times in {store} cannot be trusted: {name!r} {why}.\n{REBUILD}")

@@ -1,4 +1,6 @@
-"""Placing files that no coordinate can order: each takes a whole slot."""
+"""Placing files that no coordinate can order: each takes a slot, a stretch of the axis that
+it shares only with files of other variables or at other places along the other dimensions.
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -23,7 +25,11 @@ def take_slots(
     findings: Findings,
     before: np.ndarray | None = None,
 ) -> tuple[dict[int, int], int]:
-    """Where each file's slot starts, and the length of the axis."""
+    """Returns where each of the `present` files starts, and the length of the axis.
+
+    `outer_slots` has each file's place along the other concat dimensions, and `before` the
+    coordinate of an existing store.
+    """
     slots: dict[_SortKey, list[int]] = {}
     for i, slot in zip(present, _slot_keys(seen, outer_slots, present, findings), strict=True):
         slots.setdefault(slot, []).append(i)
@@ -48,6 +54,10 @@ def take_slots(
 def _slot_keys(
     seen: Survey, outer_slots: Sequence[Hashable], present: list[int], findings: Findings
 ) -> Sequence[_SortKey]:
+    """Returns a sort key for each file, equal for files that share a slot.
+
+    It comes from their keys' positions, or else their coordinates, or else their order in the list.
+    """
     positions = [(at, "") for i in present if (at := seen.position(i)) is not None]
     if len(positions) == len(present):
         return positions
@@ -70,14 +80,14 @@ def _slot_keys(
 
 
 def _label(values: np.ndarray) -> str:
-    """Equal for equal values. Only the first few order it, so that it stays short."""
+    """Returns a short text that is equal for equal values, and sorts by the first few."""
     return repr(values[:_SPELLED].tolist()) + "".join(
         digest(values[at : at + 2**16].tolist()) for at in range(_SPELLED, len(values), 2**16)
     )
 
 
 def _ranks(seen: Survey, outer_slots: Sequence[Hashable], present: list[int]) -> list[int]:
-    """Each file takes the first slot in which none of its variables has been seen."""
+    """Numbers the slots: each file takes the first that none of its variables has filled."""
     fields = data_variables(seen)
     taken: dict[Hashable, int] = {}
     twins: dict[Hashable, int] = {}
@@ -94,6 +104,7 @@ def _ranks(seen: Survey, outer_slots: Sequence[Hashable], present: list[int]) ->
 
 
 def _same_steps(seen: Survey, i: int, j: int) -> bool:
+    """Whether two files have equal coordinates, or without those equal lengths."""
     a, b = seen.values.get(i), seen.values.get(j)
     if a is None or b is None:
         return seen.lengths[i] == seen.lengths[j]

@@ -55,7 +55,7 @@ def _in_any_case(value: JSON) -> object:
 
 
 def _numbers(value: JSON) -> object:
-    """As float32, since one file may hold in that type what another holds as float64."""
+    """Returns numbers as float32, since one file may hold in that type what another has wider."""
     array = np.ravel(np.asarray(value))
     if array.dtype.kind not in "iuf":
         return _words(value)
@@ -63,7 +63,7 @@ def _numbers(value: JSON) -> object:
 
 
 def _cell_methods(value: JSON) -> object:
-    """Each dimension with its method. Their order counts only where the methods differ."""
+    """Returns each dimension with its method. The order counts only where methods differ."""
     text = _REMARK.sub("", str(value).lower())
     entries = re.findall(r"((?:\w+\s*:\s*)+)(.*?)(?=\w+\s*:|$)", text, re.DOTALL)
     pairs = [(dim, *how.split()) for dims, how in entries for dim in re.findall(r"\w+", dims)]
@@ -75,7 +75,7 @@ def _cell_methods(value: JSON) -> object:
 
 
 def _terms(value: JSON) -> object:
-    """Entries such as "a: hyam b: hybm", in any order."""
+    """Returns entries such as "a: hyam b: hybm" in sorted order."""
     return sorted((key, *own.split()) for key, own in _ENTRY.findall(str(value))) or _words(value)
 
 
@@ -90,6 +90,7 @@ _NEEDED: dict[str, Callable[[JSON], object]] = {
     "flag_meanings": _words,
     "enum": lambda labels: labels,
 }
+"""The attributes without which numbers cannot be compared, so that no file may lack them."""
 _MEANINGS = _NEEDED | {
     "standard_name": _standard_name,
     "positive": _in_any_case,
@@ -106,13 +107,13 @@ _MEANINGS = _NEEDED | {
 
 
 def _given(variable: Variable, key: str) -> JSON:
-    """None also for a placeholder, such as the standard_name "unknown" that cfgrib writes."""
+    """Returns an attribute, or None for a placeholder such as cfgrib's standard_name "unknown"."""
     value = variable.attr(key)
     return None if isinstance(value, str) and _PLACEHOLDER.fullmatch(value) else value
 
 
 def _foreign(variants: Sequence[Variable]) -> Iterator[str]:
-    """Attributes outside CF that stand in for its units or packing, like "Units" and "Slope"."""
+    """Yields attributes outside CF that stand in for units or packing, like "Units" or "Slope"."""
     if any(v.coding.timed for v in variants):
         return
     no_units = all(_given(v, "units") is None for v in variants)
@@ -127,7 +128,7 @@ def _foreign(variants: Sequence[Variable]) -> Iterator[str]:
 def _compared(
     variants: Sequence[Variable], concat: Sequence[str]
 ) -> Iterator[tuple[str, list[JSON], Literal["agreed", "partly absent", "differing"]]]:
-    """Each attribute that the files do not all write alike, with the values that they give."""
+    """Yields each attribute that files write differently, its values, and how far they agree."""
     first = variants[0]
     # A grid has the same values in all files, and bounds take their meaning from their owner.
     implied = first.role == "support" or (first.is_index and base_name(first.dims[0]) not in concat)
@@ -150,17 +151,19 @@ def _compared(
 
 
 def _is_needed(key: str) -> bool:
+    """Whether every file must have the attribute, as with units and their stand-ins."""
     return key in _NEEDED or key not in _MEANINGS
 
 
 def contradictions(variants: Sequence[Variable]) -> list[str]:
-    """The attributes on which those that have them differ."""
+    """Names the attributes on which the variants that have them differ in meaning."""
     return [key for key, _, state in _compared(variants, ()) if state == "differing"]
 
 
 def check_meanings(
     held: Variants, files: Sequence[DatasetDescription], concat: Sequence[str], findings: Findings
 ) -> None:
+    """Refuses a variable whose files disagree on what its numbers mean."""
     if len({v.coding.kind for v in held.variants}) > 1:
         return  # That is a conflict of its own, and explains these.
     for key, _, state in _compared(list(held.variants), concat):
@@ -180,7 +183,7 @@ def check_meanings(
 
 
 def stored_meanings(variants: Sequence[Variable], concat: Sequence[str]) -> dict[str, JSON]:
-    """What the store says where the files' attributes are not all alike. None leaves one out."""
+    """Returns what the store says where the files' attributes differ. None leaves one out."""
     found: dict[str, JSON] = {}
     for key, given, state in _compared(variants, concat):
         if state == "differing" or (state == "partly absent" and not _is_needed(key)):

@@ -30,22 +30,25 @@ _Words = collections.Counter[str]
 def check_names_match(
     seen: Survey, periods: Sequence[Hashable], places: Mapping[int, int], findings: Findings
 ) -> None:
-    """For files that were counted through. `places` has the rank that each file got."""
+    """Refuses files that share a place only by their order, and seem to be different members.
+
+    `places` has the rank that each file got. A ranking is the files of one period and variable.
+    """
     fields = data_variables(seen)
     lists: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
     for i, place in places.items():
         for name in fields[i]:
             lists[periods[i], name][place] = i
-    rosters = list({tuple(own.values()) for own in lists.values()})
-    if len(rosters) < 2:
+    rankings = list({tuple(own.values()) for own in lists.values()})
+    if len(rankings) < 2:
         return
     sharing: dict[int, list[int]] = collections.defaultdict(list)
-    for i in sorted({i for roster in rosters for i in roster}):
+    for i in sorted({i for ranking in rankings for i in ranking}):
         sharing[places[i]].append(i)
-    words = _telling_words(seen, rosters)
-    pairs = list(_mismatches(rosters, sharing, words))
+    words = _telling_words(seen, rankings)
+    pairs = list(_mismatches(rankings, sharing, words))
     if len(sharing) == 1 and seen.outer:
-        pairs = list(_strangers(fields, words))
+        pairs = list(_differing_beyond_dates(fields, words))
     if pairs:
         names = (" and ".join(seen.files[i].input.name for i in pair) for pair in pairs)
         findings.conflict(
@@ -58,28 +61,29 @@ def check_names_match(
         )
 
 
-def _telling_words(seen: Survey, rosters: Sequence[Sequence[int]]) -> dict[int, _Words]:
-    """Per file, what its metadata says of its member. Failing that, the words of its name."""
-    files = {i: seen.files[i] for roster in rosters for i in roster}
-    marks = {i: _marks(file) for i, file in files.items()}
-    if all(marks.values()) and all(_distinct([marks[i] for i in own]) for own in rosters):
-        return marks
+def _telling_words(seen: Survey, rankings: Sequence[Sequence[int]]) -> dict[int, _Words]:
+    """Returns for each file what its metadata says of its member, or else its name's words."""
+    files = {i: seen.files[i] for ranking in rankings for i in ranking}
+    members = {i: _member_words(file) for i, file in files.items()}
+    if all(members.values()) and all(_distinct([members[i] for i in own]) for own in rankings):
+        return members
     words = {i: _words(file.input.name) for i, file in files.items()}
     if all(own.total() == 1 for own in _without_common(list(words.values()))):
         # Serial numbers, as in f0.nc to f9.nc or in integer keys, give an order and nothing else.
         return dict.fromkeys(files, _Words())
     plain = {i: _words(_STAMP.sub(" ", file.input.name)) for i, file in files.items()}
-    return plain if all(_distinct([plain[i] for i in own]) for own in rosters) else words
+    return plain if all(_distinct([plain[i] for i in own]) for own in rankings) else words
 
 
 def _words(name: str) -> _Words:
     return _Words(_WORD.findall(_PADDING.sub("", name)))
 
 
-def _marks(file: DatasetDescription) -> _Words:
+def _member_words(file: DatasetDescription) -> _Words:
+    """Returns the model and the member that a file's attributes and scalar coordinates name."""
     scalars = (x for x in file.indexes if x.name in _MEMBER_COORDINATES and not x.steps.shape)
-    marks = member_marks(file.attrs) | {x.name: str(x.steps.array()) for x in scalars}
-    return _Words(f"{key}={value}" for key, value in marks.items())
+    members = member_marks(file.attrs) | {x.name: str(x.steps.array()) for x in scalars}
+    return _Words(f"{key}={value}" for key, value in members.items())
 
 
 def _distinct(names: Sequence[_Words]) -> bool:
@@ -87,6 +91,7 @@ def _distinct(names: Sequence[_Words]) -> bool:
 
 
 def _without_common(names: Sequence[_Words]) -> list[_Words]:
+    """Takes from each name the words that all of them have."""
     common = names[0].copy()
     for words in names:
         common &= words
@@ -94,12 +99,15 @@ def _without_common(names: Sequence[_Words]) -> list[_Words]:
 
 
 def _mismatches(
-    rosters: Sequence[Sequence[int]], sharing: Mapping[int, list[int]], words: Mapping[int, _Words]
+    rankings: Sequence[Sequence[int]], sharing: Mapping[int, list[int]], words: Mapping[int, _Words]
 ) -> Iterator[tuple[int, int]]:
-    """The words that tell a file from the others of its period must be in all at its place."""
+    """Yields pairs of files at one place that do not seem to be the same member.
+
+    The words that tell a file from the others of its period must be in all files at its place.
+    """
     labels: dict[int, _Words] = collections.defaultdict(_Words)
-    for roster in rosters:
-        for i, label in zip(roster, _without_common([words[i] for i in roster]), strict=True):
+    for ranking in rankings:
+        for i, label in zip(ranking, _without_common([words[i] for i in ranking]), strict=True):
             labels[i] |= label
     for own in sharing.values():
         needed = {word: i for i in own for word in labels[i].items()}
@@ -108,10 +116,10 @@ def _mismatches(
             yield min(pair), max(pair)
 
 
-def _strangers(
+def _differing_beyond_dates(
     fields: Sequence[frozenset[str]], words: Mapping[int, _Words]
 ) -> Iterator[tuple[int, int]]:
-    """With one file in each period, only the dates in their names may differ."""
+    """Yields pairs of files of the same variables whose names differ in more than numbers."""
     firsts: dict[frozenset[str], int] = {}
     for i, own in words.items():
         first = firsts.setdefault(fields[i], i)

@@ -19,7 +19,7 @@ GRID_NAMES = {"lat", "lon", "latitude", "longitude", "x", "y"}
 
 
 def _values(variants: Iterable[Attrs]) -> dict[str, list[JSON]]:
-    """Each attribute's values, one for each way in which it is written."""
+    """Returns each attribute's values, one for each way in which it is written."""
     texts: dict[str, dict[str, None]] = {}
     for name, text in itertools.chain(*variants):
         texts.setdefault(name, {})[text] = None
@@ -27,18 +27,22 @@ def _values(variants: Iterable[Attrs]) -> dict[str, list[JSON]]:
 
 
 def same_meaning(variants: Sequence[Attrs], keys: Collection[str]) -> dict[str, JSON]:
-    """The first spelling of each of these attributes, which were checked to say one thing."""
+    """Returns the first spelling of each of these attributes, which are known to say one thing."""
     firsts = {key: text for own in reversed(variants) for key, text in own if key in keys}
     return {key: json.loads(text) for key, text in firsts.items()}
 
 
 def projection_keys(concat: Sequence[str]) -> tuple[str, ...]:
-    """Tiles that follow each other in space each have their own corner, and so their transform."""
+    """Names the attributes that give a projection, on which files must agree.
+
+    Tiles that follow each other in space each have their own corner, so their transforms may
+    differ.
+    """
     return DEFINITIONS + (() if GRID_NAMES.intersection(map(str.lower, concat)) else TRANSFORMS)
 
 
 def merge_attrs(variants: Iterable[Attrs]) -> tuple[dict[str, JSON], list[str]]:
-    """The attributes on which all files that have them agree, and the names of the others."""
+    """Returns the attributes on which all files that have them agree, and the others' names."""
     firsts: dict[str, str] = {}
     differing = set()
     for name, text in itertools.chain.from_iterable(variants):
@@ -50,7 +54,7 @@ def merge_attrs(variants: Iterable[Attrs]) -> tuple[dict[str, JSON], list[str]]:
 
 
 def conflicting_mappings(variants: Sequence[Attrs], concat: Sequence[str]) -> list[str]:
-    """The attributes on which the projections in one variable differ, in CF's terms or as text."""
+    """Names the attributes on which one variable's projections differ, in CF's terms or as text."""
     values = _values(variants)
 
     def differ(name: str, own: list[JSON]) -> bool:
@@ -65,6 +69,7 @@ def conflicting_mappings(variants: Sequence[Attrs], concat: Sequence[str]) -> li
 
 
 def conflicting_projections(variants: Sequence[Attrs], concat: Sequence[str]) -> list[str]:
+    """Names the attributes whose projections or affine transforms differ in meaning."""
     if len(variants) < 2:
         return []
     keys = projection_keys(concat)

@@ -1,28 +1,37 @@
 """Steps that two files both hold, and steps that none holds."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from beam_io.engine import grid
 from beam_io.engine.combiner import Findings
+from beam_io.engine.grid import Region
 from beam_io.engine.inputs import Input
 from beam_io.netcdf.cf.gaps import find_gaps
-from beam_io.netcdf.description import Gaps, Overlap
+from beam_io.netcdf.combine.questions import Answers, DatasetQuestions, Question
+from beam_io.netcdf.description import VariableBlock
+from beam_io.netcdf.options import Gaps, Overlap
 from beam_io.text import count, listed
 
 Label = Callable[[float], str]
-_COMPARED = 4
+"""A function that describes a step for a message."""
+_PROBED_STEPS = 4
+_PROBED_PAIRS = 3
 
 
 class FileSteps(NamedTuple):
+    """One file's steps along the last concat dimension."""
+
     input: Input
     steps: np.ndarray
-    """Rising."""
+    """Its coordinate, turned so that it rises, or else its positions."""
     outer_slot: Hashable
     """The file's place along the other concat dimensions."""
     fields: frozenset[str]
+    """The names of its data variables."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,9 @@ class Clash:
 
     text: str
     fields: frozenset[str]
+    """The data variables that both have."""
     steps: dict[str, list[int]]
-    """By input: where the first few steps that they share lie in it."""
+    """For each of the two inputs, where the first few steps that they share lie in it."""
 
     @classmethod
     def of(cls, a: FileSteps, b: FileSteps, label: Label) -> "Clash":
@@ -40,7 +50,9 @@ class Clash:
             return cls(f"{a.input.name} is listed twice", frozenset(), {})
         shared = step_range(b.steps[0], min(a.steps[-1], b.steps[-1]), label)
         _, *places = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
-        steps = {s.input.id: at[:_COMPARED].tolist() for s, at in zip((a, b), places, strict=True)}
+        steps = {
+            s.input.id: at[:_PROBED_STEPS].tolist() for s, at in zip((a, b), places, strict=True)
+        }
         return cls(f"{a.input.name} and {b.input.name} ({shared})", a.fields & b.fields, steps)
 
 
@@ -51,15 +63,15 @@ def resolve_overlaps(
     findings: Findings,
     label: Label,
 ) -> tuple[list[np.ndarray | None], list[Clash]]:
-    """Per span, a mask of the steps that it keeps, or None for all. And the forbidden overlaps.
+    """Returns for each file a mask of the steps it keeps (None for all), and forbidden overlaps.
 
-    Two files overlap when their ranges meet, unless each has a data variable that the other
-    lacks: those are merged. The loser gives up every step within the winner's range.
+    Two files overlap when their ranges meet, unless each has a data variable that the other lacks:
+    those are merged. The loser drops every step within the winner's range.
     """
     masks: dict[int, np.ndarray] = {}
     clashes = []
 
-    def give_up(i: int, first: float, last: float) -> None:
+    def drop_steps(i: int, first: float, last: float) -> None:
         steps = spans[i].steps
         masks[i] = masks.get(i, True) & ((steps < first) | (steps > last))
 
@@ -77,9 +89,9 @@ def resolve_overlaps(
                 if policy == "error":
                     clashes.append(Clash.of(other, span, label))
                 if policy == "last":
-                    give_up(j, first, last)
+                    drop_steps(j, first, last)
                 else:
-                    give_up(i, other.steps[0], other.steps[-1])
+                    drop_steps(i, other.steps[0], other.steps[-1])
             outer_slot[fields] = [j for j in outer_slot[fields] if j not in masks or masks[j].any()]
         if i not in masks or masks[i].any():
             outer_slot[span.fields].append(i)
@@ -94,6 +106,7 @@ def resolve_overlaps(
 
 
 def _rivals(kinds: set[frozenset[str]]) -> dict[frozenset[str], list[frozenset[str]]]:
+    """Returns for each set of variables those that it can overlap: its subsets and supersets."""
     ordered = sorted(kinds, key=sorted)
     return {a: [b for b in ordered if a <= b or b <= a] for a in ordered}
 
@@ -111,6 +124,7 @@ def report_gaps(
     findings: Findings,
     label: Label,
 ) -> None:
+    """Warns of or refuses gaps in a regular axis, except among its first `stored` steps."""
     gaps = find_gaps(steps)
     found = [] if gaps is None else [at for at in gaps.tolist() if at + 1 >= stored]
     if not found:
@@ -127,3 +141,70 @@ def report_gaps(
         findings.conflict(message, 'Add the missing files, or accept gaps with gaps="warn".')
     else:
         findings.warn(message)
+
+
+@dataclass(frozen=True)
+class OverlapProbe:
+    """The `Questions` of a job that will be refused for overlapping files.
+
+    It compares a few of the steps that they share, since the remedy depends on whether those agree.
+    """
+
+    dim: str
+    clashes: Sequence[Clash]
+    as_numbers: frozenset[str]
+    """The times that are compared undecoded."""
+
+    def ask(self, block: VariableBlock) -> Iterator[tuple[str, VariableBlock]]:
+        steps = {
+            step
+            for clash in self.clashes[:_PROBED_PAIRS]
+            if block.name in clash.fields
+            for step in clash.steps.get(block.input_id, ())
+        }
+        for step in sorted(steps):
+            region = grid.intersect(block.region, self._step(block, step))
+            if grid.volume(region):
+                values = block.values.cut(grid.relative(region, block.region))
+                yield block.input_id, replace(block, region=region, values=values)
+
+    def _step(self, block: VariableBlock, step: int) -> Region:
+        spans = zip(block.dims, block.region, strict=True)
+        return tuple((step, step + 1) if dim == self.dim else span for dim, span in spans)
+
+    def answer(self, blocks: Sequence[VariableBlock]) -> Iterator[Answers]:
+        asked = {b.name: Question(self.dim, as_numbers=b.name in self.as_numbers) for b in blocks}
+        yield DatasetQuestions(asked).measure(blocks)
+
+    def conflict(self, answers: Sequence[Answers]) -> tuple[str, str]:
+        """Returns the refusal's message and its remedy."""
+        parts: dict[tuple[str, str, int], dict[Region, int]] = {}
+        for answer in answers:
+            for one in answer.fingerprints:
+                own = parts.setdefault((answer.input_id, one.name, one.start), {})
+                own[one.region] = one.digests.array().item()
+        digests = {key: sum(own.values()) % 2**64 for key, own in parts.items()}
+        differing = {
+            n for c in self.clashes[:_PROBED_PAIRS] for n in c.fields if _differ(c, n, digests)
+        }
+        message = f"Files overlap along {self.dim!r}: {listed((c.text for c in self.clashes), 10)}."
+        if not differing:
+            return message, (
+                'Choose which file wins with overlap="first" or "last" (--overlap), '
+                "or take one off the list."
+            )
+        return (
+            f"{message} The steps that they share hold different values of "
+            f"{listed(map(repr, sorted(differing)))}.",
+            "If they are members of an ensemble, give them a dimension: "
+            f'concat_dim=["member", "{self.dim}"] (--concat-dim member,{self.dim}). '
+            "If each file was reduced on its own, as with a monthly mean of daily files, gather "
+            f'whole periods first: Rechunk({{"{self.dim}": "MS"}}), then Apply. Only if one file '
+            "supersedes the other, choose it with overlap (--overlap).",
+        )
+
+
+def _differ(clash: Clash, name: str, digests: Mapping[tuple[str, str, int], int]) -> bool:
+    """Whether the two files have different values of the variable at the probed steps."""
+    found = (tuple(digests.get((id_, name, s)) for s in own) for id_, own in clash.steps.items())
+    return len(set(found)) > 1

@@ -15,7 +15,7 @@ from beam_io.values import item_bytes
 
 @dataclass(frozen=True)
 class StoreVariable:
-    """Where one variable goes."""
+    """One variable's array in the store, and the parts of it that each input supplies."""
 
     path: str
     dims: tuple[str, ...]
@@ -24,20 +24,22 @@ class StoreVariable:
     axes: tuple[str, ...]
     """The concat dimensions that `parts` run along."""
     parts: Mapping[str, Sequence[Part]]
-    """By input."""
+    """The parts that each input supplies, by its id."""
     adjustments: Mapping[str, Adjustment] = field(default_factory=dict)
-    """By input, for those whose values change."""
+    """The changes to values, by the id of each input that needs some."""
 
     @property
     def item_bytes(self) -> int:
         return item_bytes(self.coding.dtype)
 
     def region(self, part: Part) -> Region:
+        """Returns the region of the array that a part fills."""
         runs = zip(self.axes, part, strict=True)
         spans = {dim: (run.target, run.target + run.length) for dim, run in runs}
         return tuple(spans.get(dim, (0, n)) for dim, n in zip(self.dims, self.shape, strict=True))
 
     def pieces(self, block: VariableBlock) -> Iterator[Piece]:
+        """Yields what the store takes from a block, lazily transposed and recoded."""
         matched = iter(match_dims(block.dims, self.dims))
         axes = tuple(next(matched) if dim in block.dims else None for dim in self.dims)
         adjustment = self.adjustments.get(block.input_id, UNCHANGED)
@@ -60,6 +62,8 @@ class StoreVariable:
 
 @dataclass(frozen=True)
 class DatasetPlacement:
+    """The engine's `Placement` for datasets, which sends each block to its variable's array."""
+
     variables: Mapping[str, StoreVariable]
     coordinates: frozenset[str] = frozenset()
     sizes: Mapping[str, int] = field(default_factory=dict)

@@ -26,9 +26,10 @@ from beam_io.netcdf.combine.survey import (
     survey,
     with_clock,
 )
+from beam_io.netcdf.combine.update.constraints import Update
 from beam_io.netcdf.combine.update.positions import as_stored
-from beam_io.netcdf.combine.update.rules import Update
-from beam_io.netcdf.description import DatasetDescription, Options, base_name
+from beam_io.netcdf.description import DatasetDescription, base_name
+from beam_io.netcdf.options import Options
 from beam_io.text import listed
 from beam_io.values import Packed
 
@@ -41,7 +42,7 @@ def place_files(
     findings: Findings,
     update: Update | None = None,
 ) -> list[Axis]:
-    """An axis for each concat dimension, each namesake in a group, and each follower."""
+    """Returns an axis for each concat dimension, its namesakes in groups, and its followers."""
     dims = sorted({dim for sizes in {f.sizes for f in files} for dim, _ in sizes})
     stored_steps = update.existing.steps if update else {}
     axes: list[Axis] = []
@@ -83,7 +84,7 @@ def place_files(
 
 
 def _place_outer(seen: Survey, others: Sequence[str], findings: Findings) -> Axis:
-    """Along all but the last concat dimension, files take whole slots."""
+    """Places the files along a concat dimension other than the last, in whole slots."""
     # Where only names can place the files, each period's are counted through on their own.
     periods = [tuple(x.steps for x in f.indexes if x.name in others) for f in seen.files]
     starts, size = take_slots(seen, periods, seen.present, findings)
@@ -117,6 +118,11 @@ def _place_inner(
     before: np.ndarray | None,
     update: Update | None,
 ) -> Axis:
+    """Places the files along the last concat dimension, and settles overlaps and gaps there.
+
+    `outer_slots` has each file's place along the other concat dimensions, and `before` the
+    coordinate of an existing store.
+    """
     present = [i for i in order if seen.lengths[i]]
     sign = direction(seen, before)
     size = update.existing.sizes.get(seen.dim, 0) if update else 0
@@ -148,7 +154,7 @@ def _place_inner(
         _check_keys(seen, spans, present, findings, label)
     kept, clashes = resolve_overlaps(spans, seen.dim, options.overlap, findings, label)
     if update and size:
-        update.without_stored_steps(spans, kept, stored[-1], seen.dim)
+        update.drop_stored_steps(spans, kept, stored[-1], seen.dim)
     written = [own if keep is None else own[keep] for own, keep in zip(steps, kept, strict=True)]
     if update and size:
         names = (span.input.name for span in spans)
@@ -177,7 +183,10 @@ def _place_inner(
 
 
 def _union(steps: np.ndarray) -> np.ndarray:
-    """`np.unique` would hash them, at tens of bytes each. These mostly come in order."""
+    """Returns the distinct steps, sorted in place.
+
+    `np.unique` would take tens of bytes for each.
+    """
     steps.sort(kind="stable")
     repeated = np.flatnonzero(steps[1:] == steps[:-1])
     return np.delete(steps, repeated) if repeated.size else steps
@@ -186,7 +195,7 @@ def _union(steps: np.ndarray) -> np.ndarray:
 def _check_keys(
     seen: Survey, spans: list[FileSteps], present: list[int], findings: Findings, label: Label
 ) -> None:
-    """Explicit keys and the coordinate must give the same order."""
+    """Refuses explicit keys that order the files otherwise than their coordinate does."""
     series: dict[Hashable, list[tuple[int, FileSteps]]] = {}
     for i, span in zip(present, spans, strict=True):
         key = span.input.ordinal if seen.position(i) is None else seen.position(i)

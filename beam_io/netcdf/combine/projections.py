@@ -31,7 +31,7 @@ TRANSFORMS = ("GeoTransform", "geotransform", "affine_transform")
 
 
 def differing_projection(variants: Sequence[Mapping[str, JSON]]) -> str | None:
-    """The attribute to blame, unless all who give a projection give the same."""
+    """Names the attribute to blame, unless all variants that give a projection give the same."""
     keys = (*DEFINITIONS, "grid_mapping_name")
     given = [(key, own) for own in variants if (key := next((k for k in keys if k in own), None))]
     texts = {"".join(str(own[key]).split()): (key, own) for key, own in given}
@@ -44,6 +44,7 @@ def differing_projection(variants: Sequence[Mapping[str, JSON]]) -> str | None:
 
 
 def differing_transform(variants: Sequence[Mapping[str, JSON]]) -> str | None:
+    """Names an attribute whose affine transforms differ by more than rounding, if there is one."""
     for key in TRANSFORMS:
         found = [terms for own in variants if (terms := _six_numbers(own.get(key))) is not None]
         if not all(np.allclose(terms, found[0], 1e-7, 1e-12) for terms in found):
@@ -52,7 +53,7 @@ def differing_transform(variants: Sequence[Mapping[str, JSON]]) -> str | None:
 
 
 def _six_numbers(value: JSON) -> np.ndarray | None:
-    """The terms of an affine transform, as text or as numbers."""
+    """Returns the terms of an affine transform that is given as text or as numbers."""
     try:
         terms = np.array(
             value.replace(",", " ").split() if isinstance(value, str) else value, float
@@ -75,7 +76,7 @@ def _parse(key: str, attrs: Mapping[str, JSON]) -> "pyproj.CRS | None":
 
 
 def _places_alike(a: "pyproj.CRS", b: "pyproj.CRS") -> bool:
-    """Names and axis order may differ, so long as the same x and y are the same place."""
+    """Whether the same x and y are the same place in both, whatever their names and axis order."""
     import pyproj
 
     if a.equals(b, ignore_axis_order=True):

@@ -21,20 +21,24 @@ _MEASURED_ELEMENTS = 2**20
 
 @dataclass(frozen=True)
 class Question:
+    """What workers must find out about one variable's values. They always give digests."""
+
     along: str | None = None
-    """Give one digest per step of this dimension, rather than one for the variable."""
+    """The dimension for each of whose steps a digest is wanted, and not one for the variable."""
     grid: bool = False
-    """Also give the values, which may differ by rounding."""
+    """Whether the values are wanted too, since a grid may differ by rounding."""
     fits: Coding | None = None
-    """Refuse values that this coding cannot hold."""
+    """An encoding that must be able to hold the values, or else they are refused."""
     as_numbers: bool = False
-    """Leave times undecoded."""
+    """Whether times are left undecoded."""
     rounded: tuple[Coding, Adjustment] | None = None
-    """Measure the values as the store would round them."""
+    """The store's encoding and rounding, if the values are to be measured as it would hold them."""
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The answer to a `Question` for one region of a variable."""
+
     name: str
     region: Region
     start: int
@@ -56,6 +60,8 @@ class Answers:
 
 @dataclass(frozen=True)
 class DatasetQuestions:
+    """The engine's `Questions` for a draft of datasets."""
+
     by_variable: Mapping[str, Question]
     squeezed: frozenset[str] = frozenset()
     """Dimensions of one step that the store will not have."""
@@ -73,6 +79,7 @@ class DatasetQuestions:
         yield from blocks
 
     def measure(self, blocks: Sequence[VariableBlock]) -> Answers:
+        """Answers the questions on these blocks, which are all of one input."""
         found = (f for b in blocks if b.name in self.by_variable for f in self._measure(b))
         return Answers(blocks[0].input_id, tuple(found))
 
@@ -99,12 +106,13 @@ class DatasetQuestions:
 
 
 def _loaded_if_small(block: VariableBlock) -> VariableBlock:
-    """A block that is all sample is not computed again."""
+    """Loads a block that its sample would cover, so that it is not computed twice."""
     small = grid.volume(block.region) <= _MEASURED_ELEMENTS
     return replace(block, values=InMemory.of(*block.values.read())) if small else block
 
 
 def _sample(block: VariableBlock) -> str:
+    """Returns a digest of a bounded region in the middle of the block."""
     parts = list(grid.bounded(grid.whole(block.values.shape), _MEASURED_ELEMENTS))
     return digest(block.name, *block.values.cut(parts[len(parts) // 2]).read())
 
@@ -117,6 +125,7 @@ def fingerprint(
     coding: Coding,
     asked: Question,
 ) -> Fingerprint:
+    """Answers a question for the decoded values of one region."""
     steps = comparable(values, coding)
     start = region[dims.index(asked.along)][0] if asked.along in dims else 0
     sums = Values.of(digests(steps, dims, region, asked.along))
@@ -128,7 +137,7 @@ def fingerprint(
 def digests(
     values: np.ndarray, dims: tuple[str, ...], region: Region, along: str | None
 ) -> np.ndarray:
-    """Sums of a hash of each value and its position, one per step of `along`.
+    """Returns sums of a hash of each value and its position, one for each step of `along`.
 
     Being sums, they add up over blocks however a variable was cut, and in any dimension order.
     """
@@ -145,7 +154,7 @@ def digests(
 
 
 def _bits(values: np.ndarray) -> np.ndarray:
-    """Equal numbers give equal bits, whatever their type."""
+    """Returns 64 bits for each value, which are equal for equal numbers whatever their type."""
     flat = values.reshape(-1)
     if flat.dtype == object:
         return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in flat], np.uint64)
@@ -159,14 +168,14 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser."""
+    """Scrambles the bits of each number, with the SplitMix64 finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
 def differ_by_rounding(a: np.ndarray, b: np.ndarray) -> bool:
-    """Within a few float32 steps of each other, and much closer than their own neighbours."""
+    """Whether two grids are within a few float32 steps, and much closer than their own points."""
     if (
         a.shape != b.shape
         or {a.dtype.kind, b.dtype.kind} - set("fiu")

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from beam_io.engine.combiner import Findings
+from beam_io.netcdf.combine.variants import Datasets
 from beam_io.netcdf.description import DatasetDescription, base_name
 from beam_io.text import listed
 
 
 def growing_together(files: Sequence[DatasetDescription]) -> list[str]:
-    """The dimensions that each file adds to, those of instances first.
+    """Names the dimensions that each file adds to, those of instances first.
 
     Samples that name their instance need no new ones where all files have the same stations.
     """
@@ -21,15 +22,12 @@ def growing_together(files: Sequence[DatasetDescription]) -> list[str]:
     return list(dict.fromkeys(map(base_name, dims + [link.sample_dim for link in links])))
 
 
-def check_ragged(
-    files: Sequence[DatasetDescription],
-    growing: Sequence[str],
-    followers: Sequence[str],
-    findings: Findings,
-) -> None:
+def check_ragged(datasets: Datasets, findings: Findings) -> None:
+    """Refuses ragged arrays whose samples would belong to the wrong instances once joined."""
+    files, growing, followers = datasets.listed, datasets.growing, datasets.followers
     if any(file.input.exact for file in files):
         return  # Pieces of one dataset, whose counts and indexes are right as they are.
-    for file in {id(file.variables): file for file in files if followers}.values():
+    for file in {file.variables_id: file for file in files if followers}.values():
         for v in file.variables:
             if len(set(growing).intersection(map(base_name, v.dims))) > 1:
                 findings.conflict(

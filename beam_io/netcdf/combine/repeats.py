@@ -4,7 +4,7 @@ Files with a rising coordinate can only overlap (overlaps.py). Unordered times c
 and so can the steps of pieces from `Rechunk`, which their keys place.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE
 from beam_io.netcdf.cf import clocks, times
 from beam_io.netcdf.combine.survey import Survey
-from beam_io.netcdf.description import DatasetDescription, Index, base_name
+from beam_io.netcdf.combine.variants import Datasets
+from beam_io.netcdf.description import Index, base_name, map_variables
 from beam_io.text import listed
 
 _WORD = "repeated-steps"
@@ -21,7 +22,10 @@ _WORD = "repeated-steps"
 def check_repeats_between(
     seen: Survey, members: Sequence[int], before: np.ndarray | None, findings: Findings
 ) -> None:
-    """`members` has one file for each slot, and `before` the steps of an existing store."""
+    """Refuses a value of an unordered coordinate that two files, or a file and the store, have.
+
+    `members` has one file for each slot, and `before` the steps of an existing store.
+    """
     # The coordinates of a ragged array start anew in each of the files that pieces were cut from.
     members = [i for i in members if i in seen.values and not seen.files[i].ragged]
     sources = [THE_STORE] * (before is not None) + [seen.files[i].input for i in members]
@@ -53,17 +57,16 @@ def check_repeats_between(
     findings.conflict(f"Values of {name!r} repeat in {pairs}, first {first}.", remedy, _WORD)
 
 
-def check_repeats_within(
-    files: Sequence[DatasetDescription], concat: Collection[str], findings: Findings
-) -> None:
+def check_repeats_within(datasets: Datasets, findings: Findings) -> None:
     """Refuses a time axis that has a step twice in one file. Tables of observations may."""
     found: dict[tuple[str, str], list[tuple[str, str]]] = {}
-    kinds = {id(file.variables): file.variables for file in files}
-    axes = {key: [v for v in own if v.is_index and v.is_time] for key, own in kinds.items()}
-    for file in (file for file in files if not file.ragged):
+    axes = map_variables(lambda own: [v for v in own if v.is_index and v.is_time], datasets.listed)
+    for file, time_axes in zip(datasets.listed, axes, strict=True):
+        if file.ragged:
+            continue
         repeats = [
             (v.name, v.dims[0], step, v.coding.calendar)
-            for v in axes[id(file.variables)]
+            for v in time_axes
             if (file.size(v.dims[0]) or 0) > 1
             and (index := file.index(v.name))
             and (step := _repeated_time(index)) is not None
@@ -71,7 +74,7 @@ def check_repeats_within(
             (clock.name, clock.dim, step, clock.calendar)
             for clock in file.clocks
             if clocks.is_time_axis(clock.dim)
-            and base_name(clock.dim) in concat
+            and base_name(clock.dim) in datasets.growing
             and (step := clocks.first_repeat(clock.steps.array())) is not None
         ]
         for name, dim, step, calendar in repeats:
@@ -87,6 +90,7 @@ def check_repeats_within(
 
 
 def _repeated_time(index: Index) -> float | None:
+    """Returns the first time that the index has twice, if there is one."""
     step = clocks.first_repeat(index.steps.array())
     # Steps are whole microseconds, and the file's own numbers may be finer.
     finer = step is not None and index.resolution % times.MICROSECOND

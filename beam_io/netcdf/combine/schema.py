@@ -26,6 +26,7 @@ from beam_io.netcdf.combine.encodings import (
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combine.questions import Answers
+from beam_io.netcdf.combine.rules import refuse_calendars
 from beam_io.netcdf.combine.simulations import recorded_simulations
 from beam_io.netcdf.combine.store_attrs import (
     continued_attrs,
@@ -33,9 +34,9 @@ from beam_io.netcdf.combine.store_attrs import (
     inherited,
     variable_attrs,
 )
-from beam_io.netcdf.combine.update.records import recorded, without_files
+from beam_io.netcdf.combine.update.records import layout_without_files, with_sources
 from beam_io.netcdf.combine.variable_dims import Evidence, resolve
-from beam_io.netcdf.combine.variants import Variants, report_calendars
+from beam_io.netcdf.combine.variants import Variants
 from beam_io.text import listed
 from beam_io.values import digest
 
@@ -43,9 +44,10 @@ from beam_io.values import digest
 def make_schema(
     draft: DatasetDraft, answers: Sequence[Answers], chunk_rule: ChunkRule | None = None
 ) -> Schema[DatasetPlacement]:
+    """Settles each variable's dimensions, encoding and attributes, given the draft's answers."""
     findings, existing, update = draft.findings, draft.existing, draft.update
     if not draft.files:
-        return Schema(without_files(draft), DatasetPlacement({}))
+        return Schema(layout_without_files(draft), DatasetPlacement({}))
     if draft.probe is not None:
         findings.conflict(*draft.probe.conflict(answers))
         findings.raise_conflicts()
@@ -54,7 +56,7 @@ def make_schema(
     covers = {name: resolve(draft, held, evidence) for name, held in draft.variables.items()}
     if update is not None:
         findings.raise_conflicts()
-        covers = update.to_write(covers, draft.files)
+        covers, draft.not_overwriting = update.to_write(covers, draft.files)
     for name, held in draft.variables.items():
         found = covers[name]
         dims, coding = _dims(draft, held, found), _coding(draft, held, found, evidence)
@@ -96,7 +98,7 @@ def make_schema(
         )
     samples = digest(sorted(sample for answer in answers for sample in answer.samples))
     layout = Layout(groups, tuple(arrays), (), tuple(findings.notes), state, evidence=samples)
-    layout = recorded(layout, draft, stored)
+    layout = with_sources(layout, draft, stored)
     placement = DatasetPlacement(stored, draft.coordinates, draft.sizes, chunks)
     return Schema(layout, placement, _constants(draft, stored, covers))
 
@@ -109,6 +111,7 @@ def _placed(
 
 
 def _check_paths(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> None:
+    """Notes names that Zarr does not allow, and refuses two that would get the same path."""
     owners = {draft.path(group): f"the group {group!r}" for group in draft.groups if group}
     for name, placed in stored.items():
         if placed.path != name:
@@ -121,6 +124,7 @@ def _check_paths(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> No
 
 
 def _dims(draft: DatasetDraft, held: Variants, found: Cover) -> tuple[str, ...]:
+    """Returns the variable's dimensions in the store, and notes if some files are transposed."""
     along = [axis.dim for axis in found.axes]
     dims = tuple(dim for dim in along if dim not in held.dims) + held.dims
     dims = draft.existing.variables[held.name].dims if draft.existing else dims
@@ -134,10 +138,11 @@ def _dims(draft: DatasetDraft, held: Variants, found: Cover) -> tuple[str, ...]:
 
 
 def _coding(draft: DatasetDraft, held: Variants, found: Cover, evidence: Evidence) -> Coding:
+    """Returns the variable's encoding: the existing store's, or else one chosen for the files."""
     name, holes, facts = held.name, bool(found.holes), evidence.time_facts(held)
     in_store = [draft.existing.variables[name].coding] if draft.existing else []
     if not one_calendar({coding.calendar for coding in held.codings + in_store}, facts):
-        report_calendars(held, draft.files, draft.findings)
+        refuse_calendars(held, draft.files, draft.findings)
     if in_store:
         coding = in_store[0]
         recoded = not all(own.stores_like(coding) for own in held.codings)
@@ -160,6 +165,7 @@ def _coding(draft: DatasetDraft, held: Variants, found: Cover, evidence: Evidenc
 
 
 def _check_fillable(draft: DatasetDraft, name: str, coding: Coding) -> None:
+    """Refuses a variable with holes whose encoding cannot mark a missing value."""
     if coding.missing is None or (coding.kind == "time" and coding.decoded == "|O"):
         drop = f"leave it out with drop_variables (--drop-variables {name})"
         # A new store gives integers room for missing values, but cftime has none.
@@ -175,7 +181,7 @@ def _check_fillable(draft: DatasetDraft, name: str, coding: Coding) -> None:
 def _absent_from_append(
     draft: DatasetDraft, existing: ExistingDataset
 ) -> Iterator[tuple[str, Cover]]:
-    """Variables that grow with the store, though no new file has them."""
+    """Yields the variables that grow with the store though no new file has them, as all holes."""
     for name, variable in existing.variables.items():
         axes = [axis for axis in draft.axes if axis.dim in variable.dims]
         if name in draft.variables or not any(axis.added for axis in axes):
@@ -194,6 +200,7 @@ def _absent_from_append(
 def _state(
     draft: DatasetDraft, stored: Mapping[str, StoreVariable], inherited: list[str]
 ) -> DatasetState:
+    """Returns what a new store's manifest must record for later appends."""
     variables = {
         name: SavedVariable(v.path, v.dims, draft.variables[name].first.role, v.coding.to_json())
         for name, v in stored.items()
@@ -212,7 +219,7 @@ def _state(
 def _constants(
     draft: DatasetDraft, stored: Mapping[str, StoreVariable], covers: Mapping[str, Cover]
 ) -> Iterator[Piece]:
-    """The pieces that no file's blocks supply: indexes, and missing values for holes."""
+    """Yields the pieces that no file's blocks supply: indexes, and missing values for holes."""
     for name, placed in stored.items():
         if draft.existing is not None and not placed.axes:
             continue
@@ -236,7 +243,10 @@ def _constants(
 def _joined_index(
     draft: DatasetDraft, name: str, placed: StoreVariable, cover: Cover
 ) -> np.ndarray | None:
-    """A concat coordinate that needs no recoding, as one piece rather than one per file."""
+    """Returns the new steps of a concat coordinate as one array, or None if it needs recoding.
+
+    That makes it one piece, and not one for each file.
+    """
     held = draft.variables.get(name)
     if held is None or cover.holes or placed.dims != placed.axes or len(placed.axes) != 1:
         return None

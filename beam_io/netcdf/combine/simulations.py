@@ -34,6 +34,7 @@ class _Simulation:
     variables: set[str] = field(default_factory=set)
 
     def says(self, key: str) -> str:
+        """Returns an attribute in its plain spelling, or "" if it is absent."""
         return _plain(self.attrs.get(key, ""))
 
     @property
@@ -43,29 +44,33 @@ class _Simulation:
 
     @property
     def is_labelled(self) -> bool:
-        """Observations and forcings have a source_id too, which may change along one record."""
+        """Whether it names a model or a member, and so is a simulation at all.
+
+        Observations and forcings have a source_id too, which may change along one record.
+        """
         return any(key != "source_id" and key in self.attrs for key in (*_MODEL, *_MEMBER))
 
 
 def _plain(text: str) -> str:
-    """Equal for spellings of one name, like "ACCESS1-0" and "access1.0", or "1" and "01"."""
+    """Returns one spelling for names like "ACCESS1-0" and "access1.0", or "1" and "01"."""
     return "".join(re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", text.lower()))
 
 
 def _named(attrs: Attrs) -> dict[str, str]:
+    """Returns those global attributes that identify a simulation, as text."""
     values = ((key, json.loads(text)) for key, text in attrs if key in _KEYS)
     return {key: f"{v:g}" if isinstance(v, float) else str(v).strip() for key, v in values}
 
 
 def member_marks(attrs: Attrs) -> dict[str, str]:
-    """The model and member that the global attributes name."""
+    """Returns the model and the member that the global attributes name."""
     return {key: _plain(v) for key, v in _named(attrs).items() if key in (*_MODEL, *_MEMBER)}
 
 
 def _series(
     files: Sequence[DatasetDescription], axes: Sequence[Axis]
 ) -> Iterable[Sequence[_Simulation]]:
-    """The simulations at each place along the other concat dimensions."""
+    """Returns the simulations at each place along the concat dimensions other than time."""
     time = axes[-1].coordinate if axes else None
     named = {attrs: own for attrs in {file.attrs for file in files} if (own := _named(attrs))}
     if not (named and time and time.is_time):
@@ -82,7 +87,7 @@ def _series(
 
 
 def _in_store(existing: ExistingDataset | None) -> list[dict[str, str]]:
-    """A store that has no record of its simulations has the attributes on which they agree."""
+    """Returns the simulations that a store records, or else the one that its attributes name."""
     if existing is None:
         return []
     return existing.state.simulations or [_named(existing.as_file().attrs)]
@@ -91,7 +96,7 @@ def _in_store(existing: ExistingDataset | None) -> list[dict[str, str]]:
 def recorded_simulations(
     files: Sequence[DatasetDescription], axes: Sequence[Axis], existing: ExistingDataset | None
 ) -> list[dict[str, str]]:
-    """For the store's state, since its attributes lose what its simulations do not share."""
+    """Lists the simulations for the manifest, as the store's attributes lose their differences."""
     if len({axis.name for axis in axes}) > 1:
         return []  # Such a store takes no append.
     new = [own.attrs for there in _series(files, axes) for own in there if own.is_labelled]
@@ -105,6 +110,7 @@ def check_one_simulation(
     existing: ExistingDataset | None,
     findings: Findings,
 ) -> None:
+    """Refuses files, and a store, of different simulations that would become one time series."""
     stored = [_Simulation(attrs, [THE_STORE]) for attrs in _in_store(existing)]
     for new in _series(files, axes):
         every = [*new, *stored]
@@ -123,7 +129,7 @@ def check_one_simulation(
 
 
 def _difference(a: _Simulation, b: _Simulation, every: Sequence[_Simulation]) -> str | None:
-    """The attribute that shows that the two do not belong in one series."""
+    """Names the attribute that shows that the two do not belong in one series, if any does."""
 
     def differs(key: str) -> bool:
         return bool(a.says(key) and b.says(key)) and a.says(key) != b.says(key)
@@ -140,13 +146,13 @@ def _difference(a: _Simulation, b: _Simulation, every: Sequence[_Simulation]) ->
 
 
 def _variables(own: _Simulation, every: Sequence[_Simulation]) -> set[str]:
-    """Those that any file of its experiment has."""
+    """Names the variables that any file of the simulation's experiment has."""
     experiment = own.says("experiment_id")
     return {name for s in every if s.says("experiment_id") == experiment for name in s.variables}
 
 
 def _descends(child: _Simulation, ancestor: _Simulation, every: Sequence[_Simulation]) -> bool:
-    """Whether it branched from the other, at once or by way of a third."""
+    """Whether the child branched from the ancestor, at once or by way of a third."""
     experiment = child.says("parent_experiment_id")
     member = next(filter(None, map(child.says, _PARENT_MEMBER)), child.member)
     others = [s for s in every if s.says("experiment_id") != child.says("experiment_id")]

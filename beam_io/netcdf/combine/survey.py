@@ -9,38 +9,50 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent
 from beam_io.netcdf.cf import clocks, times
-from beam_io.netcdf.description import DatasetDescription, Variable
+from beam_io.netcdf.description import (
+    DatasetDescription,
+    Variable,
+    distinct_variables,
+    map_variables,
+)
 from beam_io.text import listed
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What each file has along one concat dimension. Files are known by their numbers."""
+
     dim: str
     name: str
+    """The name of the concat dimension that `dim` is, or that it goes with."""
     files: Sequence[DatasetDescription]
     lengths: list[int | None]
+    """Each file's number of steps, or None if it has no place along the dimension."""
     values: dict[int, np.ndarray]
-    """Of the coordinate, by file."""
+    """The coordinate's values in each file that has it."""
     coordinate: Variable | None
     stacked: bool
+    """Whether no file has the dimension, so that each is one step of it."""
     is_time: bool
     calendar: str | None
     ragged: bool = False
-    """Each file takes a slot of its own, since other dimensions must keep step with this one."""
+    """Whether each file needs its own slot, as other dimensions must keep step with this one."""
     outer: bool = False
-    """It is not the last concat dimension, so that each place along it has many periods."""
+    """Whether it is not the last concat dimension, so that each place along it has many periods."""
     clock: str | None = None
     """The variable whose times are the `values`, where the dimension has no coordinate."""
 
     @property
     def present(self) -> list[int]:
+        """The files that have steps along the dimension."""
         return [i for i, length in enumerate(self.lengths) if length]
 
     def position(self, i: int) -> int | None:
+        """Returns the place along the dimension that a file's key gives, if it gives one."""
         return dict(self.files[i].input.positions).get(self.name)
 
     def extent(self, i: int, position: int, ordered: bool) -> Extent:
-        """By the coordinate if it gives numbers, and else by the file's position in the store."""
+        """Returns a file's range: by its coordinate if that is numeric, and else by `position`."""
         values, length = self.values.get(i), self.lengths[i] or 0
         starts = {} if ordered else {self.dim: position}
         if values is not None and values.dtype.kind in "iuf":
@@ -52,13 +64,12 @@ class Survey:
 
 
 def survey(files: Sequence[DatasetDescription], dim: str, name: str) -> Survey:
+    """Collects the files' lengths and coordinates along `dim`, for the concat dimension `name`."""
     lengths = [f.size(dim) for f in files]
     stacked = all(length is None for length in lengths)
-    kinds = {id(f.variables): f.variables for f in files}.values()
     candidates = [
         v
-        for variables in kinds
-        for v in variables
+        for v in distinct_variables(files)
         if (v.is_index and v.dims == (dim,)) or (v.name == dim and not v.dims)
     ]
     coordinate = min(candidates, key=lambda v: (len(v.name), v.name), default=None)
@@ -72,7 +83,7 @@ def survey(files: Sequence[DatasetDescription], dim: str, name: str) -> Survey:
 
 
 def with_clock(seen: Survey, findings: Findings) -> Survey:
-    """The dimension with times for values, if the files have them in the same variable."""
+    """Lets times stand in for an absent coordinate, if all files have them in the same variable."""
     found = {i: c for i in seen.present for c in seen.files[i].clocks if c.dim == seen.dim}
     values = {i: clock.steps.array() for i, clock in found.items()}
     if not found or _is_table(seen, values):
@@ -104,14 +115,14 @@ def _is_table(seen: Survey, values: Mapping[int, np.ndarray]) -> bool:
 
 
 def oriented(values: np.ndarray, sign: int) -> np.ndarray:
-    """Values that rise in the direction of the axis. Applying it twice gives them back."""
+    """Returns values that rise in the direction of the axis. Applying it twice gives them back."""
     if sign > 0:
         return values
     return -values if values.dtype.kind == "f" else -values.astype(np.int64)
 
 
 def direction(seen: Survey, before: np.ndarray | None) -> int:
-    """1 or -1 if the coordinate can order the files, and else 0."""
+    """Returns 1 or -1 if the coordinate rises or falls in all files and the store, and else 0."""
     arrays = [seen.values.get(i) for i in seen.present] + ([] if before is None else [before])
     # Offsets say where pieces lie among each other, but not how they follow a store.
     if not arrays or (before is None and any(seen.files[i].input.exact for i in seen.present)):
@@ -136,14 +147,17 @@ def direction(seen: Survey, before: np.ndarray | None) -> int:
 
 
 def data_variables(seen: Survey) -> list[frozenset[str]]:
-    """Per file, the data variables that it contributes along this dimension."""
+    """Names for each file the data variables that it contributes along this dimension."""
     if seen.ragged:
         return [frozenset()] * len(seen.files)
-    kinds = [(id(f.variables), f.size(seen.dim) is None) for f in seen.files]
-    fields = {
-        kind: frozenset(
-            v.name for v in file.variables if v.role == "data" and (seen.dim in v.dims or kind[1])
+
+    def names(variables: Sequence[Variable]) -> tuple[frozenset[str], frozenset[str]]:
+        data = [v for v in variables if v.role == "data"]
+        return frozenset(v.name for v in data), frozenset(
+            v.name for v in data if seen.dim in v.dims
         )
-        for kind, file in dict(zip(kinds, seen.files, strict=True)).items()
-    }
-    return [fields[kind] for kind in kinds]
+
+    return [
+        every if file.size(seen.dim) is None else along
+        for file, (every, along) in zip(seen.files, map_variables(names, seen.files), strict=True)
+    ]

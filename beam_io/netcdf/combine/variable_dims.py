@@ -47,6 +47,7 @@ class Evidence:
         return list({one.region: one for own in answers for one in own.get(name, ())}.values())
 
     def digests(self, held: Variants, i: int) -> np.ndarray:
+        """Returns the digests of a variable in file `i`: one for each step if that was asked."""
         along = self._draft.asked[held.name].along
         if index := self._draft.files[i].index(held.name):
             return self._index_digests(index, held.dims, along)
@@ -57,7 +58,7 @@ class Evidence:
         return total
 
     def values(self, held: Variants, i: int) -> np.ndarray:
-        """Of a grid, in the variable's own dimension order."""
+        """Returns the values of a grid in file `i`, in the variable's own dimension order."""
         file = self._draft.files[i]
         if index := file.index(held.name):
             return index.steps.array()
@@ -72,6 +73,7 @@ class Evidence:
         return values.transpose(match_dims(variable.dims, held.dims))
 
     def time_facts(self, held: Variants) -> TimeFacts:
+        """Returns the range and the resolution of a variable's times over all files."""
         facts = TimeFacts()
         holders = held.holders if held.first.coding.timed else ()
         indexes = filter(None, (self._draft.files[i].index(held.name) for i in holders))
@@ -90,18 +92,24 @@ def _index_digests(index: Index, dims: tuple[str, ...], along: str | None) -> np
 
 
 def resolve(draft: DatasetDraft, held: Variants, evidence: Evidence) -> Cover:
+    """Decides along which concat axes a variable is stored, and which file supplies each part."""
     axes = draft.needed_axes(held)
     found = draft.cover(held, axes)
     ordered_by_it = any(a.has_coordinate(held.name) and a.steps is not None for a in axes)
     if draft.existing is not None and not axes:
         _compare_with_store(draft, held, evidence)
     elif found.shared and not ordered_by_it:
-        found = _settle(draft, held, evidence, found)
+        found = _settle_shared(draft, held, evidence, found)
     _check_present(draft, held, found)
     return found
 
 
-def _settle(draft: DatasetDraft, held: Variants, evidence: Evidence, found: Cover) -> Cover:
+def _settle_shared(draft: DatasetDraft, held: Variants, evidence: Evidence, found: Cover) -> Cover:
+    """Returns the cover of a variable that several files hold at the same place.
+
+    If their values differ, it gains the fewest axes that keep them apart. If none do, `overlap`
+    chooses a file, or the job is refused.
+    """
     name, holders, findings = held.name, draft.holders(held), draft.findings
     stepwise = draft.asked[name].along is not None
 
@@ -152,7 +160,10 @@ def _are_merged(draft: DatasetDraft, i: int, j: int) -> bool:
 
 
 def _settle_grid(draft: DatasetDraft, held: Variants, evidence: Evidence) -> Cover | None:
-    """None for bounds that differ, which can gain a dimension like any variable."""
+    """Keeps one file's grid if the others differ only by rounding, and otherwise refuses.
+
+    Returns None for bounds that differ, which can gain a dimension like any variable.
+    """
     variants: dict[bytes, list[int]] = {}
     for i in draft.holders(held):
         variants.setdefault(evidence.digests(held, i).tobytes(), []).append(i)
@@ -188,6 +199,7 @@ def _settle_grid(draft: DatasetDraft, held: Variants, evidence: Evidence) -> Cov
 
 
 def _compare_with_store(draft: DatasetDraft, held: Variants, evidence: Evidence) -> None:
+    """Refuses files whose static variable has other values than the store's."""
     assert draft.existing is not None
     stored = draft.existing.constants[held.name]
     differing = [
@@ -213,7 +225,7 @@ def _compare_with_store(draft: DatasetDraft, held: Variants, evidence: Evidence)
 
 
 def _check_present(draft: DatasetDraft, held: Variants, found: Cover) -> None:
-    """Every place must have the variable in some file, even if it is written once."""
+    """Refuses or notes places at which no file has the variable, even if it is written once."""
     axes = found.axes or draft.axes_for(held)
     holes = draft.cover(held, axes).holes if axes else []
     if not holes:

@@ -1,37 +1,43 @@
-"""Each variable as all the files hold it, and the conflicts that need no values to be seen."""
+"""Each variable as all the files hold it, and the changes that make files comparable."""
 
 import json
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from beam_io.cached import cached_property
-from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import by_value
-from beam_io.netcdf.cf import times
 from beam_io.netcdf.cf.coding import TIME, Coding
-from beam_io.netcdf.combine.merging_attrs import conflicting_mappings, conflicting_projections
-from beam_io.netcdf.description import DatasetDescription, Index, Variable, base_name
+from beam_io.netcdf.description import (
+    DatasetDescription,
+    Index,
+    Variable,
+    base_name,
+    distinct_variables,
+    map_variables,
+)
+from beam_io.netcdf.options import Options
 
-_REPROJECT = "Write each projection to its own store, or reproject in a step before the writer."
-
-Holders = range | tuple[int, ...]
-"""Files by their numbers. Those that follow each other are a range, which takes no memory."""
+FileNumbers = range | tuple[int, ...]
+"""Files by their numbers in a list. Consecutive ones are a range, which takes no memory."""
 
 
-def as_holders(numbers: Sequence[int]) -> Holders:
+def compact_numbers(numbers: Sequence[int]) -> FileNumbers:
     run = range(numbers[0], numbers[0] + len(numbers))
     return run if all(map(operator.eq, numbers, run)) else tuple(numbers)
 
 
 @dataclass(frozen=True)
 class Variants:
+    """One variable as all files have it. Each distinct description of it is a variant."""
+
     name: str
-    variants: dict[Variable, Holders]
+    variants: dict[Variable, FileNumbers]
     """The files that hold each variant, the first file's variant first."""
-    holders: Holders
+    holders: FileNumbers
+    """All files that have the variable."""
     in_store: bool = False
-    """The store that the job continues has it, so that no option can leave it out."""
+    """Whether the store that the job continues has it, so that no option can leave it out."""
 
     @property
     def first(self) -> Variable:
@@ -39,6 +45,7 @@ class Variants:
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
+        """The dimensions of the variant that has the most."""
         return max((variant.dims for variant in self.variants), key=len)
 
     @cached_property
@@ -54,6 +61,7 @@ class Variants:
 
     @property
     def drop_it(self) -> str:
+        """The remedy of leaving the variable out, as the end of a sentence."""
         how = f"drop_variables (--drop-variables {self.name})"
         if self.in_store:
             return (
@@ -65,6 +73,7 @@ class Variants:
     def compare(
         self, files: Sequence[DatasetDescription], what: Callable[[Variable], str | None]
     ) -> str:
+        """Says for a message which files give which result of `what`, skipping None."""
         return by_value(
             (value, files[i].input)
             for variant, holders in self.variants.items()
@@ -76,25 +85,70 @@ class Variants:
         return self.compare(files, lambda v: "none" if v.attr(key) is None else repr(v.attr(key)))
 
 
+@dataclass(frozen=True)
+class Datasets:
+    """What a rule in rules.py is shown: the descriptions of all that would make up the store."""
+
+    listed: Sequence[DatasetDescription]
+    """The job's own files. In an append, only those that are drafted."""
+    listed_variables: Mapping[str, Variants]
+    store: DatasetDescription | None
+    """The store that an append or update continues, described as a file without indexes."""
+    growing: Sequence[str]
+    """The dimensions along which the files follow each other, including the `followers`."""
+    followers: Sequence[str]
+    """The other dimensions of a ragged array, which grow with the last concat dimension."""
+    options: Options
+
+    @cached_property
+    def files(self) -> Sequence[DatasetDescription]:
+        """The listed files, and then the store if there is one."""
+        return [*self.listed, self.store] if self.store else self.listed
+
+    @cached_property
+    def variables(self) -> Mapping[str, Variants]:
+        """Each variable of the listed files as all `files` hold it, the store's variant first."""
+        found, store = dict(self.listed_variables), len(self.listed)
+        for stored in self.store.variables if self.store else ():
+            if held := found.get(stored.name):
+                variants = {stored: compact_numbers([store])} | held.variants
+                found[held.name] = replace(held, variants=variants, holders=(*held.holders, store))
+        return found
+
+    @cached_property
+    def fixed_sizes(self) -> dict[str, list[int]]:
+        """The sizes that the listed files give each dimension that does not grow."""
+        sizes: dict[str, dict[int, None]] = {}
+        for own in dict.fromkeys(file.sizes for file in self.listed):
+            for dim, size in own:
+                if base_name(dim) not in self.growing:
+                    sizes.setdefault(dim, {})[size] = None
+        return {dim: list(found) for dim, found in sizes.items()}
+
+
 def gather(files: Sequence[DatasetDescription]) -> dict[str, Variants]:
-    kinds: dict[int, list[int]] = {}
+    """Groups the files' variables by name, and the files by their variant of each."""
+    sharing: dict[int, list[int]] = {}
     for i, file in enumerate(files):
-        kinds.setdefault(id(file.variables), []).append(i)
+        sharing.setdefault(file.variables_id, []).append(i)
     variants: dict[str, dict[Variable, list[int]]] = {}
-    for members in kinds.values():
+    for members in sharing.values():
         for variable in files[members[0]].variables:
             variants.setdefault(variable.name, {}).setdefault(variable, []).extend(members)
-    shared: dict[Holders, Holders] = {}
+    shared: dict[FileNumbers, FileNumbers] = {}
     variables = {}
     for name, found in variants.items():
-        holders = as_holders(sorted(i for members in found.values() for i in members))
-        ordered = {variant: as_holders(sorted(members)) for variant, members in found.items()}
+        holders = compact_numbers(sorted(i for members in found.values() for i in members))
+        ordered = {variant: compact_numbers(sorted(members)) for variant, members in found.items()}
         variables[name] = Variants(name, ordered, shared.setdefault(holders, holders))
     return variables
 
 
 def without_empty_variables(files: Sequence[DatasetDescription]) -> list[DatasetDescription]:
-    """A file with no steps has no times to decode, so what it says of their type is a guess."""
+    """Returns the files without their variables along a dimension that only others fill.
+
+    A file with no steps has no times to decode, so what it says of their type is a guess.
+    """
     filled = {dim for sizes in {file.sizes for file in files} for dim, size in sizes if size}
 
     def strip(file: DatasetDescription) -> DatasetDescription:
@@ -108,16 +162,16 @@ def without_empty_variables(files: Sequence[DatasetDescription]) -> list[Dataset
 
 
 def undecoded_times(files: Sequence[DatasetDescription], stored: Iterable[Variable]) -> set[str]:
-    """The variables that are decoded times in some files or in the store, and numbers in others."""
-    kinds = {id(file.variables): file.variables for file in files}
-    variants = [*(v for own in kinds.values() for v in own), *stored]
+    """Names the variables that are times in some files or in the store, and numbers in others."""
+    variants = [*distinct_variables(files), *stored]
     numbers = {n for v in variants if v.undecoded_time for n in (v.name, str(v.attr("bounds")))}
     return numbers & {v.name for v in variants if v.coding.kind == "time"}
 
 
 def undecode(files: Sequence[DatasetDescription], names: set[str]) -> list[DatasetDescription]:
-    """Times that one file cannot decode are numbers in all, so that they can be compared."""
-    converted: dict[int, tuple[Variable, ...]] = {}
+    """Returns the files with these times as plain numbers, so that all can be compared."""
+    if not names:
+        return list(files)
 
     def as_numbers(v: Variable) -> Variable:
         if v.name not in names or v.coding.kind != "time":
@@ -127,10 +181,7 @@ def undecode(files: Sequence[DatasetDescription], names: set[str]) -> list[Datas
         )
         return replace(v, coding=v.coding.without_time(), attrs=v.attrs + attrs)
 
-    def convert(file: DatasetDescription) -> DatasetDescription:
-        if id(file.variables) not in converted:
-            converted[id(file.variables)] = tuple(map(as_numbers, file.variables))
-        variables = converted[id(file.variables)]
+    def convert(file: DatasetDescription, variables: tuple[Variable, ...]) -> DatasetDescription:
         codings = {v.name: v.coding for v in variables if v.name in names}
         indexes = tuple(
             Index.of(x.name, x.raw.array(), codings[x.name].decode(x.raw.array()), x.resolution)
@@ -140,11 +191,12 @@ def undecode(files: Sequence[DatasetDescription], names: set[str]) -> list[Datas
         )
         return replace(file, variables=variables, indexes=indexes)
 
-    return list(map(convert, files)) if names else list(files)
+    converted = map_variables(lambda own: tuple(map(as_numbers, own)), files)
+    return list(map(convert, files, converted))
 
 
 def squeeze(files: Sequence[DatasetDescription], dims: frozenset[str]) -> list[DatasetDescription]:
-    """The files without these dimensions of one step, whose coordinates become scalars."""
+    """Returns the files without these dimensions of one step, whose coordinates become scalars."""
 
     def without(v: Variable) -> Variable:
         chunks = zip(v.dims, v.source_chunks or (), strict=False)
@@ -155,81 +207,13 @@ def squeeze(files: Sequence[DatasetDescription], dims: frozenset[str]) -> list[D
         raw, steps = (values.array().reshape(()) for values in (x.raw, x.steps))
         return Index.of(x.name, raw, steps, x.resolution)
 
-    kinds = {id(file.variables): file.variables for file in files}
-    variables = {key: tuple(map(without, own)) for key, own in kinds.items()}
+    squeezed = map_variables(lambda own: tuple(map(without, own)), files)
     return [
         replace(
             file,
             sizes=tuple(pair for pair in file.sizes if pair[0] not in dims),
-            variables=variables[id(file.variables)],
+            variables=variables,
             indexes=tuple(scalar(x) if x.name in dims else x for x in file.indexes),
         )
-        for file in files
+        for file, variables in zip(files, squeezed, strict=True)
     ]
-
-
-def check_variants(
-    held: Variants, files: Sequence[DatasetDescription], concat: Sequence[str], findings: Findings
-) -> None:
-    name, variants = held.name, held.variants
-    fix = f"Convert it in a step before the writer, or {held.drop_it}."
-
-    def own_dims(v: Variable) -> tuple[str, ...]:
-        return tuple(sorted(dim for dim in v.dims if base_name(dim) not in concat))
-
-    if len(set(map(own_dims, variants))) > 1 or any(set(v.dims) - set(held.dims) for v in variants):
-        found = held.compare(files, lambda v: f"({', '.join(sorted(v.dims))})")
-        findings.conflict(f"{name!r} has the dimensions {found}.", fix)
-    if len({v.coding.kind for v in variants}) > 1:
-        findings.conflict(f"{name!r} holds {held.compare(files, lambda v: v.coding.kind)}.", fix)
-        return
-    calendars = set(map(_calendar, variants)) - {None}
-    if len(calendars) > 1 and not calendars <= set(times.GREGORIAN):
-        report_calendars(held, files, findings)
-    for key in conflicting_mappings([variant.attrs for variant in variants], concat):
-        findings.conflict(f"{name!r} has {key} {held.compare_attr(files, key)}.", _REPROJECT)
-
-
-def check_global_projection(
-    files: Sequence[DatasetDescription], concat: Sequence[str], findings: Findings
-) -> None:
-    for key in conflicting_projections(list(dict.fromkeys(file.attrs for file in files)), concat):
-        given = ((dict(file.attrs).get(key), file.input) for file in files)
-        found = by_value((text or "absent", source) for text, source in given)
-        findings.conflict(f"The global attribute {key} is {found}.", _REPROJECT)
-
-
-def report_calendars(
-    held: Variants, files: Sequence[DatasetDescription], findings: Findings
-) -> None:
-    findings.conflict(
-        f"{held.name!r} has the calendar {held.compare(files, lambda v: repr(_calendar(v)))}.",
-        "Write each calendar to its own store, or call convert_calendar in a step before the "
-        "writer.",
-    )
-
-
-def _calendar(variable: Variable) -> str | None:
-    if not variable.undecoded_time:
-        return variable.coding.calendar
-    return times.canonical(str(variable.attr("calendar") or "standard"))
-
-
-def shared_sizes(
-    files: Sequence[DatasetDescription], concat: Sequence[str], findings: Findings
-) -> dict[str, int]:
-    """The size of each dimension along which files do not follow each other."""
-    sizes: dict[str, dict[int, None]] = {}
-    for kind in dict.fromkeys(file.sizes for file in files):
-        for dim, size in kind:
-            if base_name(dim) not in concat:
-                sizes.setdefault(dim, {})[size] = None
-    for dim, found in sizes.items():
-        if len(found) > 1:
-            which = by_value((str(f.size(dim)), f.input) for f in files if f.size(dim) is not None)
-            findings.conflict(
-                f"The dimension {dim!r} has the size {which}.",
-                "Bring the files to one grid in a step before the writer, or if they follow "
-                f"each other along it, name it in concat_dim (--concat-dim {dim}).",
-            )
-    return {dim: next(iter(found)) for dim, found in sizes.items()}

@@ -25,9 +25,10 @@ from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.questions import digests
-from beam_io.netcdf.combine.update.rules import Update
+from beam_io.netcdf.combine.update.constraints import Update
 from beam_io.netcdf.combine.variants import gather
-from beam_io.netcdf.description import DatasetDescription, Options, VariableBlock
+from beam_io.netcdf.description import DatasetDescription, VariableBlock
+from beam_io.netcdf.options import Options
 from beam_io.values import Values
 
 _STORE = ""
@@ -39,7 +40,7 @@ _SAMPLED_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class Digests:
-    """Of a part of one variable, for each of its steps from `start` on."""
+    """The digests of a region of one variable, one for each of its steps from `start` on."""
 
     input_id: str
     name: str
@@ -51,6 +52,8 @@ class Digests:
 
 @dataclass(frozen=True)
 class Sampled:
+    """Whether a sample of a witness's variable has the values that the store has."""
+
     input_id: str
     name: str
     equal: bool
@@ -61,22 +64,26 @@ Answer = Digests | Sampled
 
 @dataclass(frozen=True)
 class _StoredVariable:
+    """A variable of the store, ready to be read."""
+
     values: LazyArray
     whole: StoreVariable
-    """With no parts."""
-    objects: grid.Shape
+    """Its shape and encoding, with no file's parts placed in it."""
+    write_chunks: grid.Shape
 
 
 @dataclass
 class StoreComparison:
-    """The `Questions` for an existing store. The keys are an input's id and a variable's name."""
+    """The engine's `Questions` for an existing store. Pairs are an input's id and a variable."""
 
     variables: dict[str, _StoredVariable] = field(default_factory=dict)
     hashed: dict[tuple[str, str], StoreVariable] = field(default_factory=dict)
-    """Placed as if the file's steps were the store's first."""
+    """The variables to compare in full, placed as if the file's steps were the store's first."""
     wanted: dict[str, tuple[str, np.ndarray]] = field(default_factory=dict)
-    """By variable: the input whose block also asks for the store's, and a mask of the steps."""
+    """For each variable, the input whose block sets off reading the store, and the steps to read.
+    """
     sampled: dict[tuple[str, str], tuple[StoreVariable, Region]] = field(default_factory=dict)
+    """The variables of witnesses, placed in the store, each with the region to compare."""
 
     def ask(self, block: VariableBlock) -> Iterator[tuple[str, VariableBlock]]:
         key = block.input_id, block.name
@@ -99,9 +106,10 @@ class StoreComparison:
                 yield from _hash_file(block, self.hashed[key])
 
     def _stored_blocks(self, like: VariableBlock) -> Iterator[VariableBlock]:
+        """Yields empty blocks that each stand for some whole chunks of the store's wanted steps."""
         stored, (_, steps) = self.variables[like.name], self.wanted[like.name]
-        shape, axis = stored.whole.shape, _axis(stored.whole)
-        box = grid.grow(stored.objects, shape, _across(stored.whole), _READ_ELEMENTS)
+        shape, axis = stored.whole.shape, _concat_axis(stored.whole)
+        box = grid.grow(stored.write_chunks, shape, _other_axes(stored.whole), _READ_ELEMENTS)
         for _, region in grid.split(grid.whole(shape), box):
             if axis is not None:
                 if not (found := np.flatnonzero(steps[slice(*region[axis])])).size:
@@ -113,19 +121,20 @@ class StoreComparison:
     def _sample(
         self, block: VariableBlock, placed: StoreVariable, box: Region
     ) -> Iterator[Sampled]:
+        """Compares the part of a witness's block that lies in `box` with the store."""
         for piece in placed.pieces(block):
             if grid.volume(part := grid.intersect(piece.region, box)):
                 (stored,) = self.variables[block.name].values.cut(part).read()
                 try:
                     (own,) = piece.values.cut(grid.relative(part, piece.region)).read()
-                    equal = _are_close(*(_plain(raw, placed.coding) for raw in (own, stored)))
+                    equal = _are_close(*(_comparable(raw, placed.coding) for raw in (own, stored)))
                 except SchemaConflict:
                     equal = False
                 yield Sampled(block.input_id, block.name, equal)
 
 
 class ComparisonBuilder:
-    """Adds variables of these files to `questions`, in the store's encoding and order of axes."""
+    """Collects the `questions` on these files, in the store's encoding and order of axes."""
 
     def __init__(
         self, files: list[DatasetDescription], stored: ExistingStore, existing: ExistingDataset
@@ -134,11 +143,14 @@ class ComparisonBuilder:
         self._draft = DatasetDraft(files, Options(), Update(existing), variables=gather(files))
         self._adjustments: dict[str, dict[str, Adjustment]] = {}
 
-    def hash(
+    def compare_all(
         self, file: DatasetDescription, name: str, places: Sequence[Mapping[str, np.ndarray]]
     ) -> bool:
-        """Asks for all its values, and the store's at each place. False if they cannot be equal."""
-        if (whole := self._fitting(file, name, places[0])) is None:
+        """Asks for all of a variable's values in the file, and for the store's at each place.
+
+        Returns False, and asks nothing, if they cannot be equal.
+        """
+        if (whole := self._as_in_store(file, name, places[0])) is None:
             return False
         steps = [own[dim] for own in places for dim in whole.axes]
         parts = {file.input.id: [tuple(Run(0, 0, len(own)) for own in steps[:1])]}
@@ -150,15 +162,18 @@ class ComparisonBuilder:
             self.questions.wanted[name][1][own] = True
         return True
 
-    def sample(
+    def compare_sample(
         self, file: DatasetDescription, name: str, place: Mapping[str, np.ndarray], run: Run
     ) -> bool:
-        """The same for a few chunks at the end of a run of its steps, in the middle of the grid."""
-        if (whole := self._fitting(file, name, place)) is None:
+        """Asks for a few chunks at the end of a run of the file's steps, in the middle of the grid.
+
+        Returns False, and asks nothing, if they cannot be equal to the store's.
+        """
+        if (whole := self._as_in_store(file, name, place)) is None:
             return False
-        axis, objects = _axis(whole), self.questions.variables[name].objects
-        order = [*_across(whole), *([] if axis is None else [axis])]
-        box = grid.grow(objects, whole.shape, order, _SAMPLED_ELEMENTS)
+        axis, write_chunks = _concat_axis(whole), self.questions.variables[name].write_chunks
+        order = [*_other_axes(whole), *([] if axis is None else [axis])]
+        box = grid.grow(write_chunks, whole.shape, order, _SAMPLED_ELEMENTS)
         at = [
             run.target + run.length - 1 if a == axis else n // 2 for a, n in enumerate(whole.shape)
         ]
@@ -175,14 +190,15 @@ class ComparisonBuilder:
     def finish(
         self, files: Iterable[DatasetDescription]
     ) -> tuple[StoreComparison | None, list[Answer]]:
-        """The questions, and the answers for variables whose values are in the descriptions."""
+        """Returns the questions, and the answers for indexes, which the descriptions hold."""
         asked = self.questions
         blocks = [part for f in files for own in f.index_blocks() for _, part in asked.ask(own)]
         return asked if asked.hashed or asked.sampled else None, list(asked.answer(blocks))
 
-    def _fitting(
+    def _as_in_store(
         self, file: DatasetDescription, name: str, place: Mapping[str, np.ndarray]
     ) -> StoreVariable | None:
+        """Says how the file's variable would be stored, or None if its shape or kind is wrong."""
         existing, own, source = self._existing, file.variable(name), file.input.id
         if own is None or name not in existing.variables:
             return None
@@ -208,7 +224,7 @@ class ComparisonBuilder:
 
 
 class Outcome:
-    """What the answers say."""
+    """The workers' answers, put together for each file and variable."""
 
     def __init__(self, answers: Sequence[Answer]) -> None:
         self.sampled = [answer for answer in answers if isinstance(answer, Sampled)]
@@ -219,7 +235,7 @@ class Outcome:
         self._stored: dict[str, np.ndarray | None] = {}
 
     def differing(self, input_id: str, name: str, positions: np.ndarray) -> np.ndarray:
-        """A mask of the file's steps whose values are not those of the store at the positions."""
+        """Returns a mask of the file's steps whose values are not the store's at the positions."""
         if name not in self._stored:
             self._stored[name] = self._total(_STORE, name)
         own, stored = self._total(input_id, name), self._stored[name]
@@ -228,6 +244,10 @@ class Outcome:
         return own != stored.take(positions, mode="clip")
 
     def _total(self, input_id: str, name: str) -> np.ndarray | None:
+        """Adds up the digests of a variable's regions, step by step.
+
+        Returns None if one has none.
+        """
         parts = list(self._parts.get((input_id, name), {}).values())
         if not all(part.sums for part in parts):
             return None
@@ -238,16 +258,17 @@ class Outcome:
         return total
 
 
-def _axis(variable: StoreVariable) -> int | None:
+def _concat_axis(variable: StoreVariable) -> int | None:
     return variable.dims.index(variable.axes[0]) if variable.axes else None
 
 
-def _across(variable: StoreVariable) -> list[int]:
-    """Its other axes, the fastest first."""
-    return [axis for axis in reversed(range(len(variable.dims))) if axis != _axis(variable)]
+def _other_axes(variable: StoreVariable) -> list[int]:
+    """Returns the variable's axes but for the concat axis, the fastest first."""
+    return [axis for axis in reversed(range(len(variable.dims))) if axis != _concat_axis(variable)]
 
 
 def _hash_file(block: VariableBlock, placed: StoreVariable) -> Iterator[Digests]:
+    """Yields the digests of a file's block, as it would be stored, a bounded region at a time."""
     for whole in placed.pieces(block):
         for region in grid.bounded(whole.region, _READ_ELEMENTS):
             piece = Piece("", region, whole.values.cut(grid.relative(region, whole.region)))
@@ -258,22 +279,24 @@ def _hash_file(block: VariableBlock, placed: StoreVariable) -> Iterator[Digests]
 
 
 def _hash(block: VariableBlock, placed: StoreVariable, piece: Piece, raw: np.ndarray) -> Digests:
-    axis, along = _axis(placed), next(iter(placed.axes), None)
+    """Returns one digest for each step of a piece, whose stored numbers are `raw`."""
+    axis, along = _concat_axis(placed), next(iter(placed.axes), None)
     start, stop = (0, 1) if axis is None else piece.region[axis]
     sums = np.zeros(stop - start, np.uint64)
     for part in grid.bounded(piece.region, _HASHED_ELEMENTS):
-        values = _plain(raw[grid.slices(grid.relative(part, piece.region))], placed.coding)
+        values = _comparable(raw[grid.slices(grid.relative(part, piece.region))], placed.coding)
         own = digests(values, placed.dims, part, along)
         sums[0 if axis is None else part[axis][0] - start :][: own.size] += own
     return Digests(block.input_id, block.name, piece.region, start, Values.of(sums))
 
 
-def _plain(raw: np.ndarray, coding: Coding) -> np.ndarray:
+def _comparable(raw: np.ndarray, coding: Coding) -> np.ndarray:
+    """Returns numbers as they are stored, and text decoded, since its padding may differ."""
     return raw if raw.dtype.kind in "biufc" else comparable(coding.decode(raw), coding)
 
 
 def _are_close(own: np.ndarray, stored: np.ndarray) -> bool:
-    """Another processor, or other chunks, may round the same arithmetic otherwise."""
+    """Whether the values are equal up to rounding, which varies with processors and chunks."""
     if np.array_equal(own, stored, equal_nan=own.dtype.kind in "fc"):
         return True
     if own.dtype.kind not in "fc":

@@ -6,25 +6,26 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent, SourceRecord
-from beam_io.netcdf.combine.update.rules import REBUILD
+from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE
 from beam_io.netcdf.compute.periods import Rule
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.text import count
 
 
 def reduced_from(file: DatasetDescription) -> tuple[int, int, int] | None:
-    """For `Extent`."""
+    """Returns the first, the last and the number of the times that a step reduced to this input."""
     ticks = next((one.steps.ticks for one in file.reductions if not one.is_finer), None)
     return None if ticks is None else (int(ticks[0]), int(ticks[-1]), ticks.size)
 
 
-def gives_way(
+def lacks_reduced_steps(
     file: DatasetDescription, stored: Sequence[Extent], is_latest: bool, findings: Findings
 ) -> bool:
-    """Whether the store keeps its values, since the first steps behind them have left the list.
+    """Whether the input was reduced from fewer steps than the store's value, which then stays.
 
-    `stored` are the extents of the sources with which the file shares steps. Any other loss of
-    steps is refused.
+    That is only noted if its first steps have left the list. Any other loss is refused. `stored`
+    are the extents of the sources with which it shares steps, and `is_latest` says that no listed
+    input ends later.
     """
     if (made := reduced_from(file)) is None:
         return False
@@ -37,19 +38,19 @@ def gives_way(
             # Only the store's last period can have grown, and then it still has its beginning.
             ticks = one.steps.ticks
             begins_late = first - labels[0] > (ticks[1] - first if steps > 1 else 0)
-            fewer, within = partial and (begins_late or not is_latest), not is_latest
+            fewer, only_lost_its_start = partial and (begins_late or not is_latest), not is_latest
         else:
             had_first, had_last, had = extent.reduced_from
             fewer = steps < had or (partial and (first > had_first or last < had_last))
-            within = had_first < first and last <= had_last
+            only_lost_its_start = had_first < first and last <= had_last
         what = f"{file.input.name} now gives only {count(steps, 'step')}"
-        if fewer and within:
+        if fewer and only_lost_its_start:
             findings.note(f"The store keeps what it made from more steps, where {what}.")
         elif fewer:
             findings.conflict(
                 f"{what}, and lacks some of those from which the store's value was made.",
                 'List the files that are missing. Or give Rechunk partial="drop", so that a period '
-                f"is stored only once it is whole. Or {REBUILD.lower()}.",
+                f"is stored only once it is whole. {OR_REPLACE_STORE}",
             )
         if fewer:
             return True
@@ -59,7 +60,10 @@ def gives_way(
 def check_in_phase(
     files: Iterable[DatasetDescription], stored: Sequence[SourceRecord], findings: Findings
 ) -> None:
-    """Periods such as "5D" count from the first step listed, which may have moved since."""
+    """Refuses periods that do not line up with the store's.
+
+    Periods such as "5D" count from the first step listed, which may have moved since.
+    """
     one = next((one for file in files for one in file.reductions if one.period), None)
     starts = [s.extent.reduced_from[0] for s in stored if s.extent and s.extent.reduced_from]
     if one is None or (period := one.period) is None or not starts:
@@ -71,6 +75,6 @@ def check_in_phase(
         findings.conflict(
             f"Periods of {period.frequency!r} count from the first step that is listed, and that "
             f"of {period.name} is out of phase with the store's.",
-            f"List files from the start of one of the store's periods on. Or {REBUILD.lower()}.",
+            f"List files from the start of one of the store's periods on. {OR_REPLACE_STORE}",
             "per-file-reduction",
         )

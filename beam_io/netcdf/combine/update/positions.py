@@ -1,7 +1,7 @@
 """Where the steps of listed files, and those of the store's own sources, lie in the store."""
 
 import collections
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.survey import direction, oriented, survey, with_clock
-from beam_io.netcdf.description import DatasetDescription
+from beam_io.netcdf.description import DatasetDescription, map_variables
 
 ABSENT = -1
 """The position of a step that would lie before the store's first, or in a gap."""
@@ -25,13 +25,21 @@ class StoredAxis:
 
     size: int
     labels: np.ndarray | None
-    """Its coordinate, or its times."""
+    """The values of its coordinate, or the times that stand in for one."""
     sign: int
     """1 or -1 if the labels order the steps, and else 0."""
     calendar: str | None
 
+    def has(self, positions: np.ndarray) -> np.ndarray:
+        """Returns a mask of the positions at which the store has a step."""
+        return (positions != ABSENT) & (positions < self.size)
+
     def find(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The position of each label on an ordered axis. Those after the last get its size."""
+        """Returns the position of each label on an ordered axis.
+
+        Labels after the store's last all get the axis's size, and others that it lacks get
+        `ABSENT`.
+        """
         stored, arrays = self._oriented(arrays)
         found = (stored.searchsorted(own) for own in arrays)
         return [
@@ -40,54 +48,77 @@ class StoredAxis:
         ]
 
     def between(self, extents: Sequence[Extent]) -> list[np.ndarray]:
-        """The positions from each extent's first label to its last, on an ordered axis."""
+        """Returns the positions from each extent's first label to its last, on an ordered axis."""
         stored, ends = self._oriented([np.array([own.first, own.last]) for own in extents])
         return [np.arange(stored.searchsorted(a), stored.searchsorted(b, "right")) for a, b in ends]
 
     def label(self, position: float) -> str:
+        """Describes the step at a position, for a message."""
         if self.labels is None or not self.sign:
             return f"position {position}"
         return times.describe_step(self.labels[int(position)], self.calendar)
 
     def _oriented(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        """Returns the store's labels and the arrays, rising and with the same rounding."""
         assert self.labels is not None
         stored, turned = oriented(self.labels, self.sign), [oriented(a, self.sign) for a in arrays]
         return stored, as_stored(turned, stored, self.calendar)
 
 
-@dataclass(eq=False)
-class Located:
-    """A listed file, or a source of the store, beside the store's axes."""
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """The variables and the steps of the store that a listed file or a recorded source holds."""
 
     name: str
     variables: frozenset[str]
     """Its data variables that grow with the store."""
     positions: dict[str, np.ndarray] = field(default_factory=dict)
-    """Of its steps, along each dimension where they are known."""
+    """The positions of its steps in the store, along each dimension where they are known."""
     lengths: dict[str, int] = field(default_factory=dict)
-    """Along the dimensions that no coordinate orders."""
+    """The number of its steps along each dimension that no coordinate orders."""
     labels: dict[str, np.ndarray] = field(default_factory=dict)
-    """Along those of them that have labels all the same."""
+    """Its labels along those unordered dimensions that have some, such as names of stations."""
 
-    def start_at(self, starts: dict[str, int]) -> "Located":
+    @property
+    def is_placed(self) -> bool:
+        """Whether its positions are known even along the dimensions that no coordinate orders."""
+        return self.positions.keys() >= self.lengths.keys()
+
+    def dim_among(self, dims: Sequence[str]) -> str | None:
+        """Returns the first of a variable's dimensions along which it has positions."""
+        return next((dim for dim in dims if dim in self.positions), None)
+
+    def lies_within(self, axes: Mapping[str, StoredAxis]) -> bool:
+        """Whether the store has all of its steps."""
+        return all(axes[dim].has(at).all() for dim, at in self.positions.items())
+
+    def reaches_into(self, axes: Mapping[str, StoredAxis]) -> bool:
+        """Whether the store has any of its steps."""
+        return any(axes[dim].has(at).any() for dim, at in self.positions.items())
+
+    def start_at(self, starts: Mapping[str, int]) -> "Footprint":
+        """Returns it placed at these starts along the dimensions that no coordinate orders."""
         own = {dim: starts[dim] + np.arange(length) for dim, length in self.lengths.items()}
         return replace(self, positions=self.positions | own)
 
-    def within(self, axes: dict[str, StoredAxis]) -> "Located":
-        """With only the steps that the store has."""
-        own = {dim: at[is_stored(at, axes[dim])] for dim, at in self.positions.items()}
+    def within(self, axes: Mapping[str, StoredAxis]) -> "Footprint":
+        """Returns it with only the steps that the store has."""
+        own = {dim: at[axes[dim].has(at)] for dim, at in self.positions.items()}
         return replace(self, positions=own)
 
-    def from_start_of(self, later: "Located") -> "Located | None":
-        """Its steps from where the other one begins, if that both begins and ends later."""
+    def from_start_of(self, later: "Footprint") -> "Footprint | None":
+        """Returns its steps from where `later` begins, if that both begins and ends later."""
         for dim in self.positions.keys() & later.positions.keys():
             old, new = self.positions[dim], later.positions[dim]
             if old.size and new[0] > old[0] and new[-1] > old[-1]:
                 return replace(self, positions={dim: old[old >= new[0]]})
         return None
 
-    def narrowed_to(self, equal: "Located", extent: Extent) -> "Located":
-        """An extent may span other files' steps. A file with its values tells which it had."""
+    def narrowed_to(self, equal: "Footprint", extent: Extent) -> "Footprint":
+        """Returns a source with only the steps that it really had, if an `equal` file shows them.
+
+        Its extent gives only its first and last step, and may span those of other files.
+        """
         dim, none = extent.dim, np.empty(0, int)
         own = np.intersect1d(self.positions.get(dim, none), equal.positions.get(dim, none))
         is_all = own.size and own.size == extent.steps
@@ -97,16 +128,17 @@ class Located:
         return [(dim, at) for dim, own in self.positions.items() for at in own.tolist()]
 
     def ends(self) -> list[int]:
+        """Returns the position of its last step along each dimension."""
         return [int(own[-1]) for own in self.positions.values()]
 
 
 def locate_files(
     files: Sequence[DatasetDescription], existing: ExistingDataset
-) -> tuple[dict[str, StoredAxis], list[Located]]:
-    """The store's axes, and each file with the positions that coordinates give it."""
+) -> tuple[dict[str, StoredAxis], list[Footprint]]:
+    """Returns the store's axes, and each file with the positions that its coordinates give it."""
     state, axes = existing.state, {}
-    growing = {id(f.variables): existing.growing_in(f.variables) for f in files}
-    located = [Located(file.input.name, growing[id(file.variables)]) for file in files]
+    growing = map_variables(existing.growing_in, files)
+    located = [Footprint(file.input.name, own) for file, own in zip(files, growing, strict=True)]
     for dim in state.axes:
         having = [
             i for i, f in enumerate(files) if located[i].variables or f.size(dim) or f.index(dim)
@@ -132,16 +164,16 @@ def locate_files(
 
 def locate_sources(
     records: Sequence[SourceRecord],
-    without: Container[int],
-    axes: dict[str, StoredAxis],
+    matched: Container[int],
+    axes: Mapping[str, StoredAxis],
     existing: ExistingDataset,
-) -> dict[int, Located]:
-    """The store's own sources by their numbers, with the positions that their extents give."""
-    extents = {i: record.extent for i, record in enumerate(records) if i not in without}
+) -> dict[int, Footprint]:
+    """Returns the sources that are not `matched`, by number, placed by their extents."""
+    extents = {i: record.extent for i, record in enumerate(records) if i not in matched}
     growing, located = existing.growing_in(existing.variables.values()), {}
     for i, own in extents.items():
         variables = growing if own is None or own.variables is None else frozenset(own.variables)
-        located[i] = Located(records[i].name, variables)
+        located[i] = Footprint(records[i].name, variables)
     for dim, axis in axes.items():
         along = {i: own for i, own in extents.items() if own and own.dim == dim}
         labelled = {i: own for i, own in along.items() if axis.sign and not own.by_position}
@@ -153,10 +185,13 @@ def locate_sources(
     return located
 
 
-class Holders:
-    """How many of some files hold each of the store's steps, for each variable."""
+class StepCounts:
+    """Counts how many of some files hold each of the store's steps, for each variable.
 
-    def __init__(self, axes: dict[str, StoredAxis], files: Sequence[Located] = ()) -> None:
+    It is false if they hold none.
+    """
+
+    def __init__(self, axes: Mapping[str, StoredAxis], files: Sequence[Footprint] = ()) -> None:
         self._axes = axes
         self._counts: dict[str, dict[frozenset[str], np.ndarray]] = collections.defaultdict(dict)
         self.add_files(files)
@@ -164,7 +199,7 @@ class Holders:
     def __bool__(self) -> bool:
         return any(own[:-1].any() for counts in self._counts.values() for own in counts.values())
 
-    def add_files(self, files: Iterable[Located]) -> None:
+    def add_files(self, files: Iterable[Footprint]) -> None:
         for file in files:
             for dim, positions in file.positions.items():
                 self.add(dim, file.variables, positions)
@@ -176,33 +211,36 @@ class Holders:
         counts[variables][positions] += 1
 
     def count(self, dim: str, positions: np.ndarray, variable: str | None = None) -> np.ndarray:
-        """For each position, how many hold that variable there, or with None anything."""
+        """Returns for each position how many files hold the variable there, or with None any."""
         counts = [c for own, c in self._counts[dim].items() if not variable or variable in own]
         total = sum((own[positions] for own in counts), np.zeros(len(positions), np.int32))
-        return total * is_stored(positions, self._axes[dim])
+        return total * self._axes[dim].has(positions)
 
-    def meets(self, file: Located, variables: Sequence[str | None] = (None,)) -> bool:
+    def meets(self, file: Footprint, variables: Collection[str | None] = (None,)) -> bool:
+        """Whether a counted file holds any of this one's steps, of the `variables` if given."""
         spans = file.positions.items()
         return any(self.count(*span, name).any() for span in spans for name in variables)
 
-    def contests(self, file: Located) -> bool:
-        """Whether another holds some of the steps of this one, which is among them."""
+    def has_rival_of(self, file: Footprint) -> bool:
+        """Whether this file, which is counted, shares a step of a variable with another."""
         spans = file.positions.items()
         return any((self.count(*span, n) > 1).any() for span in spans for n in file.variables)
 
-    def covers(self, file: Located) -> bool:
+    def has_step_only_of(self, file: Footprint) -> bool:
+        """Whether this file, which is counted, alone holds some step, or has no variables."""
+        spans, names = file.positions.items(), file.variables
+        return not names or any((self.count(*span, n) == 1).any() for span in spans for n in names)
+
+    def covers(self, file: Footprint) -> bool:
+        """Whether the counted files hold all of this one's steps, of all its variables."""
         spans, names = file.positions.items(), file.variables or (None,)
         return bool(spans) and all(self.count(*span, n).all() for span in spans for n in names)
-
-
-def is_stored(positions: np.ndarray, axis: StoredAxis) -> np.ndarray:
-    return (positions != ABSENT) & (positions < axis.size)
 
 
 def as_stored(
     arrays: Sequence[np.ndarray], stored: np.ndarray, calendar: str | None
 ) -> Sequence[np.ndarray]:
-    """The steps, with times that differ from the store's by rounding made equal to those."""
+    """Returns the steps, with times that differ from the store's only by rounding made equal."""
     if calendar is None or (np.diff(stored) < 1000 * _SLACK).any():
         return arrays
 

@@ -1,12 +1,12 @@
-"""The first look at a store: which listed files it has, and which must be compared with it.
+"""The first phase: which listed files the store has, and which must be compared with it.
 
 A name and a version settle most files at no cost. The values of the others are asked for wherever
-the store has steps of theirs. verdicts.py reads the answers.
+the store has steps of theirs.
 """
 
 import collections
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,17 +14,25 @@ from beam_io.engine.combiner import Findings
 from beam_io.engine.same_method import other_method
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import SchemaConflict
-from beam_io.manifest.sources import KnownSources, contradictions
+from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.older_stores import refuse_misread_times
 from beam_io.netcdf.combine.update.comparison import ComparisonBuilder
-from beam_io.netcdf.combine.update.partial_periods import check_in_phase, gives_way
-from beam_io.netcdf.combine.update.positions import Holders, is_stored, locate_files, locate_sources
-from beam_io.netcdf.combine.update.rules import Update
-from beam_io.netcdf.combine.update.unordered import Place, Places
-from beam_io.netcdf.combine.update.verdicts import Listed, Recognised
-from beam_io.netcdf.combine.update.witnesses import ask_witness, choose_witnesses
+from beam_io.netcdf.combine.update.matches import ListedFile, Matches
+from beam_io.netcdf.combine.update.partial_periods import check_in_phase, lacks_reduced_steps
+from beam_io.netcdf.combine.update.positions import (
+    Footprint,
+    StepCounts,
+    StoredAxis,
+    locate_files,
+    locate_sources,
+)
+from beam_io.netcdf.combine.update.unordered import Place, PlaceFinder
+from beam_io.netcdf.combine.update.verdicts import Recognised
+from beam_io.netcdf.combine.update.witnesses import with_witnesses
 from beam_io.netcdf.combine.variants import undecode, undecoded_times
-from beam_io.netcdf.description import DatasetDescription, Options
+from beam_io.netcdf.description import DatasetDescription
+from beam_io.netcdf.options import Options
 
 
 def recognise(
@@ -34,146 +42,216 @@ def recognise(
     continues: bool,
     overwrites: bool,
 ) -> Recognised:
+    """Matches the files with the store's sources, and asks for the values that must be compared.
+
+    A job that neither appends nor updates (`continues`) is a resume, which only wants to know
+    whether the store is its finished work, and so refuses nothing.
+    """
     known = KnownSources(stored.sources)
-    existing = None
-    if not any(array.virtual for array in stored.arrays.values()):
-        with contextlib.nullcontext() if continues else contextlib.suppress(SchemaConflict):
-            existing = ExistingDataset.load(stored, options, files)
+    if (existing := _load(stored, options, files, continues)) is None:
+        return Recognised(None, same_versions=_lists_same_versions(files, known))
     findings = Findings(options.accept if continues else ())
-    update = Update(existing, overwrites, findings, options.overlap) if existing else None
-    if update is None or len(update.existing.state.concat) > 1:
-        return Recognised(known, [Listed.by_version(file, known) for file in files], update)
-    return _FirstLook(files, stored, known, update, continues).run()
+    reverses_overlap = {options.overlap, existing.state.overlap} == {"first", "last"}
+    matches = Matches((), known, existing, findings, overwrites, reverses_overlap)
+    if len(existing.state.concat) > 1:
+        # Values can be compared along one concat dimension only.
+        matches = replace(matches, files=[_matched_by_version(file, known) for file in files])
+        return Recognised(matches, same_versions=_lists_same_versions(files, known))
+
+    is_other_method = other_method(known, (file.input for file in files)) is not None
+    store_wins = continues and not overwrites and options.overlap == "first"
+    files = undecode(files, undecoded_times(files, existing.variables.values()))
+    matches, finder = _match_unchanged(matches, files, is_other_method)
+    matches = _draft_changed(matches, finder, store_wins)
+    matches = _draft_neighbours(matches)
+
+    builder = ComparisonBuilder(files, stored, existing)
+    listed = [_compared(one, matches, builder, continues) for one in matches.files]
+    listed = with_witnesses(listed, matches, builder, is_other_method)
+    asked = (one.description for one in listed if one.compared or one.is_witness)
+    return Recognised(replace(matches, files=listed), *builder.finish(asked))
 
 
-class _FirstLook:
-    def __init__(
-        self,
-        files: list[DatasetDescription],
-        stored: ExistingStore,
-        known: KnownSources,
-        update: Update,
-        continues: bool,
-    ) -> None:
-        self.known, self.update, self.continues = known, update, continues
-        self.existing = existing = update.existing
-        self.other_method = other_method(known, (file.input for file in files)) is not None
-        files = undecode(files, undecoded_times(files, existing.variables.values()))
-        update.axes, located = locate_files(files, existing)
-        self.listed = [Listed(file, own) for file, own in zip(files, located, strict=True)]
-        for one in self.listed:
-            one.record = self._record_of(one)
-        self.unchanged = [one for one in self.listed if one.record is not None]
-        claimed = {one.record for one in self.unchanged if one.record is not None}
-        self.unclaimed = locate_sources(known.records, claimed, update.axes, existing)
-        self.places = Places(known.records, update.axes, located, claimed)
-        self.builder = ComparisonBuilder(files, stored, existing)
+def _load(
+    stored: ExistingStore, options: Options, files: Sequence[DatasetDescription], continues: bool
+) -> ExistingDataset | None:
+    """Returns None for a store of references, and in a resume for one that is refused."""
+    if any(array.virtual for array in stored.arrays.values()):
+        return None
+    try:
+        existing = ExistingDataset.load(stored, files)
+        refuse_misread_times(existing, files)
+        existing.check_concat_dims(options.concat_dims)
+    except SchemaConflict:
+        if continues:
+            raise
+        return None
+    return existing
 
-    def run(self) -> Recognised:
-        update, axes = self.update, self.update.axes
-        for one in (one for one in self.unchanged if one.located.lengths):
-            assert one.record is not None
-            one.located = self.places.known(one.located, one.record) or one.located
-        holders = Holders(axes, [*(o.located for o in self.unchanged), *self.unclaimed.values()])
-        touched = Holders(axes)
-        for one in self._changed():
-            update.drafted.add(one.id)
-            one.earlier = list(self._earlier_versions(one))
-            if self._adds_only_later_steps(one):
-                update.later_only.add(one.id)
-                continue
-            if one.located.lengths:
-                one.places = self.places.candidates(one.located, one.file.input.record())
-            self._compare(one)
-            touched.add_files([one.located, *(self.unclaimed[at] for at in one.earlier)])
-        if update.changes_overlap:
-            touched.add_files(
-                one.located for one in self.unchanged if holders.contests(one.located)
-            )
-        for one in self.unchanged if touched else ():
-            if touched.meets(one.located):
-                update.drafted.add(one.id)
-            if touched.meets(one.located, list(one.located.variables)):
-                self._compare(one)
-        self._ask_witnesses(holders)
-        found = self.builder.finish(one.file for one in self.listed if one.compared or one.witness)
-        return Recognised(self.known, self.listed, update, *found, self.unclaimed, holders, touched)
 
-    def _record_of(self, one: Listed) -> int | None:
-        """The source that it is, if nothing but the function could have changed."""
-        listed, records = one.file.input.record(), self.known.records
-        at = self.known.unchanged(listed)
-        if at is not None and records[at].view == listed.view:
-            return at
-        if at is None and self.other_method:
-            # A few witnesses tell soon what comparing every file would.
-            same = (at for at in self.known.named(listed.name) if records[at].is_same_file(listed))
-            at = next(same, None)
-        spans = one.located.positions.items()
-        has_all = all(is_stored(own, self.update.axes[dim]).all() for dim, own in spans)
-        return at if has_all else None
+def _lists_same_versions(files: Sequence[DatasetDescription], known: KnownSources) -> bool:
+    """Whether the records alone show that the files are the store's sources, and read alike.
 
-    def _changed(self) -> Iterator[Listed]:
-        """The new and the changed files, but for those that the store has from more steps."""
-        changed = [one for one in self.listed if one.record is None]
-        check_in_phase((one.file for one in changed), self.known.records, self.update.findings)
-        by_step = collections.defaultdict(list)
-        for at, old in self.unclaimed.items() if any(o.file.reductions for o in changed) else ():
-            for step in old.steps():
-                by_step[step].append(at)
-        latest = max((step for one in self.listed for step in one.located.ends()), default=None)
-        for one in changed:
-            met = {at for step in one.located.steps() for at in by_step[step]} if by_step else ()
-            shared = (at for at in met if self.unclaimed[at].variables & one.located.variables)
-            extents = [own for at in sorted(shared) if (own := self.known.records[at].extent)]
-            if not gives_way(one.file, extents, latest in one.located.ends(), self.update.findings):
-                yield one
-
-    def _earlier_versions(self, one: Listed) -> Iterator[int]:
-        """A name whose steps are all others now, like latest.nc, is another file."""
-        for at in filter(self.unclaimed.__contains__, self.known.named(one.located.name)):
-            old, new = self.unclaimed[at].positions, one.located.positions
-            if all(np.intersect1d(old[dim], new[dim]).size for dim in old.keys() & new.keys()):
-                yield at
-
-    def _adds_only_later_steps(self, one: Listed) -> bool:
-        """With overlap="first", an append lets the store's files win, whether listed or not."""
-        update, spans = self.update, one.located.positions.items()
-        if update.overwrites or update.overlap != "first" or not (self.continues and spans):
-            return False
-        if not all(0 <= own[0] < own[-1] == update.axes[dim].size for dim, own in spans):
-            return False
-        others = [*(o.located for o in self.unchanged), *(self.unclaimed[a] for a in one.earlier)]
-        return all(
-            own[0] > other.positions[dim][:1].max(initial=-1)
-            for dim, own in spans
-            for other in others
-            if dim in other.positions
+    They cannot where dask computes values, or where values were loaded and no view records them.
+    """
+    sources = [known.unchanged(file.input.record()) for file in files]
+    return (
+        set(sources) == set(range(len(known.records)))
+        and not other_method(known, (file.input for file in files))
+        and not any(v.workspace for file in files for v in file.variables)
+        and all(
+            known.records[at or 0].view or not file.input.carried
+            for at, file in zip(sources, files, strict=True)
         )
+    )
 
-    def _compare(self, one: Listed) -> None:
-        """Asks for all its values that the store may have. The draft checks static ones."""
-        existing, axes = self.existing, self.update.axes
-        one.places = one.places or [Place(one.located, None, likely=True)]
-        places = [place.file.positions for place in one.places]
-        has_steps = any(is_stored(at, axes[dim]).any() for dim, at in places[0].items())
-        for name in (variable.name for variable in one.file.variables):
-            if name in existing.variables and name not in existing.raw_steps:
-                grows = bool(axes.keys() & existing.variables[name].dims)
-                if has_steps if grows else not self.continues:
-                    one.compared[name] = self.builder.hash(one.file, name, places)
 
-    def _ask_witnesses(self, holders: Holders) -> None:
-        def may_testify(one: Listed) -> bool:
-            """A view covers all that is loaded or only selected, so such a file needs no sample."""
-            assert one.record is not None
-            record, listed = self.known.records[one.record], one.file.input.record()
-            if one.compared or one.located.lengths.keys() - one.located.positions.keys():
-                return False
-            unseen = not record.view or any(variable.workspace for variable in one.file.variables)
-            return self.other_method or (unseen and not any(contradictions(record, listed)))
+def _matched_by_version(file: DatasetDescription, known: KnownSources) -> ListedFile:
+    source = known.unchanged(file.input.record())
+    return ListedFile(file, Footprint(file.input.name, frozenset()), source, drafted=source is None)
 
-        candidates = list(filter(may_testify, self.unchanged))
-        for one in choose_witnesses(candidates, holders, many=self.other_method):
-            one.witness = True
-            one.unlike = list(ask_witness(self.builder, one, holders, self.existing))
+
+def _match_unchanged(
+    matches: Matches, files: Sequence[DatasetDescription], is_other_method: bool
+) -> tuple[Matches, PlaceFinder]:
+    """Locates the files and the store's sources, and pairs off those that are the same."""
+    known, (axes, footprints) = matches.known, locate_files(files, matches.existing)
+    sources = [
+        _unchanged_source(file, footprint, known, axes, is_other_method)
+        for file, footprint in zip(files, footprints, strict=True)
+    ]
+    matched = {at for at in sources if at is not None}
+    unmatched = locate_sources(known.records, matched, axes, matches.existing)
+    finder = PlaceFinder(known.records, axes, footprints, matched)
+    listed = [
+        ListedFile(file, footprint if at is None else finder.of_unchanged(footprint, at), at)
+        for file, footprint, at in zip(files, footprints, sources, strict=True)
+    ]
+    held = StepCounts(axes, [*(o.footprint for o in listed if o.is_unchanged), *unmatched.values()])
+    return replace(matches, files=listed, axes=axes, unmatched=unmatched, stored_steps=held), finder
+
+
+def _unchanged_source(
+    file: DatasetDescription,
+    footprint: Footprint,
+    known: KnownSources,
+    axes: Mapping[str, StoredAxis],
+    is_other_method: bool,
+) -> int | None:
+    """Finds the source that the file is, if at most the job's options or function have changed."""
+    now, records = file.input.record(), known.records
+    at = known.unchanged(now)
+    if at is not None and records[at].view == now.view:
+        return at
+    if at is None and is_other_method:
+        # A few witnesses tell soon what comparing every file would.
+        at = next((at for at in known.named(now.name) if records[at].is_same_file(now)), None)
+    return at if footprint.lies_within(axes) else None
+
+
+def _draft_changed(matches: Matches, finder: PlaceFinder, store_wins: bool) -> Matches:
+    """Drafts the new and the changed files, and finds where the store may have each."""
+    changed = [one for one in matches.files if not one.is_unchanged]
+    check_in_phase((one.description for one in changed), matches.known.records, matches.findings)
+    left_out = _reduced_from_fewer_steps(changed, matches)
+
+    def drafted(one: ListedFile) -> ListedFile:
+        one = replace(one, drafted=True, earlier=_earlier_versions(one.footprint, matches))
+        if store_wins and _continues_the_last_file(one, matches):
+            return replace(one, only_later_steps=True)
+        return replace(one, places=finder.candidates(one.footprint, one.input.record()))
+
+    files = [one if one.is_unchanged or one in left_out else drafted(one) for one in matches.files]
+    return replace(matches, files=files)
+
+
+def _reduced_from_fewer_steps(changed: Sequence[ListedFile], matches: Matches) -> set[ListedFile]:
+    """Finds the inputs, such as monthly means, that the store has from more steps than are left."""
+    if not any(one.description.reductions for one in changed):
+        return set()
+    sources_at = collections.defaultdict(list)
+    for at, old in matches.unmatched.items():
+        for step in old.steps():
+            sources_at[step].append(at)
+    latest = max((end for one in matches.files for end in one.footprint.ends()), default=None)
+
+    def has_fewer(one: ListedFile) -> bool:
+        own = one.footprint
+        met = sorted({at for step in own.steps() for at in sources_at[step]})
+        shared = (at for at in met if matches.unmatched[at].variables & own.variables)
+        extents = [extent for at in shared if (extent := matches.known.records[at].extent)]
+        return lacks_reduced_steps(one.description, extents, latest in own.ends(), matches.findings)
+
+    return set(filter(has_fewer, changed))
+
+
+def _earlier_versions(file: Footprint, matches: Matches) -> list[int]:
+    """Finds the sources of the file's name with which it shares steps.
+
+    One whose steps are all others now, as with latest.nc, is another file.
+    """
+
+    def shares_steps(old: Footprint) -> bool:
+        dims = old.positions.keys() & file.positions.keys()
+        return all(np.intersect1d(old.positions[dim], file.positions[dim]).size for dim in dims)
+
+    named = (at for at in matches.known.named(file.name) if at in matches.unmatched)
+    return [at for at in named if shares_steps(matches.unmatched[at])]
+
+
+def _continues_the_last_file(one: ListedFile, matches: Matches) -> bool:
+    """Whether it begins within the store, after all files known to be there, and ends beyond it.
+
+    With overlap="first", it then loses all the steps that the store has, even to unlisted files.
+    """
+    spans = one.footprint.positions.items()
+    if not (spans and all(0 <= at[0] < at[-1] == matches.axes[dim].size for dim, at in spans)):
+        return False
+    others = [other.footprint for other in matches.files if other.is_unchanged]
+    others += [matches.unmatched[at] for at in one.earlier]
+    return all(
+        at[0] > other.positions[dim][:1].max(initial=-1)
+        for dim, at in spans
+        for other in others
+        if dim in other.positions
+    )
+
+
+def _draft_neighbours(matches: Matches) -> Matches:
+    """Drafts the unchanged files that share steps with changed ones, as either may win there."""
+    steps = StepCounts(matches.axes)
+    for one in matches.files:
+        if one.drafted and not one.only_later_steps:
+            steps.add_files([one.footprint, *(matches.unmatched[at] for at in one.earlier)])
+    if matches.reverses_overlap:
+        unchanged = (one.footprint for one in matches.files if one.is_unchanged)
+        steps.add_files(filter(matches.stored_steps.has_rival_of, unchanged))
+
+    def drafted(one: ListedFile) -> ListedFile:
+        if not (one.is_unchanged and steps.meets(one.footprint)):
+            return one
+        competes = steps.meets(one.footprint, one.footprint.variables)
+        return replace(one, drafted=True, places=[Place(one.footprint)] if competes else ())
+
+    files = list(map(drafted, matches.files)) if steps else matches.files
+    return replace(matches, files=files, changed_steps=steps)
+
+
+def _compared(
+    one: ListedFile, matches: Matches, builder: ComparisonBuilder, continues: bool
+) -> ListedFile:
+    """Asks for all the file's values that the store may have at its `places`.
+
+    Static variables are compared only in a resume, since otherwise the draft checks them.
+    """
+    if not one.places:
+        return one
+    existing, axes, compared = matches.existing, matches.axes, {}
+    places = [place.footprint.positions for place in one.places]
+    has_stored_steps = one.places[0].footprint.reaches_into(axes)
+    for name in (variable.name for variable in one.description.variables):
+        if name in existing.variables and name not in existing.raw_steps:
+            grows = bool(axes.keys() & existing.variables[name].dims)
+            if has_stored_steps if grows else not continues:
+                compared[name] = builder.compare_all(one.description, name, places)
+    return replace(one, compared=compared)

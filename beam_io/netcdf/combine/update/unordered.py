@@ -6,99 +6,103 @@ version. Its labels, or else the store's records, say where to compare them.
 
 import collections
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from beam_io.manifest.sources import SourceRecord
-from beam_io.netcdf.combine.update.positions import Located, StoredAxis
+from beam_io.netcdf.combine.older_stores import counted_starts
+from beam_io.netcdf.combine.update.positions import Footprint, StoredAxis
 
 _MOST_PLACES = 16
 
 
 class Place(NamedTuple):
-    file: Located
-    """With its positions there."""
-    record: int | None
-    """The source of the store that lies there."""
-    likely: bool
-    """More than equal values say that it is the same file."""
+    """Somewhere that the store may have a file's values."""
+
+    footprint: Footprint
+    """The file, with the positions that it would have there."""
+    source: int | None = None
+    """The number of the source that lies there, if the place was taken from its record."""
+    likely: bool = True
+    """Whether more than equal values would say that it is the same file."""
 
 
-class Places:
+class PlaceFinder:
+    """Looks up places for listed files. The `matched` sources are taken by unchanged ones."""
+
     def __init__(
         self,
         records: Sequence[SourceRecord],
-        axes: dict[str, StoredAxis],
-        listed: Sequence[Located],
-        claimed: Collection[int],
+        axes: Mapping[str, StoredAxis],
+        listed: Sequence[Footprint],
+        matched: Collection[int],
     ) -> None:
-        """The `claimed` records are of files that are listed unchanged."""
         self._records, self._axes = records, axes
         self._listed = {file.name: file for file in listed}
-        self._hinted: dict[Hashable, list[int]] = collections.defaultdict(list)
+        self._by_trait: dict[Hashable, list[int]] = collections.defaultdict(list)
         for at in reversed(range(len(records))):
-            for hint in () if at in claimed else _hints(records[at]):
-                self._hinted[hint].append(at)
+            for trait in () if at in matched else _traits(records[at]):
+                self._by_trait[trait].append(at)
         self._counted: dict[Hashable, list[tuple[dict[str, int], bool]]] = {}
 
-    def known(self, file: Located, at: int) -> Located | None:
-        """An unchanged file at the place of its record, if that is certain."""
+    def of_unchanged(self, file: Footprint, source: int) -> Footprint:
+        """Returns an unchanged file with the positions of its source, if those are certain."""
+        if not file.lengths:
+            return file
         if file.labels:
-            return next(self._by_labels(file), None)
-        starts, certain = self._starts(file, at)
-        return self._within(file, starts) if certain else None
+            return next(self._by_labels(file), file)
+        starts, certain = self._starts(file, source)
+        return (self._placed(file, starts) if certain else None) or file
 
-    def candidates(self, file: Located, listed: SourceRecord) -> list[Place]:
-        """Where the store may have the file, the likeliest place first."""
+    def candidates(self, file: Footprint, listed: SourceRecord) -> list[Place]:
+        """Lists where the store may have a new or changed file, the likeliest place first.
+
+        If nothing suggests a place, the only one is where the file's coordinates put it.
+        """
+        found: list[Place] = []
         if file.labels:
-            found = itertools.islice(self._by_labels(file), _MOST_PLACES)
-            return [Place(own, None, True) for own in found]
-        # A record without a view cannot rule out a file of its size.
-        hints = [*_hints(listed), ("view", listed.size, "")]
-        hinted = (at for hint in hints for at in self._hinted.get(hint, ())[:_MOST_PLACES])
-        return [
-            Place(own, at, _is_likely(self._records[at], listed))
-            for at in itertools.islice(dict.fromkeys(hinted), _MOST_PLACES)
-            if (own := self._within(file, self._starts(file, at)[0]))
-        ]
+            found = list(map(Place, itertools.islice(self._by_labels(file), _MOST_PLACES)))
+        elif file.lengths:
+            # A record without a view cannot rule out a file of its size.
+            traits = [*_traits(listed), ("view", listed.size, "")]
+            alike = (at for trait in traits for at in self._by_trait.get(trait, ())[:_MOST_PLACES])
+            found = [
+                Place(there, at, _is_likely(self._records[at], listed))
+                for at in itertools.islice(dict.fromkeys(alike), _MOST_PLACES)
+                if (there := self._placed(file, self._starts(file, at)[0]))
+            ]
+        return found or [Place(file)]
 
-    def _by_labels(self, file: Located) -> Iterator[Located]:
+    def _by_labels(self, file: Footprint) -> Iterator[Footprint]:
+        """Yields the file at each place where the store has its labels, in the same order."""
         dim, labels = next(iter(file.labels.items()))
         stored = self._axes[dim].labels
         assert stored is not None
         for start in np.flatnonzero(stored == labels[0]).tolist():
             same = np.array_equal(stored[start:][: len(labels)], labels)
-            if same and (own := self._within(file, dict.fromkeys(file.lengths, start))):
-                yield own
+            if same and (there := self._placed(file, dict.fromkeys(file.lengths, start))):
+                yield there
 
-    def _within(self, file: Located, starts: dict[str, int]) -> Located | None:
+    def _placed(self, file: Footprint, starts: Mapping[str, int]) -> Footprint | None:
+        """Returns the file at these starts, or None if it would reach beyond the store's end."""
         ends = ((dim, starts[dim] + length) for dim, length in file.lengths.items())
         return file.start_at(starts) if all(n <= self._axes[d].size for d, n in ends) else None
 
-    def _starts(self, file: Located, at: int) -> tuple[dict[str, int], bool]:
-        """As recorded. Or else as counted, which is certain if the earlier sources are listed."""
-        extent = self._records[at].extent
+    def _starts(self, file: Footprint, source: int) -> tuple[dict[str, int], bool]:
+        """Returns where a source like the file starts in the store, and whether that is certain."""
+        extent = self._records[source].extent
         if extent and extent.starts.keys() >= file.lengths.keys():
             return extent.starts, True
         key = file.variables, tuple(file.lengths.items())
         if key not in self._counted:
-            self._counted[key] = list(self._count(file))
-        return self._counted[key][at]
-
-    def _count(self, like: Located) -> Iterator[tuple[dict[str, int], bool]]:
-        starts, certain = dict.fromkeys(like.lengths, 0), True
-        for record in self._records:
-            yield starts, certain
-            file = self._listed.get(record.name, like)
-            certain &= record.name in self._listed
-            if file.variables == like.variables:
-                starts = {dim: start + file.lengths.get(dim, 0) for dim, start in starts.items()}
+            self._counted[key] = list(counted_starts(self._records, self._listed, file))
+        return self._counted[key][source]
 
 
-def _hints(record: SourceRecord) -> Iterator[Hashable]:
-    """What a file keeps as it is touched, moved or copied, the most telling first."""
+def _traits(record: SourceRecord) -> Iterator[Hashable]:
+    """Yields what a file keeps as it is touched, moved or copied, the most telling first."""
     yield "name", record.name
     if record.size is not None:
         yield "base", record.size, record.view, _base_name(record)

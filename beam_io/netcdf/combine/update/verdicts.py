@@ -1,286 +1,251 @@
-"""What comparing values says of each listed file, and of the sources that a store records."""
+"""The second phase: what the compared values say of each listed file."""
 
+import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from beam_io.engine.combiner import Findings
 from beam_io.engine.same_method import OTHER_FUNCTION, SAME_STEPS, other_method
-from beam_io.manifest.sources import KnownSources, SourceRecord, contradictions
+from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.update.comparison import Answer, Outcome, StoreComparison
-from beam_io.netcdf.combine.update.positions import Holders, Located, is_stored
-from beam_io.netcdf.combine.update.rules import REBUILD, Update
-from beam_io.netcdf.combine.update.unordered import Place
-from beam_io.netcdf.description import DatasetDescription
+from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_STORE, Update
+from beam_io.netcdf.combine.update.matches import ListedFile, Matches
+from beam_io.netcdf.combine.update.positions import Footprint
+from beam_io.netcdf.combine.update.records import RecordEditor
 from beam_io.text import count, listed
 
 _REPEATED = "repeated-steps"
 
 
-@dataclass(eq=False)
-class Listed:
-    """A file of the job. Sources of the store are named by their place in its manifest."""
-
-    file: DatasetDescription
-    located: Located
-    record: int | None = None
-    """The source that it is, unchanged."""
-    earlier: list[int] = field(default_factory=list)
-    """Otherwise, the sources that are earlier versions of it."""
-    places: list[Place] = field(default_factory=list)
-    compared: dict[str, bool] = field(default_factory=dict)
-    """The variables that are compared in full. False for one that cannot be the store's."""
-    differing: dict[str, np.ndarray] = field(default_factory=dict)
-    """Of those that differ, a mask of the steps that do."""
-    witness: bool = False
-    unlike: list[str] = field(default_factory=list)
-    """The variables of which the job makes something else, though the file has not changed."""
-
-    @classmethod
-    def by_version(cls, file: DatasetDescription, known: KnownSources) -> Self:
-        """For a store whose values cannot be compared."""
-        source = file.input
-        return cls(file, Located(source.name, frozenset()), known.unchanged(source.record()))
-
-    @property
-    def id(self) -> str:
-        return self.file.input.id
-
-
-@dataclass
+@dataclass(frozen=True)
 class Recognised:
-    """The `Recognition` of datasets."""
+    """The engine's `Recognition` for datasets: the matches, waiting for their answers."""
 
-    known: KnownSources
-    listed: list[Listed]
-    update: Update | None
+    matches: Matches | None
+    """None for a store that no job can continue."""
     questions: StoreComparison | None = None
     answered: Sequence[Answer] = ()
-    """What the descriptions alone could answer."""
-    unclaimed: dict[int, Located] | None = None
-    """The sources that are not listed unchanged. None if values cannot be compared."""
-    holders: Holders = field(default_factory=lambda: Holders({}))
-    """Of the store's steps, before this job."""
-    touched: Holders = field(default_factory=lambda: Holders({}))
-    """The steps that new and changed files hold, or held."""
+    """The answers for indexes, whose values are in the descriptions."""
+    same_versions: bool | None = None
+    """Where values cannot be compared, whether the records show the files to be the store's."""
 
     def holds_all(self, answers: Sequence[Answer]) -> bool:
-        records = self.known.records
-        if self.update is None or self.unclaimed is None:
-            return (
-                {one.record for one in self.listed} == set(range(len(records)))
-                and not other_method(self.known, (one.file.input for one in self.listed))
-                and not any(v.workspace for one in self.listed for v in one.file.variables)
-                and all(
-                    records[o.record or 0].view or not o.file.input.carried for o in self.listed
-                )
-            )
+        """Whether the store has the values of all listed files, and none from any other."""
+        if self.same_versions is not None:
+            return self.same_versions
+        assert self.matches is not None
         update = self.settle(answers)
-        held = {one.id for one in self.listed if one.record is not None} | update.equal.keys()
-        all_held = all(one.id in held and not one.differing for one in self.listed)
+        changed = {one.input.id for one in self.matches.files if not one.is_unchanged}
+        all_held = changed <= update.equal.keys() and not update.differing
         return all_held and update.lists_all and not update.findings.conflicts
 
     def settle(self, answers: Sequence[Answer]) -> Update:
-        assert self.update is not None
-        return _Verdicts(self, self.update, Outcome([*self.answered, *answers])).run()
+        assert self.matches is not None
+        return _judge(self.matches, Outcome([*self.answered, *answers]))
 
 
-class _Verdicts:
-    def __init__(self, found: Recognised, update: Update, outcome: Outcome) -> None:
-        self.found, self.update, self.outcome = found, update, outcome
-        self.findings, self.axes, self.listed = update.findings, update.axes, found.listed
-        self.records: list[SourceRecord | None] = list(found.known.records)
-        self.unclaimed = found.unclaimed or {}
-        if found.unclaimed is None:
-            update.drafted = {one.id for one in self.listed if one.record is None}
-
-    def run(self) -> Update:
-        update, taken = self.update, set[tuple[str, int]]()
-        for one in (one for one in self.listed if one.places):
-            self._choose_place(one, taken)
-        self._check_method()
-        self._check_order()
-        drafted = [one for one in self.listed if one.id in update.drafted]
-        for one in drafted:
-            self._sort(one)
-        if update.overwrites and update.differing:
-            update.promised += [one.located.within(self.axes) for one in drafted]
-        self._retire(drafted)
-        update.kept = {at: record for at, record in enumerate(self.records) if record}
-        update.lists_all = self._lists_all()
-        if again := [
-            one.located.name for one in drafted if one.id in update.equal.keys() - update.recorded
-        ]:
-            self.findings.note(
-                f"The store has the values of {count(len(again), 'file')} with a new name or "
-                f"version already: {listed(again, 3)}."
-            )
-        return update
-
-    def _lists_all(self) -> bool:
-        files = [one.located for one in self.listed]
-        if {own.name for own in self.update.kept.values()} - {file.name for file in files}:
-            return False
-        given = Holders(self.axes, files)
-        return all(given.covers(old) for old in self.unclaimed.values() if old.positions)
-
-    def _differing(self, one: Listed, located: Located) -> Iterator[tuple[str, np.ndarray]]:
-        for name, asked in one.compared.items():
-            dims = self.update.existing.variables[name].dims
-            dim = next((dim for dim in dims if dim in located.positions), None)
-            positions = np.zeros(1, int) if dim is None else located.positions[dim]
-            mask = self.outcome.differing(one.id, name, positions) if asked else positions > -2
-            if dim is not None:
-                mask &= is_stored(positions, self.axes[dim])
-                # Elsewhere an unchanged file may have lost to one that is not in the draft.
-                mask &= one.record is None or self.found.touched.count(dim, positions) > 0
-            if mask.any():
-                yield name, mask
-
-    def _choose_place(self, one: Listed, taken: set[tuple[str, int]]) -> None:
-        """Where no coordinate orders the steps, a file is the store's only if it is equal."""
-        if not (lengths := one.located.lengths):
-            one.differing = dict(self._differing(one, one.located))
-            return
-        for place in (p for p in one.places if p.file.positions.keys() >= lengths.keys()):
-            starts = {dim: int(place.file.positions[dim][0]) for dim in lengths}
-            if taken & starts.items() or any(self._differing(one, place.file)):
-                continue
-            if not place.likely and place.record is not None:
-                self.findings.conflict(
-                    f"{one.located.name} has the very values of "
-                    f"{self.found.known.records[place.record].name} in the store, and no "
-                    "coordinate tells whether they are the same steps.",
-                    "If it is that file under a new name, take it off the list.",
-                    _REPEATED,
-                )
-                break
-            taken |= starts.items()
-            one.located, one.earlier = place.file, [] if place.record is None else [place.record]
-            self.update.starts |= {(one.id, dim): start for dim, start in starts.items()}
-            return
-        spans = one.located.positions.items()
-        overlaps = any(is_stored(own, self.axes[dim]).any() for dim, own in spans)
-        if overlaps or (one.earlier and not one.file.input.anonymous):
-            self.findings.conflict(
-                f"The store already has steps from {one.located.name}, with other values. No "
-                f"rising or falling coordinate along {next(iter(lengths))!r} tells which they are, "
-                "so these would be added after those.",
-                f"To keep the store's values, take the file off the list. Or {REBUILD.lower()}.",
-                None if overlaps else _REPEATED,
-            )
-        one.earlier, one.compared = [], {}
-
-    def _check_method(self) -> None:
-        """Values decide. Without any to go by, the recorded options and function do."""
-        by_id, known = {one.id: one for one in self.listed}, self.found.known
-        proving = [by_id[sample.input_id] for sample in self.outcome.sampled]
-        proving += [one for one in self.listed if one.compared and not one.differing]
-        for sample in (sample for sample in self.outcome.sampled if not sample.equal):
-            by_id[sample.input_id].unlike.append(sample.name)
-        for one in (one for one in self.listed if one.differing and one.record is None):
-            one.unlike = list(self._made_otherwise(one))
-            if one.unlike and not self.update.overwrites:
-                self.update.drafted.remove(one.id)
-        if failed := [one for one in self.listed if one.unlike]:
-            names = sorted({name for one in failed for name in one.unlike})
-            differs = other_method(known, (one.file.input for one in failed))
-            self.findings.conflict(
-                f"{listed((one.located.name for one in failed), 3)} has not changed, but this job "
-                f"makes other values of {listed(map(repr, names))} from it than the store has. "
-                + (
-                    differs.what
-                    if differs
-                    else "A step, or something that it reads, has changed, "
-                    "or it does not give the same result each time."
-                ),
-                SAME_STEPS,
-                OTHER_FUNCTION,
-            )
-            return
-        proved = {(one.file.input.options, one.file.input.token) for one in proving}
-        inputs = (one.file.input for one in self.listed)
-        if refusal := other_method(
-            known, (s for s in inputs if (s.options, s.token) not in proved)
-        ):
-            self.findings.refuse(refusal)
-            return
+def _judge(matches: Matches, outcome: Outcome) -> Update:
+    known, findings = matches.known, matches.findings
+    files = _with_differences(matches, outcome)
+    files = _with_unreproduced(files, matches, outcome)
+    records, renews_records = RecordEditor(matches), False
+    sampled = {sample.input_id for sample in outcome.sampled}
+    evidence = [o for o in files if o.input.id in sampled or (o.compared and not o.differing)]
+    if _check_method(files, evidence, known, findings):
         # A function that has proved equal takes the recorded one's place.
-        renewed = self.update.refreshes = bool(other_method(known, (o.file.input for o in proving)))
-        for one in self.listed:
-            if (at := one.record) is not None and len(known.named(one.located.name)) == 1:
-                record, now = known.records[at], one.file.input.record()
-                if renewed or not any(contradictions(record, now)):
-                    self.records[at] = record.seen_as(now)
+        renews_records = other_method(known, (one.input for one in evidence)) is not None
+        records.renew(files, even_if_read_otherwise=renews_records)
+    _check_order(files, findings)
 
-    def _made_otherwise(self, one: Listed) -> Iterator[str]:
-        """Where the store took its values from this very version of the file, and they differ."""
-        records, now = self.found.known.records, one.file.input.record()
-        if any(records[at].is_same_file(now) and not records[at].outdated for at in one.earlier):
-            for name in one.located.variables & one.differing.keys():
-                dims = self.update.existing.variables[name].dims
-                for dim in one.located.positions.keys() & dims:
-                    positions = one.located.positions[dim][one.differing[name]]
-                    if (self.found.holders.count(dim, positions, name) <= 1).any():
-                        yield name
+    drafted = [one for one in files if one.drafted]
+    for one in drafted:
+        records.enter(one)
+    records.retire_superseded(drafted)
+    differing = {(o.input.id, name): mask for o in drafted for name, mask in o.differing.items()}
+    must_supply = records.must_supply
+    if matches.overwrites and differing:
+        must_supply = must_supply + [one.footprint.within(matches.axes) for one in drafted]
+    renamed = records.equal.keys() - records.already_recorded
+    if names := [one.input.name for one in drafted if one.input.id in renamed]:
+        findings.note(
+            f"The store has the values of {count(len(names), 'file')} with a new name or "
+            f"version already: {listed(names, 3)}."
+        )
+    return Update(
+        matches.existing,
+        findings,
+        matches.overwrites,
+        matches.axes,
+        drafted={one.input.id for one in drafted},
+        only_later_steps={one.input.id for one in files if one.only_later_steps},
+        differing=differing,
+        starts={(o.input.id, dim): at for o in files if o.starts for dim, at in o.starts.items()},
+        must_supply=must_supply,
+        kept=records.kept,
+        already_recorded=records.already_recorded,
+        equal=records.equal,
+        renews_records=renews_records,
+        reverses_overlap=matches.reverses_overlap,
+        lists_all=records.are_all_listed(files),
+    )
 
-    def _check_order(self) -> None:
-        """Files without labels lie in the order of their keys or names, as in a new store."""
-        new: dict[frozenset[str], str] = {}
-        for one in (one for one in self.listed if one.located.lengths and not one.located.labels):
-            own = one.located
-            if one.record is None and not own.positions.keys() & own.lengths.keys():
-                new.setdefault(own.variables, own.name)
-            elif own.variables in new:
-                self.findings.conflict(
-                    f"{new[own.variables]} comes before {own.name}, which the store has, but can "
-                    f"only be added at the end of {next(iter(own.lengths))!r}. No coordinate would "
-                    "show that.",
-                    f"{REBUILD}.",
-                    "out-of-order",
-                )
-                return
 
-    def _sort(self, one: Listed) -> None:
-        """Says what the draft is to do with a file, and what becomes of its earlier records."""
-        update, own, now = self.update, one.located, one.file.input.record()
-        update.differing |= {(one.id, name): mask for name, mask in one.differing.items()}
-        if one.record is not None:
-            update.recorded.add(one.id)
+def _with_differences(matches: Matches, outcome: Outcome) -> list[ListedFile]:
+    """Returns the files with the steps at which they differ, or the place where they are equal."""
+    files, taken = [], set[tuple[str, int]]()
+    for one in matches.files:
+        if not one.places:
+            files.append(one)
+        elif not one.footprint.lengths:
+            differing = dict(_differences(one, one.footprint, matches, outcome))
+            files.append(replace(one, differing=differing))
+        elif found := _at_equal_place(one, taken, matches, outcome):
+            taken.update((found.starts or {}).items())
+            files.append(found)
+        else:
+            _check_is_new(one, matches)
+            files.append(replace(one, earlier=(), compared={}))
+    return files
+
+
+def _differences(
+    one: ListedFile, place: Footprint, matches: Matches, outcome: Outcome
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each variable that differs from the store at that place, with a mask of the steps."""
+    for name, may_be_equal in one.compared.items():
+        dim = place.dim_among(matches.existing.variables[name].dims)
+        positions = np.zeros(1, int) if dim is None else place.positions[dim]
+        mask = np.ones(len(positions), bool)
+        if may_be_equal:
+            mask = outcome.differing(one.input.id, name, positions)
+        if dim is not None:
+            mask &= matches.axes[dim].has(positions)
+            if one.is_unchanged:
+                # At other steps it may have lost to a file that is not in the draft.
+                mask &= matches.changed_steps.count(dim, positions) > 0
+        if mask.any():
+            yield name, mask
+
+
+def _at_equal_place(
+    one: ListedFile, taken: set[tuple[str, int]], matches: Matches, outcome: Outcome
+) -> ListedFile | None:
+    """Finds a file that no coordinate places: at the first free place that has all its values."""
+    dims = one.footprint.lengths.keys()
+    for place in (place for place in one.places if place.footprint.is_placed):
+        starts = {dim: int(place.footprint.positions[dim][0]) for dim in dims}
+        if taken & starts.items() or any(_differences(one, place.footprint, matches, outcome)):
+            continue
+        if not place.likely and place.source is not None:
+            matches.findings.conflict(
+                f"{one.input.name} has the very values of "
+                f"{matches.known.records[place.source].name} in the store, and no "
+                "coordinate tells whether they are the same steps.",
+                "If it is that file under a new name, take it off the list.",
+                _REPEATED,
+            )
+            return None
+        earlier = () if place.source is None else (place.source,)
+        return replace(one, footprint=place.footprint, earlier=earlier, starts=starts)
+    return None
+
+
+def _check_is_new(one: ListedFile, matches: Matches) -> None:
+    """Refuses to append a changed file whose earlier steps cannot be found to overwrite them."""
+    overlaps = one.footprint.reaches_into(matches.axes)
+    if overlaps or (one.earlier and not one.input.anonymous):
+        matches.findings.conflict(
+            f"The store already has steps from {one.input.name}, with other values. No rising or "
+            f"falling coordinate along {next(iter(one.footprint.lengths))!r} tells which they are, "
+            "so these would be added after those.",
+            f"To keep the store's values, take the file off the list. {OR_REPLACE_STORE}",
+            None if overlaps else _REPEATED,
+        )
+
+
+def _with_unreproduced(
+    files: Sequence[ListedFile], matches: Matches, outcome: Outcome
+) -> list[ListedFile]:
+    """Marks the files that have not changed, and yet give other values than the store has."""
+    unequal = collections.defaultdict(list)
+    for sample in (sample for sample in outcome.sampled if not sample.equal):
+        unequal[sample.input_id].append(sample.name)
+
+    def marked(one: ListedFile) -> ListedFile:
+        if one.input.id in unequal:
+            return replace(one, unreproduced=[*one.unreproduced, *unequal[one.input.id]])
+        if one.differing and not one.is_unchanged and (names := _made_otherwise(one, matches)):
+            # If the user accepts that, an update overwrites the values and an append keeps them.
+            return replace(one, unreproduced=names, drafted=matches.overwrites)
+        return one
+
+    return list(map(marked, files))
+
+
+def _made_otherwise(one: ListedFile, matches: Matches) -> list[str]:
+    """Names the variables that differ at steps which can only have come from this very file."""
+    own, now = one.footprint, one.input.record()
+    earlier = (matches.known.records[at] for at in one.earlier)
+    if not any(record.is_same_file(now) and not record.outdated for record in earlier):
+        return []
+    return [
+        name
+        for name in own.variables & one.differing.keys()
+        for dim in own.positions.keys() & matches.existing.variables[name].dims
+        if (
+            matches.stored_steps.count(dim, own.positions[dim][one.differing[name]], name) <= 1
+        ).any()
+    ]
+
+
+def _check_method(
+    files: Sequence[ListedFile],
+    evidence: Sequence[ListedFile],
+    known: KnownSources,
+    findings: Findings,
+) -> bool:
+    """Refuses a job that computes otherwise than the store was made. Returns whether it passed.
+
+    Values decide, where a file in `evidence` was read the same way. Without one, the recorded
+    options and function do.
+    """
+    if failed := [one for one in files if one.unreproduced]:
+        names = sorted({name for one in failed for name in one.unreproduced})
+        recorded = other_method(known, (one.input for one in failed))
+        unknown = (
+            "A step, or something that it reads, has changed, or it does not give the same result "
+            "each time."
+        )
+        findings.conflict(
+            f"{listed((one.input.name for one in failed), 3)} has not changed, but this job makes "
+            f"other values of {listed(map(repr, names))} from it than the store has. "
+            f"{recorded.what if recorded else unknown}",
+            SAME_STEPS,
+            OTHER_FUNCTION,
+        )
+        return False
+    proved = {(one.input.options, one.input.token) for one in evidence}
+    unproved = (one.input for one in files if (one.input.options, one.input.token) not in proved)
+    if refusal := other_method(known, unproved):
+        findings.refuse(refusal)
+    return refusal is None
+
+
+def _check_order(files: Sequence[ListedFile], findings: Findings) -> None:
+    """Refuses a new file that sorts before a stored one, where only keys or names order them."""
+    first_new: dict[frozenset[str], str] = {}
+    for one in (one for one in files if one.footprint.lengths and not one.footprint.labels):
+        own = one.footprint
+        if not one.is_unchanged and not own.positions.keys() & own.lengths.keys():
+            first_new.setdefault(own.variables, own.name)
+        elif own.variables in first_new:
+            findings.conflict(
+                f"{first_new[own.variables]} comes before {own.name}, which the store has, but can "
+                f"only be added at the end of {next(iter(own.lengths))!r}. No coordinate would "
+                "show that.",
+                f"{REPLACE_STORE}.",
+                "out-of-order",
+            )
             return
-        stored = [is_stored(at, self.axes[dim]).all() for dim, at in own.positions.items()]
-        placed = own.positions.keys() >= own.lengths.keys() and bool(stored or one.earlier)
-        if placed and all(stored) and not one.differing:
-            update.equal[one.id] = len(self.records) + len(update.equal)
-        for at in one.earlier:
-            record, old = self.found.known.records[at], self.unclaimed[at]
-            if record.extent and not one.differing:
-                old = self.unclaimed[at] = old.narrowed_to(own, record.extent)
-            if one.id in update.equal and record.seen_as(now) == record and not record.outdated:
-                update.recorded.add(one.id)
-                continue
-            # A window that has moved on leaves its past behind, like a file off the list.
-            if (rest := old.from_start_of(own)) is None:
-                if one.id in update.equal and self.records[at]:
-                    update.equal[one.id] = at
-                self.records[at] = None
-            # The same version with fewer steps or variables is the user's selection.
-            if not record.is_same_file(now):
-                update.promised.append(rest or old)
-
-    def _retire(self, drafted: Sequence[Listed]) -> None:
-        """Sources that are not listed leave the manifest once other files give all their steps."""
-        update = self.update
-        giving, revised = Holders(self.axes), Holders(self.axes)
-        for one in drafted:
-            is_whole = one.id not in update.later_only and (update.overwrites or not one.differing)
-            if is_whole and one.id not in update.recorded:
-                giving.add_files([one.located])
-            if update.overwrites and one.differing:
-                revised.add_files([replace(one.located, variables=frozenset(one.differing))])
-        for at, old in self.unclaimed.items() if giving or revised else ():
-            if (record := self.records[at]) is not None and giving.covers(old):
-                self.records[at] = None
-            elif record is not None and revised.meets(old, list(old.variables)):
-                self.records[at] = record.as_outdated()

@@ -1,0 +1,164 @@
+"""What an append or update may do to a store's steps.
+
+The files that are new or have changed are combined as in a new store, together with the unchanged
+ones that share steps with them. What they then supply is written where the store lacks it or has
+other values. No step can be inserted, and none removed.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from beam_io.engine.combiner import Findings
+from beam_io.manifest.sources import SourceRecord
+from beam_io.netcdf.combine.axis import Axis
+from beam_io.netcdf.combine.coverage import Cover
+from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.overlaps import FileSteps, Label, step_range
+from beam_io.netcdf.combine.update.positions import Footprint, StepCounts, StoredAxis
+from beam_io.netcdf.description import DatasetDescription
+from beam_io.text import count, listed
+
+REPLACE_STORE = (
+    'Rebuild the store from all its files, with if_exists="replace" (--if-exists replace)'
+)
+OR_REPLACE_STORE = f"Or {REPLACE_STORE.lower()}."
+
+
+@dataclass(frozen=True)
+class Update:
+    """What comparing the listed files with a store has shown. Inputs are named by their ids."""
+
+    existing: ExistingDataset
+    findings: Findings = field(default_factory=Findings)
+    overwrites: bool = False
+    """Whether the job is an update, and not an append."""
+    axes: Mapping[str, StoredAxis] = field(default_factory=dict)
+
+    drafted: Set[str] = frozenset()
+    """The inputs to combine: the new and changed ones, and those that share steps with them."""
+    only_later_steps: Set[str] = frozenset()
+    """The inputs that supply only the steps after the store's last."""
+    differing: Mapping[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    """For an input and a variable, a mask of the steps at which the store has other values."""
+    starts: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """For an input and a dimension that no coordinate orders, where the store has its values."""
+    must_supply: Sequence[Footprint] = ()
+    """The steps that the store took from listed files, which some listed file must still give."""
+
+    kept: Mapping[int, SourceRecord] = field(default_factory=dict)
+    """The sources that stay in the manifest, by their numbers."""
+    already_recorded: Set[str] = frozenset()
+    """The drafted inputs that are among `kept` as they are."""
+    equal: Mapping[str, int] = field(default_factory=dict)
+    """The changed inputs whose values the store has, each with a free number for its record."""
+    renews_records: bool = False
+    """Whether the sources have proved equal under other options or another function."""
+    reverses_overlap: bool = False
+    """Whether `overlap` has gone from "first" to "last" or back, which the manifest records."""
+    lists_all: bool = False
+    """Whether the listed files give every step and variable that the store took from any file."""
+
+    def drop_stored_steps(
+        self, spans: Sequence[FileSteps], kept: list[np.ndarray | None], last: float, dim: str
+    ) -> None:
+        """Narrows the masks in `kept`, for the inputs that supply only the steps after `last`."""
+        for i in (i for i, span in enumerate(spans) if span.input.id in self.only_later_steps):
+            later, before = spans[i].steps > last, kept[i]
+            kept[i] = later if before is None else before & later
+            self.findings.note(
+                f"Left out {count(int((~later).sum()), 'overlapping step')} along {dim!r} of "
+                f"{spans[i].input.name}, as overlap is 'first'."
+            )
+
+    def check_no_insertion(
+        self,
+        written: Sequence[tuple[str, np.ndarray]],
+        stored: np.ndarray,
+        dim: str,
+        label: Label,
+    ) -> None:
+        """Refuses steps that lie before the store's last one, and that the store lacks."""
+        early = ((name, steps[steps <= stored[-1]]) for name, steps in written)
+        lacked = ((name, own[stored[stored.searchsorted(own)] != own]) for name, own in early)
+        if inserted := [
+            f"{_describe_steps(steps, label)} of {name}" for name, steps in lacked if steps.size
+        ]:
+            self.findings.conflict(
+                f"The store reaches {label(stored[-1])} along {dim!r}, and would have to insert "
+                f"{listed(inserted)}.",
+                f"An append or update can only add later steps. {REPLACE_STORE}, or take those "
+                'files off the list. gaps="error" keeps a job from passing over a late file.',
+            )
+
+    def check_nothing_withdrawn(
+        self, files: Sequence[DatasetDescription], axes: Sequence[Axis]
+    ) -> None:
+        """Refuses to keep values that a listed file once gave, and that none gives any more."""
+        supplied = StepCounts(self.axes)
+        for axis in axes if self.must_supply else ():
+            for file, runs in zip(files, axis.runs, strict=True):
+                variables = self.existing.growing_in(file.variables)
+                for run in runs or ():
+                    positions = np.arange(run.target, min(run.target + run.length, axis.stored))
+                    supplied.add(axis.dim, variables, positions)
+        for old in self.must_supply:
+            for dim, positions in old.positions.items():
+                lacks = {n: supplied.count(dim, positions, n) == 0 for n in sorted(old.variables)}
+                if names := [name for name, mask in lacks.items() if mask.any()]:
+                    steps = positions[np.any(list(lacks.values()), axis=0)]
+                    which = _describe_steps(steps, self.axes[dim].label)
+                    self.findings.conflict(
+                        f"{old.name} no longer gives {listed(map(repr, names))} for {which} that "
+                        "the store took from it: it has changed, or lost those steps to a file "
+                        "that lacks them.",
+                        f"An update removes nothing. {REPLACE_STORE}, or take the file off the "
+                        "list to keep its steps.",
+                    )
+
+    def to_write(
+        self, covers: Mapping[str, Cover], files: Sequence[DatasetDescription]
+    ) -> tuple[dict[str, Cover], set[str]]:
+        """Cuts each variable's cover down to the parts that the store lacks or has otherwise.
+
+        An append is refused if it has any otherwise. If the user accepts that, those parts are left
+        out too, and the second result names the inputs that they belong to.
+        """
+        changes = {name: self._changes(name, cover) for name, cover in covers.items()}
+        if not (revised := {n: cover for n, cover in changes.items() if cover.overwritten}):
+            return changes, set()
+        ids = {key for cover in revised.values() for key in _overwriting_inputs(cover)}
+        names = listed(file.input.name for file in files if file.input.id in ids)
+        dim = next(iter(revised.values())).axes[0].dim
+        spans = (span for c in revised.values() if c.axes[0].dim == dim for span in c.overwritten)
+        steps = _describe_steps(
+            np.unique(np.concatenate([np.arange(*s) for s in spans])), self.axes[dim].label
+        )
+        if self.overwrites:
+            self.findings.note(f"Overwrites {steps} from {names}.")
+            return changes, set()
+        self.findings.conflict(
+            f"The store has {steps} along {dim!r} already, with other values of "
+            f"{listed(map(repr, revised))} than in {names}.",
+            'An append overwrites nothing. On Icechunk, if_exists="update" does. To keep the '
+            f"store's values, take those files off the list. {OR_REPLACE_STORE}",
+            "revised-steps",
+        )
+        return {name: cover.without_stored_steps({}) for name, cover in covers.items()}, ids
+
+    def _changes(self, name: str, cover: Cover) -> Cover:
+        masks = {
+            key: self.differing[key, name] for key in cover.parts if (key, name) in self.differing
+        }
+        return cover.without_stored_steps(masks)
+
+
+def _overwriting_inputs(cover: Cover) -> Iterator[str]:
+    """Yields the inputs that supply some step that the store has already."""
+    stored = cover.axes[0].stored
+    return (key for key, own in cover.parts.items() if any(run.target < stored for (run,) in own))
+
+
+def _describe_steps(steps: np.ndarray, label: Label) -> str:
+    return f"{count(steps.size, 'step')} ({step_range(steps[0], steps[-1], label)})"
