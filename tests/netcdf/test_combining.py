@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 
 from beam_io import BeamIOError, SchemaConflict
+from beam_io.netcdf.combine import draft
 from tests.support import serial
 from tests.support.climate import (
     assert_equal,
@@ -434,3 +435,20 @@ def test_without_a_coordinate_extents_are_positions_in_the_store(tmp_path, targe
     serial.netcdf(files[:1], target, concat_dim="time")
     serial.netcdf(files, target, if_exists="append")
     assert _extents(target) == [("time", 0, 3, 4, None, True), ("time", 4, 6, 3, None, True)]
+
+
+def test_a_rule_in_the_list_holds_for_new_stores_and_for_appends(tmp_path, target, monkeypatch):
+    def check_one_source(datasets, findings):
+        held = datasets.variables["tas"]
+        if len({variant.attr("source") for variant in held.variants}) > 1:
+            findings.conflict(f"It is {held.compare_attr(datasets.files, 'source')}.", "Choose.")
+
+    monkeypatch.setattr(draft, "RULES", (*draft.RULES, check_one_source))
+    parts = [maps(0), maps(3)]
+    parts[0].tas.attrs["source"], parts[1].tas.attrs["source"] = "gauge", "radar"
+    files = save_all(parts, tmp_path)
+    with pytest.raises(SchemaConflict, match=r"'gauge' in \S*f0.nc.*'radar' in \S*f1.nc"):
+        serial.netcdf(files, target)
+    serial.netcdf(files[:1], target)
+    with pytest.raises(SchemaConflict, match=r"'gauge' in the store.*'radar' in \S*f1.nc"):
+        serial.netcdf(files[1:], target, if_exists="append")
