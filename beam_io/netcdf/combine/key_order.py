@@ -1,5 +1,7 @@
-"""Placing files that no coordinate can order: each takes a slot, a stretch of the axis that
-it shares only with files of other variables or at other places along the other dimensions.
+"""Placing files that no coordinate can order.
+
+Each takes a slot: a stretch of the axis that it shares only with files of other variables, or at
+other places along the other concat dimensions.
 """
 
 from collections.abc import Hashable, Sequence

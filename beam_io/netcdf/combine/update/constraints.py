@@ -120,10 +120,10 @@ class Update:
     def to_write(
         self, covers: Mapping[str, Cover], files: Sequence[DatasetDescription]
     ) -> tuple[dict[str, Cover], set[str]]:
-        """Cuts each variable's cover down to the parts that the store lacks or has otherwise.
+        """Cuts each variable's cover down to the parts that the store lacks, or that differ.
 
-        An append is refused if it has any otherwise. If the user accepts that, those parts are left
-        out too, and the second result names the inputs that they belong to.
+        An append is refused if any differ. If the user accepts that, those parts are left out too,
+        and the second result names the inputs that they belong to.
         """
         changes = {name: self._changes(name, cover) for name, cover in covers.items()}
         if not (revised := {n: cover for n, cover in changes.items() if cover.overwritten}):
