@@ -113,6 +113,14 @@ def test_a_touched_or_moved_file_is_not_stored_twice(tmp_path, target, move, add
     assert result.files == 1
 
 
+def test_a_copy_beside_a_touched_file_without_times_is_refused(tmp_path, target):
+    files = climate.save_all([maps(3 * n, 3).drop_vars("time") for n in range(2)], tmp_path / "in")
+    convert(files, target, concat_dim="time")
+    copy = shutil.copy(files[1], tmp_path / "in" / "f2.nc")
+    with pytest.raises(SchemaConflict, match=r"f2.nc has the very values of \S*f1.nc"):
+        convert([*touched(files), copy], target, concat_dim="time", **APPEND)
+
+
 @MOVES
 def test_a_touched_or_moved_h5ad_file_does_not_block_an_append(tmp_path, target, move):
     files = cells.save_all(donors("abc"), tmp_path / "in")

@@ -48,7 +48,7 @@ class Recognised:
 
 def _judge(matches: Matches, outcome: Outcome) -> Update:
     known, findings = matches.known, matches.findings
-    files = _with_differences(matches, outcome)
+    files = [_with_differences(one, matches, outcome) for one in matches.files]
     files = _with_unreproduced(files, matches, outcome)
     records, renews_records = RecordEditor(matches), False
     sampled = {sample.input_id for sample in outcome.sampled}
@@ -92,22 +92,16 @@ def _judge(matches: Matches, outcome: Outcome) -> Update:
     )
 
 
-def _with_differences(matches: Matches, outcome: Outcome) -> list[ListedFile]:
-    """Returns the files with the steps at which they differ, or the place where they are equal."""
-    files, taken = [], set[tuple[str, int]]()
-    for one in matches.files:
-        if not one.places:
-            files.append(one)
-        elif not one.footprint.lengths:
-            differing = dict(_differences(one, one.footprint, matches, outcome))
-            files.append(replace(one, differing=differing))
-        elif found := _at_equal_place(one, taken, matches, outcome):
-            taken.update((found.starts or {}).items())
-            files.append(found)
-        else:
-            _check_is_new(one, matches)
-            files.append(replace(one, earlier=(), compared={}))
-    return files
+def _with_differences(one: ListedFile, matches: Matches, outcome: Outcome) -> ListedFile:
+    """Returns the file with the steps at which it differs, or the place where it is equal."""
+    if not one.places:
+        return one
+    if not one.footprint.lengths:
+        return replace(one, differing=dict(_differences(one, one.footprint, matches, outcome)))
+    if found := _at_equal_place(one, matches, outcome):
+        return found
+    _check_is_new(one, matches)
+    return replace(one, earlier=(), compared={})
 
 
 def _differences(
@@ -129,14 +123,10 @@ def _differences(
             yield name, mask
 
 
-def _at_equal_place(
-    one: ListedFile, taken: set[tuple[str, int]], matches: Matches, outcome: Outcome
-) -> ListedFile | None:
-    """Finds a file that no coordinate places: at the first free place that has all its values."""
-    dims = one.footprint.lengths.keys()
+def _at_equal_place(one: ListedFile, matches: Matches, outcome: Outcome) -> ListedFile | None:
+    """Finds a file that no coordinate places: at the first place that has all its values."""
     for place in (place for place in one.places if place.footprint.is_placed):
-        starts = {dim: int(place.footprint.positions[dim][0]) for dim in dims}
-        if taken & starts.items() or any(_differences(one, place.footprint, matches, outcome)):
+        if any(_differences(one, place.footprint, matches, outcome)):
             continue
         if not place.likely and place.source is not None:
             matches.findings.conflict(
@@ -147,6 +137,7 @@ def _at_equal_place(
                 _REPEATED,
             )
             return None
+        starts = {dim: int(place.footprint.positions[dim][0]) for dim in one.footprint.lengths}
         earlier = () if place.source is None else (place.source,)
         return replace(one, footprint=place.footprint, earlier=earlier, starts=starts)
     return None
