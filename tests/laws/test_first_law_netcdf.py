@@ -131,6 +131,9 @@ def archives(draw, fault):
     ]
     for oddity in draw(st.lists(st.sampled_from(sorted(ODDITIES)), max_size=4)):
         ODDITIES[oddity](pick(files), pick)
+    if fault in SPELLINGS:
+        # A silent file contradicts nobody, so one must say what the faulty file denies.
+        files[0].attrs.setdefault(fault, SPELLINGS[fault][0])
     if fault:
         FAULTS[fault](files[-1])
     return files, len(members) > 1
