@@ -37,6 +37,10 @@ class Limits:
     """A task takes at least this many references."""
     manifest_references: int = 250_000
     """One of Icechunk's manifests holds at most this many."""
+    inline_manifest_bytes: int = 256 * KiB
+    """A manifest up to this size lies whole in the metadata of an Icechunk commit."""
+    flushed_files: int = 4000
+    """A commit flushes fewer local files than this one by one, and more with their filesystem."""
 
     band_elements: int = 2**20
     """The rows of a matrix are read in bands of about this many stored values."""

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from beam_io import events
-from beam_io.cli.progress import STDERR, Progress
+from beam_io.cli.progress import Progress
 from beam_io.engine.layout import WARNING
 from beam_io.engine.target import WriteResult
 from beam_io.text import count, format_size, listed
@@ -24,7 +24,9 @@ class Console:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._start = args, time.monotonic()
-        self._progress = Progress()
+        # It is kept now, since `sys.stderr` is redirected while one of Beam's runners works.
+        self._stderr = sys.stderr
+        self._progress = Progress(self._stderr)
         self._skipped: dict[str, str] = {}
         self._job: dict[str, str] = {}
         self.plan: dict[str, Any] | None = None
@@ -51,14 +53,14 @@ class Console:
     def carried(self, flags: Iterable[str]) -> None:
         """Says which flags were taken from the existing store."""
         names = listed((f"--{name.replace('_', '-')}" for name in flags), 10)
-        print(f"Reads the files like the store's, with its {names}.", file=STDERR, flush=True)
+        print(f"Reads the files like the store's, with its {names}.", file=self._stderr, flush=True)
 
     def submitted(self, job_id: str, console: str, waits: bool) -> None:
         self._job = {"job_id": job_id, "console": console}
         if self._args.json and not waits:
             print(json.dumps(self._job))
         else:
-            to = STDERR if self._args.json else sys.stdout
+            to = self._stderr if self._args.json else sys.stdout
             print(f"Submitted job {job_id}\n{console}", file=to, flush=True)
 
     def finish(self, result: WriteResult) -> None:

@@ -95,7 +95,7 @@ def _dispatch(args: argparse.Namespace) -> int:
 def _progress() -> Iterator[None]:
     from beam_io.cli.progress import Progress
 
-    events.listen(progress := Progress())
+    events.listen(progress := Progress(sys.stderr))
     try:
         yield
     finally:

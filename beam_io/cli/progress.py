@@ -1,16 +1,14 @@
 """How far each long phase has come, and how long it will still take."""
 
-import sys
 import time
 from dataclasses import dataclass
+from typing import TextIO
 
 from tqdm import tqdm
 
 from beam_io.events import Kind, Phase
 from beam_io.text import count, format_size
 
-STDERR = sys.stderr
-"""The real stderr, since `sys.stderr` is redirected while one of Beam's runners works."""
 _UNITS: dict[Phase, str] = {
     "Checking": "file",
     "Opening": "file",
@@ -35,7 +33,8 @@ class Progress:
     Phases are shown one at a time, in the order in which their work was announced.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
         self._phases: dict[Phase, _Work] = {}
         self._bar: tqdm | None = None
         self._shown: Phase | None = None
@@ -74,17 +73,17 @@ class Progress:
             self._said, self._said_at = percent, now
             left = tqdm.format_interval((now - self._start) * (work.total / work.done - 1))
             line = f"{phase}: {percent}% of {_amount(phase, work.total)}, {left} left"
-            print(line, file=STDERR, flush=True)
+            print(line, file=self._stream, flush=True)
 
     def _switch(self, phase: Phase | None) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar, self._shown, self._said = None, phase, 0
         self._start = self._said_at = time.monotonic()
-        if phase is not None and STDERR.isatty():
+        if phase is not None and self._stream.isatty():
             in_bytes = _UNITS[phase] == "byte"
             self._bar = tqdm(
-                file=STDERR,
+                file=self._stream,
                 desc=phase,
                 total=self._phases[phase].total,
                 unit="B" if in_bytes else f" {_UNITS[phase]}s",
@@ -95,7 +94,7 @@ class Progress:
                 leave=False,
             )
         elif phase in ("Opening", "Writing"):
-            print(phase, _amount(phase, self._phases[phase].total), file=STDERR, flush=True)
+            print(phase, _amount(phase, self._phases[phase].total), file=self._stream, flush=True)
 
 
 def _amount(phase: Phase, number: int) -> str:

@@ -150,17 +150,21 @@ class _S3(InBucket):
     def copy(self, source_key: str, key: str, version: str | None) -> str | None:
         source = {"Bucket": self._bucket, "Key": self._root + source_key}
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        made = self._as_allowed("copy_object", key, condition, CopySource=source)
+        made = self._conditional_if_supported("copy_object", key, condition, CopySource=source)
         return None if made is None else made["CopyObjectResult"]["ETag"].strip('"')
 
     def delete(self, key: str, version: str) -> bool:
-        return self._as_allowed("delete_object", key, {"IfMatch": version}) is not None
+        return (
+            self._conditional_if_supported("delete_object", key, {"IfMatch": version}) is not None
+        )
 
     def deletes_conditionally(self, probe: str) -> bool:
         self.delete(probe, "0" * 32)
         return self.version(probe) is not None
 
-    def _as_allowed(self, method: str, key: str, condition: dict[str, str], **more: object) -> Any:
+    def _conditional_if_supported(
+        self, method: str, key: str, condition: dict[str, str], **more: object
+    ) -> Any:
         """Makes the request with its condition, or without if the service does not take one."""
         try:
             return self._send(key, lambda name: self._call(method, name, **condition, **more))

@@ -6,7 +6,7 @@ import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-_FEW_FILES = 4000
+from beam_io.limits import LIMITS
 
 
 def flush(path: str | os.PathLike[str]) -> None:
@@ -33,14 +33,14 @@ def sync_tree(root: str) -> None:
     """
     os.stat(root)
     inside = (os.path.join(at, name) for at, _, files in os.walk(root) for name in (*files, ""))
-    if len(paths := list(itertools.islice(inside, _FEW_FILES))) < _FEW_FILES:
+    if len(paths := list(itertools.islice(inside, LIMITS.flushed_files))) < LIMITS.flushed_files:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(flush, [*paths, os.path.dirname(root)]))
     else:
-        _sync_filesystem(root)
+        sync_filesystem(root)
 
 
-def _sync_filesystem(root: str) -> None:
+def sync_filesystem(root: str) -> None:
     syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
     if syncfs is None:
         os.sync()

@@ -149,7 +149,7 @@ class StoreTarget(ABC):
         request = Request(*job, proposal.base, proposal.found_in, idle, self.appendable)
         return decision.decide(request, store, work)
 
-    def _following(self, transaction: T, decided: Decision, proposal: Proposal) -> T:
+    def _apply_decision(self, transaction: T, decided: Decision, proposal: Proposal) -> T:
         """The transaction as the decision has it, with its notes."""
         notes, idle = [decided.note], decided.action == "nothing"
         notes += virtual_arrays.warnings(self.location, proposal.layout)

@@ -28,13 +28,13 @@ def other_metadata(old: Recipe, now: Recipe) -> bool:
     if old.outline:
         return old.outline != now.outline
     before, after = (
-        {path: _as_asked(path, array) for path, array in recipe.arrays.items()}
+        {path: _comparable(path, array) for path, array in recipe.arrays.items()}
         for recipe in (old, now)
     )
     return before != after
 
 
-def _as_asked(path: str, array: SavedArray) -> SavedArray:
+def _comparable(path: str, array: SavedArray) -> SavedArray:
     """Without what no job asks for: the chunk keys, and the type of a sparse matrix's positions."""
     dtype = "" if path.endswith(("/indices", "/indptr")) else array.dtype
     return structs.replace(array, separator="", dtype=dtype)

@@ -35,7 +35,7 @@ def manifest_key(home: str, name: str = NAME) -> str:
     return f"{home}/{name}".lstrip("/")
 
 
-def _unlike(manifest: Manifest, shapes: Mapping[str, Shape]) -> list[str]:
+def _mismatched_arrays(manifest: Manifest, shapes: Mapping[str, Shape]) -> list[str]:
     """The arrays that a store with these shapes does not have as they are recorded."""
     return [path for path, array in manifest.arrays.items() if shapes.get(path) != array.shape]
 
@@ -55,7 +55,7 @@ class CommittedStore(ABC):
         """`reopen` gives the same objects on any worker."""
         self.objects, self._reopen, self.manifest = objects, reopen, manifest
         self.name, self.version = objects.location.name, version
-        if changed := _unlike(manifest, shapes):
+        if changed := _mismatched_arrays(manifest, shapes):
             raise DamagedStore(
                 f"{self.name} no longer matches its manifest: {changed[0]!r} was resized or "
                 'removed by another tool.\nWrite the store again with if_exists="replace".'
@@ -113,7 +113,9 @@ class Published(CommittedStore):
         found = load(homes[0]) or [one for own in each(folder, load, homes[1:]) for one in own]
         if not found:
             return None
-        home, manifest = next((one for one in found if not _unlike(one[1], shapes)), found[-1])
+        home, manifest = next(
+            (one for one in found if not _mismatched_arrays(one[1], shapes)), found[-1]
+        )
         reopen = functools.partial(open_folder, folder.location)
         stored = cls(folder, reopen, manifest.job, manifest, attrs, shapes)
         stored.home = home

@@ -63,7 +63,10 @@ def reference_target(
     if not isinstance(icechunk, bool):
         raise InvalidArgument(f"icechunk must be True or False, not {icechunk!r}.")
     # kerchunk's readers take Zarr 2.
-    given = replace(_Unnamed.of(target, 2, "zstd", if_exists, storage_options), appendable=False)
+    given = replace(
+        _ExistingRepositoryTarget.of(target, 2, "zstd", if_exists, storage_options),
+        appendable=False,
+    )
     url = given.location.url
     if icechunk:
         return given.as_repository()
@@ -96,7 +99,7 @@ class EitherTarget(ZarrTarget):
     def _as_found(self) -> StoreTarget:
         if not self.icechunk and not is_repository(open_folder(self.location)):
             return super()._as_found()
-        _check_extra(_is_one(self.location))
+        _check_extra(f"{self.location.name} is an Icechunk repository, which")
         check_repository(self.location, self.repository_format)
         from beam_io.targets.icechunk.target import IcechunkTarget
 
@@ -106,7 +109,7 @@ class EitherTarget(ZarrTarget):
 
 
 @dataclass(frozen=True)
-class _Unnamed(EitherTarget):
+class _ExistingRepositoryTarget(EitherTarget):
     """Without a suffix or the flag, only a repository that is there already will do."""
 
     def _as_found(self) -> StoreTarget:
@@ -127,7 +130,7 @@ def find_store(location: Location, snapshot: str | None = None) -> CommittedStor
         found = Published.open(folder)
         in_parquet = found and next(iter(found.manifest.objects), "").endswith(".parq")
         return StoredReferences.in_parquet(found) if found and in_parquet else found
-    _check_extra(_is_one(location))
+    _check_extra(f"{location.name} is an Icechunk repository, which")
     from beam_io.targets.icechunk.repository import Repository
     from beam_io.targets.icechunk.snapshot import Snapshot
 
@@ -153,10 +156,6 @@ def open_store(location: Location, snapshot: str | None = None) -> CommittedStor
     if stored is None:
         raise TargetConflict(f"{location.name} {what}.\nGive the target of a finished job.")
     return stored
-
-
-def _is_one(location: Location) -> str:
-    return f"{location.name} is an Icechunk repository, which"
 
 
 def _check_extra(subject: str) -> None:

@@ -34,7 +34,11 @@ class Verdict:
 def verify(location: Location, source_options: Options | None = None) -> Verdict:
     """Reads every object, and asks for the version of every source that references name."""
     stored = open_store(location)
-    found = _files(stored) if isinstance(stored, StoredReferences) else _chunks(stored)
+    found = (
+        _check_reference_files(stored)
+        if isinstance(stored, StoredReferences)
+        else _check_chunks(stored)
+    )
     files = stored.manifest.referenced_files
     asked = ahead(lambda file: file.change(location, source_options), files, lambda _: 0)
     changes = events.tracked("Checking", asked, len(files))
@@ -48,7 +52,7 @@ def verify(location: Location, source_options: Options | None = None) -> Verdict
     )
 
 
-def _files(stored: StoredReferences) -> dict[str, bool | None]:
+def _check_reference_files(stored: StoredReferences) -> dict[str, bool | None]:
     def judge(key: str) -> tuple[str, bool | None]:
         data = stored.objects.get(key)
         return key, None if data is None else checksum(data) == checksums[key]
@@ -57,7 +61,7 @@ def _files(stored: StoredReferences) -> dict[str, bool | None]:
     return dict(ahead(judge, checksums, lambda key: checksums[key][0]))
 
 
-def _chunks(stored: CommittedStore) -> dict[str, bool | None]:
+def _check_chunks(stored: CommittedStore) -> dict[str, bool | None]:
     """All-fill chunks are written too, so an absent one is always a loss."""
     folder = stored.objects
     codec, checksums = stored.codec, stored.manifest.objects

@@ -19,9 +19,9 @@ from unittest import mock
 
 from beam_io.hdf5 import files
 from beam_io.limits import LIMITS
-from beam_io.storage import buckets, checks, durability, http, machine
+from beam_io.storage import atomic_swap, buckets, checks, durability, http, machine
 from beam_io.targets import metadata, version_check
-from beam_io.targets.zarr import fence, swap
+from beam_io.targets.zarr import fence
 from tests.faults import repository
 from tests.faults.workers import Deferred, current
 
@@ -208,7 +208,7 @@ def installed(root, target):
         _for_workers(files.File, "dataset")(_reading("source", "read")),
         _for_workers(ThreadPoolExecutor, "submit")(_submit),
         _for_workers(ThreadPoolExecutor, "shutdown")(_shutdown),
-        _for_workers(swap, "_rename_exchange")(_exchange),
+        _for_workers(atomic_swap, "swap_folders")(_exchange),
         _for_workers(fcntl, "flock")(_flock),
         _for_workers(time, "sleep")(lambda _, seconds: current().world.pass_turn()),
         *repository.patches(target, _for_workers, Call),

@@ -93,7 +93,7 @@ class Outcome:
 
 
 def play(site, seed, show=lambda line: None):
-    game = _Game(site, Schedule.of(seed))
+    game = Game(site, Schedule.of(seed))
     try:
         result, failure = game.play(), ""
     except Exception as error:
@@ -104,7 +104,7 @@ def play(site, seed, show=lambda line: None):
     return Outcome(game.schedule, frozenset(game.struck), result, failure)
 
 
-class _Game:
+class Game:
     def __init__(self, site, schedule):
         self.site, self.schedule, self.job = site, schedule, schedule.job
         self.random, self.struck, self.trace = Random(f"play {schedule.seed}"), set(), []
@@ -119,7 +119,7 @@ class _Game:
         jobs = self.random.sample(
             both := list(filter(None, (self.job, self.schedule.rival))), len(both)
         )
-        errors = self._run(jobs, [self._aim(kind, calls) for kind in self.schedule.kinds])
+        errors = self._run(jobs, [self.aim(kind, calls) for kind in self.schedule.kinds])
         held = self._judge(jobs, errors)
         if self.schedule.later:
             self._overtake(self.schedule.later, calls["kill"])
@@ -127,7 +127,7 @@ class _Game:
         for job, error in zip(jobs, errors, strict=False):
             if error is not None and not (job.if_exists == "fail" and self.old):
                 if "kill" in self.struck and self.random.random() < 0.3:
-                    self._run([self._continuing(job)], [self._aim("kill", calls)])
+                    self._run([self._continuing(job)], [self.aim("kill", calls)])
                     self._holding()
                 self._rerun(job)
                 break
@@ -175,7 +175,7 @@ class _Game:
             saved, _ = once((fresh, kill), lambda: unharmed(fresh, {}, [kill]))
         return saved, once((job, before), lambda: unharmed(job, saved))[1]
 
-    def _aim(self, kind, calls):
+    def aim(self, kind, calls):
         first = self.random.randrange(max(calls[kind], 1))
         lasts = kind in ("cut download", "stalled download", "failed write")
         length = 10**9 if kind == "full disk" else self.random.choice([1, 1, 2, 9]) if lasts else 1

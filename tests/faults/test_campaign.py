@@ -14,7 +14,7 @@ from beam_io.targets.icechunk import transaction
 from beam_io.targets.zarr import commit
 from tests.faults.faults import SWITCH, Fault, Faults, Late
 from tests.faults.jobs import OURS, Job
-from tests.faults.schedule import KINDS, Schedule, play
+from tests.faults.schedule import KINDS, Game, Schedule, play
 from tests.faults.site import Site
 from tests.faults.workers import Process, World
 from tests.support import serial
@@ -84,7 +84,7 @@ def test_the_campaign_catches_a_write_with_no_precondition(site, monkeypatch):
         def aim(_, kind, calls):
             return Fault(kind, range(calls[kind] - back, calls[kind] - back + 1))
 
-        monkeypatch.setattr("tests.faults.schedule._Game._aim", aim)
+        monkeypatch.setattr(Game, "aim", aim)
         return play(site, seed)
 
     monkeypatch.setattr(Late, "release_within", lambda *_: None)
@@ -134,7 +134,7 @@ def test_the_campaign_catches_a_commit_that_checks_nothing_and_the_seed_replays_
     site, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(commit, "_check_objects", lambda *_: None)
+        patch.setattr(commit, "check_complete", lambda *_: None)
         outcomes = (play(site, seed) for seed in seeds("lost write", "fail", "nothing"))
         caught = next(outcome for outcome in outcomes if outcome.failure)
         assert caught.result == "WRONG STORE"

@@ -7,8 +7,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from beam_io import BeamIOError, TargetConflict
-from beam_io.storage import machine
-from beam_io.targets.zarr import swap
+from beam_io.storage import atomic_swap, machine
 from tests.support import climate, serial
 from tests.support.climate import assert_equal, maps
 from tests.support.marks import delete_marks
@@ -84,7 +83,9 @@ def test_a_commit_on_another_machine_keeps_jobs_out(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "filesystem_type", lambda path: "nfs4")
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     write(OLD, target := tmp_path / "a.zarr")
-    stalled = before_first(monkeypatch, swap, "_exchange", lambda *_: True, from_elsewhere)
+    stalled = before_first(
+        monkeypatch, atomic_swap, "swap_folders", lambda *_: True, from_elsewhere
+    )
     write(NEW, target)
     assert stalled
     assert_equal(climate.stored(target), NEW)
@@ -103,7 +104,7 @@ def test_a_killed_commit_is_in_the_way_only_where_its_lock_was_unseen(
     monkeypatch.setattr(machine, "filesystem_type", lambda path: filesystem)
     write(OLD, target := tmp_path / "a.zarr")
     marks = []
-    before_first(monkeypatch, swap, "_exchange", lambda *_: True, note)
+    before_first(monkeypatch, atomic_swap, "swap_folders", lambda *_: True, note)
     write(NEW, target)
     (mark,) = marks
     mark.touch()

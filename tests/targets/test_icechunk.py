@@ -23,6 +23,7 @@ from pangeo_forge_recipes.patterns import pattern_from_file_sequence
 import beam_io
 from beam_io import BeamIOError, recipes
 from beam_io.errors import DamagedStore, InvalidArgument, SchemaConflict, TargetConflict
+from beam_io.limits import LIMITS
 from beam_io.storage.location import Location
 from beam_io.targets.icechunk import native_storage, session, snapshot
 from beam_io.targets.stores import open_store
@@ -205,10 +206,10 @@ def test_attributes_that_are_no_strict_json_are_spelled_as_text(tmp_path, target
 
 
 @pytest.mark.slow
-def test_long_lists_stay_out_of_the_commit(target, monkeypatch):
-    monkeypatch.setattr(snapshot, "_INLINE_BYTES", 0)
-    start(target).finish()
-    start(target, 6, if_exists="append").finish()
+def test_long_lists_stay_out_of_the_commit(target):
+    with LIMITS.using(inline_manifest_bytes=0):
+        start(target).finish()
+        start(target, 6, if_exists="append").finish()
     assert "objects" not in json.loads(commits(target)[0].metadata["beam_io"]["manifest"])
     assert len(open_store(Location.of(target)).sources) == 2
     assert sound(target)

@@ -62,7 +62,7 @@ class Bucket:
 @pytest.fixture
 def bucket(service, monkeypatch):
     """As GCS or S3 itself, given that late deletions go through `deliver`."""
-    monkeypatch.setattr(conditional._S3, "deletes_conditionally", lambda *_: True)
+    monkeypatch.setattr(conditional.BY_BACKEND["S3"], "deletes_conditionally", lambda *_: True)
     return Bucket(*service)
 
 

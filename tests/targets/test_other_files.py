@@ -12,6 +12,7 @@ import zarr
 import beam_io
 from beam_io import InvalidArgument, TargetConflict
 from beam_io.cli.report import write_report
+from beam_io.storage import atomic_swap
 from beam_io.targets.zarr import swap
 from tests.support import ROOT, cells, climate, references, serial
 from tests.support.climate import assert_equal, maps, stored
@@ -149,16 +150,18 @@ def test_a_file_that_appears_during_the_job_stops_the_commit(target):
 @pytest.mark.parametrize("exchanges", [True, False])
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_file_that_appears_during_the_swap_stays(target, monkeypatch, exchanges, killed):
-    def exchange(*arguments, real=swap._exchange):
+    def exchange(*arguments, real=atomic_swap.swap_folders):
         add(target, "NOTES.md", "pr/plot.png")
-        return exchanges and real(*arguments)
+        if not exchanges:
+            raise OSError("This system cannot swap folders.")
+        real(*arguments)
 
     def stop(*_):
         raise KeyboardInterrupt
 
     start(target, OLD).finish()
     run = start(target).write()
-    monkeypatch.setattr(swap, "_exchange", exchange)
+    monkeypatch.setattr(atomic_swap, "swap_folders", exchange)
     if killed:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(swap, "remove_leftover", stop)

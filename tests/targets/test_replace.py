@@ -16,7 +16,8 @@ import zarr
 import beam_io
 from beam_io import BeamIOError
 from beam_io.errors import DamagedStore, TargetConflict
-from beam_io.storage import durability
+from beam_io.limits import LIMITS
+from beam_io.storage import atomic_swap, durability
 from beam_io.storage.folder import intercepting, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
@@ -116,7 +117,7 @@ def test_a_folder_that_cannot_be_exchanged_is_replaced_from_within(old, monkeypa
 
 def test_an_old_store_that_cannot_be_moved_is_put_back(old, monkeypatch):
     rename = Path.rename
-    monkeypatch.setattr(swap, "_rename_exchange", refuse)
+    monkeypatch.setattr(atomic_swap, "swap_folders", refuse)
     monkeypatch.setattr(Path, "rename", lambda p, to: (refuse if p.name == "pr" else rename)(p, to))
     with pytest.raises(BeamIOError, match="could not take the place"):
         start(old).finish()
@@ -129,7 +130,7 @@ def test_a_job_that_was_taken_over_just_before_its_exchange_changes_nothing(old,
 
     lockless = Mock(flock=no_locks, LOCK_EX=0, LOCK_NB=0)
     monkeypatch.setattr("beam_io.storage.folder.disk.fcntl", lockless)
-    first, exchange, later = start(old, maps(20)).write(), swap._rename_exchange, []
+    first, exchange, later = start(old, maps(20)).write(), atomic_swap.swap_folders, []
 
     def overtaken(*folders):
         delete_marks(old)  # By someone who takes the job for dead.
@@ -137,7 +138,7 @@ def test_a_job_that_was_taken_over_just_before_its_exchange_changes_nothing(old,
         exchange(*folders)
 
     with monkeypatch.context() as patch, pytest.raises(TargetConflict):
-        patch.setattr(swap, "_rename_exchange", overtaken)
+        patch.setattr(atomic_swap, "swap_folders", overtaken)
         first.commit()
     assert_equal(stored(old), OLD)
     later[0].finish()
@@ -169,7 +170,7 @@ def commit_until(run, at, monkeypatch):
         for owner, names in {
             Path: ["rename"],
             shutil: ["rmtree"],
-            swap: ["_rename_exchange"],
+            atomic_swap: ["swap_folders"],
         }.items():
             for name in names:
                 patch.setattr(owner, name, mortal(getattr(owner, name)))
@@ -204,7 +205,7 @@ def test_a_commit_killed_anywhere_is_finished(
     template, tmp_path, monkeypatch, way, zarr_format, every
 ):
     if way == "move":
-        monkeypatch.setattr(swap, "_rename_exchange", refuse)
+        monkeypatch.setattr(atomic_swap, "swap_folders", refuse)
     states = []
     for at in itertools.count(0, every):
         target = tmp_path / str(at) / "a.zarr"
@@ -252,9 +253,9 @@ def test_every_file_is_on_the_disk_before_the_root_exists(target, monkeypatch, f
         return {path.stat().st_ino for path in target.rglob("*")}
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: record(os.fstat(descriptor).st_ino))
-    monkeypatch.setattr(durability, "_sync_filesystem", lambda _: record(*everything()))
-    monkeypatch.setattr(durability, "_FEW_FILES", 1000 if few else 2)
-    run.commit()
+    monkeypatch.setattr(durability, "sync_filesystem", lambda _: record(*everything()))
+    with LIMITS.using(flushed_files=1000 if few else 2):
+        run.commit()
     assert everything() <= before
     assert target.stat().st_ino in after
 

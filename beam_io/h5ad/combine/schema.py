@@ -47,7 +47,7 @@ def make_schema(draft: AtlasDraft, answers: Sequence[Answer]) -> Schema[AtlasPla
     repeats = [answer for answer in answers if isinstance(answer, Repeating)]
     check_twins([pair for found in repeats for pair in found.twins], draft.findings)
     kept = Kept.of(draft, screened)
-    _settle(draft, kept, screened)
+    _complete_draft(draft, kept, screened)
     repeating = {name for found in repeats for name in found.inputs}
     if repeating and draft.options.index_unique is None:
         names = listed(file.input.name for file in draft.files if file.input.id in repeating)
@@ -58,7 +58,7 @@ def make_schema(draft: AtlasDraft, answers: Sequence[Answer]) -> Schema[AtlasPla
     return _Builder(draft, kept, repeating).build([a for a in answers if isinstance(a, Loaded)])
 
 
-def _settle(draft: AtlasDraft, kept: Kept, screened: Sequence[Screened]) -> None:
+def _complete_draft(draft: AtlasDraft, kept: Kept, screened: Sequence[Screened]) -> None:
     """Completes the draft with the genes that stay, and the categories that plain columns bring."""
     order = kept.genes["var"]
     draft.genes["var"] = order.keep(draft.genes["var"])
@@ -96,7 +96,7 @@ class _Builder:
         if (seed := self.options.shuffle) is not None:
             self.order = Permutation(seed, self.rows - self.stored_rows, self.stored_rows)
         self.starts: dict[tuple[str, str, int], int] = {}
-        self.marks: list[tuple[int, int]] = []
+        self.block_starts: list[tuple[int, int]] = []
 
     def build(self, loaded: Sequence[Loaded]) -> Schema[AtlasPlacement]:
         draft, store, orders = self.draft, self.store, self.kept.genes
@@ -162,7 +162,7 @@ class _Builder:
         group = ArrayGroup(arrays, (0,), source_chunks, workspace=band * (16 + 2 * item))
         self.store.add(replace(group, copies=summarised / item, permutation=self.order))
 
-    def _blocks(self, file: SampleDescription, path: str) -> Iterator[tuple[int, np.ndarray]]:
+    def _value_counts(self, file: SampleDescription, path: str) -> Iterator[tuple[int, np.ndarray]]:
         """The first row of each block, and its stored values. A shuffle has them row by row."""
         if tallies := self.kept.tallies.get((file.input.id, path)):
             genes = self.kept.genes["var"].kept
@@ -177,12 +177,14 @@ class _Builder:
         total = before = self.existing.entries(path) if self.existing else 0
         lengths = []
         for file in self.draft.files:
-            for row, counts in self._blocks(file, path):
+            for row, counts in self._value_counts(file, path):
                 self.starts[file.input.id, path, row] = total
-                self.marks += [(self.slots[file.input.id].row + row, total)] if summarised else []
+                self.block_starts += (
+                    [(self.slots[file.input.id].row + row, total)] if summarised else []
+                )
                 lengths += [counts] if self.order else []
                 total += int(counts.sum())
-        self.marks += [(self.rows, total)] if summarised else []
+        self.block_starts += [(self.rows, total)] if summarised else []
 
         *pair, indptr = store.add_groups(
             nodes.sparse(path, matrix.dtype, (self.rows, *tail), total)
@@ -229,8 +231,8 @@ class _Builder:
         if counted and self.draft.measures_first:
             self._add_per_cell(plain_columns("obs", counted, rows))
         elif counted:
-            marks = self.marks if self.draft.matrices["X"].sparse else None
-            derivation = metrics.CellMetrics(*store.counts, marks)
+            block_starts = self.block_starts if self.draft.matrices["X"].sparse else None
+            derivation = metrics.CellMetrics(*store.counts, block_starts)
             group = ArrayGroup(
                 specs(plain_columns("obs", counted, rows), (LIMITS.column_chunk_cells,))
             )

@@ -33,7 +33,7 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
         return
 
     own = {found.column.name: found for found in genes.columns}
-    flags = list(_flags(genes, draft.options.qc_vars or {})) if path == "var" else []
+    flags = list(_qc_flags(genes, draft.options.qc_vars or {})) if path == "var" else []
     for column in (*counted, *(flag.column for flag in flags)):
         if own.pop(column.name, None):
             draft.replaces(f"var[{column.name!r}]")
@@ -50,7 +50,7 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
         store.add_known(parts, *(found.values.array(), found.missing.array())[: len(parts)])
 
 
-def _flags(genes: Genes, patterns: dict[str, str]) -> Iterator[GeneColumn]:
+def _qc_flags(genes: Genes, patterns: dict[str, str]) -> Iterator[GeneColumn]:
     for name, pattern in patterns.items():
         flags = metrics.matching(pattern, genes.names)
         yield GeneColumn(Column(name, flags.dtype.str), Values.of(flags), Values.of(flags & False))

@@ -76,13 +76,13 @@ class ReferenceCombiner(DatasetCombiner):
             referenced_files=referenced_files,
         )
         constants = (
-            _hole(piece, by_path[piece.path]) if piece.path in by_path else piece
+            _without_references(piece, by_path[piece.path]) if piece.path in by_path else piece
             for piece in copy.constants
         )
         return Schema(layout, ReferencePlacement(stored, virtual=virtual), constants)
 
 
-def _hole(piece: Piece, array: ArraySpec) -> Piece:
+def _without_references(piece: Piece, array: ArraySpec) -> Piece:
     (missing,) = piece.values.cut(((0, 1),) * len(array.shape)).read()
     ranges = ByteRanges.nowhere(piece.values.shape, array.chunks, missing.reshape(()))
     return replace(piece, values=ranges)

@@ -86,7 +86,7 @@ class Session:
     def changes(self) -> bytes:
         """A pickled session holds its storage's credentials. This one's storage is memory."""
         assert isinstance(self.native, icechunk.ForkSession)
-        carrier = _nowhere().writable_session("main").fork()
+        carrier = _memory_repository().writable_session("main").fork()
         carrier.merge(self.native)
         return pickle.dumps(carrier)
 
@@ -105,7 +105,7 @@ def are_changes(data: bytes) -> bool:
 
 
 @functools.cache
-def _nowhere() -> icechunk.Repository:
+def _memory_repository() -> icechunk.Repository:
     return icechunk.Repository.create(icechunk.in_memory_storage())
 
 

@@ -11,6 +11,7 @@ import zarr
 from msgspec import structs
 
 from beam_io.errors import DamagedStore, TargetConflict
+from beam_io.limits import LIMITS
 from beam_io.manifest.schema import Manifest, as_json, damaged, read_manifest
 from beam_io.storage.backend import Options
 from beam_io.storage.folder import Folder
@@ -20,7 +21,6 @@ from beam_io.targets.icechunk.repository import Repository
 from beam_io.targets.icechunk.session import Session
 from beam_io.targets.icechunk.strict_json import Documents, restored
 from beam_io.targets.stored import CommittedStore
-from beam_io.text import KiB
 from beam_io.values import JSON, digest
 
 VERSION = 1
@@ -28,8 +28,7 @@ KEY = "beam_io"
 """In a commit's metadata."""
 LISTS = "beam_io_lists"
 """The folder for the long lists of large manifests."""
-_LONG = ("sources", "referenced_files", "objects")
-_INLINE_BYTES = 256 * KiB
+_LONG_LISTS = ("sources", "referenced_files", "objects")
 
 
 def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[str, JSON]:
@@ -39,8 +38,8 @@ def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[s
     commit rewrites. So long lists go in a file of their own.
     """
     own: dict[str, JSON] = {"version": VERSION, "job": manifest.job}
-    if len(text := json.dumps(document := as_json(manifest))) > _INLINE_BYTES:
-        lists = json.dumps({name: document.pop(name) for name in _LONG}).encode()
+    if len(text := json.dumps(document := as_json(manifest))) > LIMITS.inline_manifest_bytes:
+        lists = json.dumps({name: document.pop(name) for name in _LONG_LISTS}).encode()
         own["lists"] = key = f"{LISTS}/{digest(lists)}.json.zst"
         folder.put(key, packed := numcodecs.Zstd(checksum=True).encode(lists))
         if folder.get(key) != packed:

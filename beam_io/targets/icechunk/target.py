@@ -71,7 +71,7 @@ class IcechunkTarget(StoreTarget):
             transaction = replace(transaction, tip=tip)
             work = transaction.unfinished(repository)
         decided = self._decide(proposal, recipe, store, work)
-        if (transaction := self._following(transaction, decided, proposal)).idle:
+        if (transaction := self._apply_decision(transaction, decided, proposal)).idle:
             return transaction
         schema = documents(codec, proposal, base)
         transaction = replace(transaction, notes=(*transaction.notes, *schema.notes))

@@ -40,7 +40,7 @@ from beam_io.text import count
 from beam_io.values import digest
 
 VERSION = 1
-_FROM = "beam_io-from-"
+_WORK_PREFIX = "beam_io-from-"
 """A job's branch and its folder are named so, with the snapshot that it began from."""
 
 
@@ -62,7 +62,7 @@ class IcechunkTransaction(ChunkTransaction):
     def work(self) -> str:
         """The same for jobs that can use each other's changes."""
         same = digest(VERSION, icechunk.__version__, self.fingerprint, *self.splits)[:16]
-        return f"{claim.WORK}/{_FROM}{self.tip}-{same}"
+        return f"{claim.WORK}/{_WORK_PREFIX}{self.tip}-{same}"
 
     @property
     def receipts(self) -> str:
@@ -73,7 +73,7 @@ class IcechunkTransaction(ChunkTransaction):
         if repository.folder.names(self.work):
             return Work("", self.fingerprint, replaces=True, exclusive=False)
         names = repository.folder.names(claim.WORK)
-        others = any(name.startswith(f"{_FROM}{self.tip}-") for name in names)
+        others = any(name.startswith(f"{_WORK_PREFIX}{self.tip}-") for name in names)
         return Work("", "", exclusive=False) if others else None
 
     def forget_other_launches(self) -> None:
@@ -99,7 +99,7 @@ class IcechunkTransaction(ChunkTransaction):
                     fork.put(name, document)
                 (folder.put if changes else folder.create)(key, fork.changes())
             changes = self._schema(repository)
-            branch = f"{_FROM}{self.tip}-{digest(changes)[:16]}"
+            branch = f"{_WORK_PREFIX}{self.tip}-{digest(changes)[:16]}"
             if branch not in repository.branches():
                 (session := self._on_main(repository)).merge([changes])
                 empty = repository.save(session, "The arrays of an unfinished beam_io job", {})
@@ -210,11 +210,11 @@ def _clean_up(repository: Repository) -> bool:
     """Removes the traces of jobs that can no longer commit. False if one still can."""
     folder = repository.folder
     folders, branches = (
-        {name for name in names if name.startswith(_FROM)}
+        {name for name in names if name.startswith(_WORK_PREFIX)}
         for names in (folder.names(claim.WORK), repository.branches())
     )
     # Looked up after the listings, so that a job which began meanwhile is not among them.
-    current = f"{_FROM}{repository.tip()}-"
+    current = f"{_WORK_PREFIX}{repository.tip()}-"
     # The job has committed, so it must not fail over litter that the next one will remove.
     with contextlib.suppress(BeamIOError):
         for branch in (name for name in branches if not name.startswith(current)):

@@ -32,7 +32,7 @@ REFS = "refs"
 _MANIFEST = "beam_io"
 """The key for it in JSON references, beside `REFS`. Readers pass over it."""
 
-FileVariable = str | list[str | int]
+Ref = str | list[str | int]
 Document = Mapping[str, JSON]
 
 
@@ -61,9 +61,7 @@ def check_extra() -> None:
         )
 
 
-def _chunk_refs(
-    codec: Codec, layout: Layout, entries: Entries
-) -> Iterator[tuple[str, FileVariable]]:
+def _chunk_refs(codec: Codec, layout: Layout, entries: Entries) -> Iterator[tuple[str, Ref]]:
     """In the arrays' own order, whatever that of their arrival."""
     for key, data in sorted(entry for entry in entries if isinstance(entry, Inline)):
         yield key, f"base64:{base64.b64encode(data).decode()}"
@@ -80,7 +78,7 @@ def _documents(codec: Codec, layout: Layout) -> dict[str, str]:
     return {key: json.dumps(json.loads(data)) for key, data in (root | members).items()}
 
 
-def as_refs(codec: Codec, layout: Layout, entries: Entries) -> dict[str, FileVariable]:
+def as_refs(codec: Codec, layout: Layout, entries: Entries) -> dict[str, Ref]:
     return {**_documents(codec, layout), **dict(_chunk_refs(codec, layout, entries))}
 
 
@@ -169,16 +167,14 @@ class JsonFile:
             return None
         manifest = read_manifest(document[_MANIFEST], self.location.name)
         texts = {key: text.encode() for key, text in refs.items() if key == ROOT}
-        objects = _Known(self.location, texts | {REFS: canonical(refs)})
+        objects = _ObjectsInMemory(self.location, texts | {REFS: canonical(refs)})
         attrs, _ = metadata.read_consolidated(objects) or ({}, {})
         return StoredReferences._of(objects, manifest, attrs)
 
     def version(self) -> str | None:
         return conditional(open_folder(self.parent)).version(self._key)
 
-    def write(
-        self, refs: Mapping[str, FileVariable], manifest: Manifest, version: str | None
-    ) -> bool:
+    def write(self, refs: Mapping[str, Ref], manifest: Manifest, version: str | None) -> bool:
         """In the place of that version, or of no file. Whether the place then holds just this."""
         document = {"version": 1, REFS: refs, _MANIFEST: as_json(manifest)}
         data = json.dumps(document, separators=(",", ":")).encode()
@@ -201,7 +197,7 @@ def _are_references(document: object) -> bool:
 
 
 @dataclass
-class _Known:
+class _ObjectsInMemory:
     location: Location
     objects: Mapping[str, bytes]
 

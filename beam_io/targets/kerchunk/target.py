@@ -112,7 +112,9 @@ class JsonTarget(StoreTarget):
         transaction = replace(transaction, version=file.version())
         document = file.references()
         store = None if document is None else look(lambda: file.stored(document))
-        transaction = self._following(transaction, self._decide(proposal, recipe, store), proposal)
+        transaction = self._apply_decision(
+            transaction, self._decide(proposal, recipe, store), proposal
+        )
         return replace(transaction, idle=transaction.idle or self.dry_run)
 
 

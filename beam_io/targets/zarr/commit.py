@@ -100,7 +100,9 @@ def _write_metadata(
     else:  # It would match the old root too, so writing it is the commit, and comes last.
         root[manifest_key(base.home)] = manifest
     if base is not None and zarr2_lock.is_closed(folder):
-        members |= _swapped_out(base)  # This commit opens the store that a failed append closed.
+        members |= _backed_up_chunks(
+            base
+        )  # This commit opens the store that a failed append closed.
     durable = ClaimedFolder(folder.location, proposal.job, durable=True)
     for key in (swapped := [key for key in objects if key.endswith(WAITING)]):
         live = key.removesuffix(WAITING)
@@ -130,7 +132,7 @@ def _write_metadata(
         raise
 
 
-def _swapped_out(stored: Published) -> Iterator[tuple[str, bytes]]:
+def _backed_up_chunks(stored: Published) -> Iterator[tuple[str, bytes]]:
     """The committed objects of which an append has made backups, under their own keys."""
     for key, _ in stored.objects.scan():
         if key.endswith(BACKUP):

@@ -80,7 +80,7 @@ class Fence:
             self.folder.put(key, data)
             return
         version = objects.version(key)
-        with self._waiting(data) as source:
+        with self._put_aside_and_check(data) as source:
             _copy_or(
                 lambda: objects.copy(source, key, version), lambda: objects.put(key, data, version)
             )
@@ -104,7 +104,7 @@ class Fence:
             versions = each(self.folder, objects.version, keys, _THREADS)
             if not (there := [(k, v) for k, v in zip(keys, versions, strict=True) if v]):
                 return
-            with self._waiting(placeholder()) as source:
+            with self._put_aside_and_check(placeholder()) as source:
                 done = each(self.folder, functools.partial(delete, source), there, _THREADS)
             if not (keys := [key for (key, _), gone in zip(there, done, strict=True) if not gone]):
                 return
@@ -131,7 +131,7 @@ class Fence:
                 folder.delete_tree(name)
 
     @contextlib.contextmanager
-    def _waiting(self, data: bytes) -> Iterator[str]:
+    def _put_aside_and_check(self, data: bytes) -> Iterator[str]:
         self.folder.put(key := f"{WAITING}/{uuid.uuid4().hex}", data)
         try:
             self.check()

@@ -29,7 +29,7 @@ _NUMBERED = re.compile(r"(c([./][0-9]+)*|[0-9]+([./][0-9]+)*)" + _SUFFIX)
 _CHUNK = _NUMBERED.pattern + r"|refs\.[0-9]+\.parq"
 _IN_GROUP = re.compile(f"{_DOCUMENT}|{_MANIFEST}")
 _IN_ARRAY = re.compile(f"{_DOCUMENT}|{_MANIFEST}|{_CHUNK}")
-_DROPPING = re.compile(
+_SYSTEM_FILE = re.compile(
     r"\.DS_Store|\._.*|Icon\r|Thumbs\.db|desktop\.ini|\.directory|\.(nfs|fuse_hidden)[0-9a-f]+",
     re.IGNORECASE,
 )
@@ -46,7 +46,7 @@ VOLUME = re.compile(
 
 def contents(folder: Folder) -> list[str]:
     """What the target holds at its top level, apart from the traces of jobs and systems."""
-    return sorted(n for n in folder.names() if not (is_aside(n) or _DROPPING.fullmatch(n)))
+    return sorted(n for n in folder.names() if not (is_aside(n) or _SYSTEM_FILE.fullmatch(n)))
 
 
 def is_aside(name: str) -> bool:
@@ -64,7 +64,7 @@ class Inventory:
     @classmethod
     def of(cls, groups: Iterable[str], arrays: Iterable[str]) -> "Inventory":
         groups, arrays = set(groups), frozenset(arrays)
-        above = {parent for path in groups | arrays for parent, _ in _splits(path)}
+        above = {parent for path in groups | arrays for parent, _ in _ancestors(path)}
         return cls(frozenset(groups | above), arrays)
 
     @classmethod
@@ -82,11 +82,11 @@ class Inventory:
 
     @classmethod
     def found(cls, folder: Folder) -> "Inventory":
-        if known := _described(folder) | cls.recorded(folder):
+        if known := _from_metadata(folder) | cls.recorded(folder):
             return known
         # A job of an earlier release kept a record of its sources, but no list.
         begun = any(name.startswith("job.json") for name in folder.names(WORK))
-        return _inferred(folder) if begun else cls()
+        return _from_file_names(folder) if begun else cls()
 
     def __bool__(self) -> bool:
         return bool(self.groups or self.arrays)
@@ -103,9 +103,9 @@ class Inventory:
         """Whether the file goes with the store, as droppings and half-written files do too."""
         parent, _, name = key.rpartition("/")
         return bool(
-            any(path in self.arrays and _IN_ARRAY.fullmatch(rest) for path, rest in _splits(key))
+            any(path in self.arrays and _IN_ARRAY.fullmatch(rest) for path, rest in _ancestors(key))
             or (parent in self.groups and (_IN_GROUP.fullmatch(name) or key == ".zmetadata"))
-            or _DROPPING.fullmatch(name)
+            or _SYSTEM_FILE.fullmatch(name)
             or _LEFT_BY_WRITERS.search(key)
         )
 
@@ -119,7 +119,7 @@ class Inventory:
 
         def is_misnamed(key: str) -> bool:
             path, rest = next(
-                (split for split in _splits(key) if split[0] in self.arrays), ("", "")
+                (split for split in _ancestors(key) if split[0] in self.arrays), ("", "")
             )
             return bool(_NUMBERED.fullmatch(rest) and not chunk_names(path).fullmatch(rest))
 
@@ -128,7 +128,7 @@ class Inventory:
 
     def check_alone(self, folder: Folder, then: str = "run the job again") -> None:
         """Refuses a folder that holds anything besides the store."""
-        if others := sorted({self._entry(key) for key in self.other_keys(folder)}):
+        if others := sorted({self._name_to_report(key) for key in self.other_keys(folder)}):
             raise TargetConflict(
                 f"{folder.location.name} holds more than a store: {listed(others, 20)}.\n"
                 f"Only a store's own files are ever deleted. Move these away and {then}, or "
@@ -136,9 +136,9 @@ class Inventory:
                 "zarr.consolidate_metadata makes them its own."
             )
 
-    def _entry(self, key: str) -> str:
+    def _name_to_report(self, key: str) -> str:
         """The outermost folder that holds the file and is no part of the store, or the file."""
-        for path, _ in _splits(key):
+        for path, _ in _ancestors(key):
             if path in self.arrays:
                 break
             if path and path not in self.groups:
@@ -146,7 +146,7 @@ class Inventory:
         return key
 
 
-def _splits(key: str) -> Iterator[tuple[str, str]]:
+def _ancestors(key: str) -> Iterator[tuple[str, str]]:
     """Each folder above the key, from the root down, with the key's path from there."""
     yield "", key
     at = -1
@@ -179,49 +179,51 @@ def _chunk_names(folder: Folder, path: str) -> re.Pattern[str]:
     return re.compile(("[./]".join(parts) or "0") + _SUFFIX)
 
 
-def _described(folder: Folder) -> Inventory:
+def _from_metadata(folder: Folder) -> Inventory:
     """By its consolidated metadata if it has that, or else by the documents of its members."""
     with contextlib.suppress(DamagedStore):
         nodes, arrays = read_consolidated(folder) or ({}, {})
         if nodes.keys() - {""}:
-            return _without_stores(folder, Inventory.of(nodes.keys() - arrays.keys(), arrays))
-    return _walked(folder, "", 3) | _walked(folder, "", 2)
+            return _without_nested_stores(
+                folder, Inventory.of(nodes.keys() - arrays.keys(), arrays)
+            )
+    return _from_node_documents(folder, "", 3) | _from_node_documents(folder, "", 2)
 
 
-def _walked(folder: Folder, path: str, zarr_format: int) -> Inventory:
+def _from_node_documents(folder: Folder, path: str, zarr_format: int) -> Inventory:
     kind = None if path.endswith(".zarr") else _node_type(folder, path, zarr_format)
     if kind == "array":
         return Inventory.of((), [path])
-    if kind != "group" or (path and _is_store(folder, path)):
+    if kind != "group" or (path and _is_nested_store(folder, path)):
         return Inventory()
     names = folder.names(path) if path else contents(folder)
     members = [f"{path}/{name}".lstrip("/") for name in names if not _IN_GROUP.fullmatch(name)]
-    below = each(folder, lambda member: _walked(folder, member, zarr_format), members)
+    below = each(folder, lambda member: _from_node_documents(folder, member, zarr_format), members)
     return Inventory.of(
         [path, *(p for found in below for p in found.groups)],
         (p for found in below for p in found.arrays),
     )
 
 
-def _inferred(folder: Folder) -> Inventory:
+def _from_file_names(folder: Folder) -> Inventory:
     """From the names of the files, in a folder that was empty when a job claimed it."""
     splits = (
-        next((path for path, rest in _splits(key) if path and _IN_ARRAY.fullmatch(rest)), None)
+        next((path for path, rest in _ancestors(key) if path and _IN_ARRAY.fullmatch(rest)), None)
         for key in folder.keys(skip=is_aside)
     )
-    return _without_stores(folder, Inventory.of([""], filter(None, splits)))
+    return _without_nested_stores(folder, Inventory.of([""], filter(None, splits)))
 
 
-def _is_store(folder: Folder, path: str) -> bool:
+def _is_nested_store(folder: Folder, path: str) -> bool:
     """Whether a group has consolidated metadata of its own, as the root of a store has."""
     own = _document(folder, f"{path}/zarr.json").get("consolidated_metadata")
     own = own if isinstance(own, dict) else _document(folder, f"{path}/.zmetadata")
     return bool(own.get("metadata"))
 
 
-def _without_stores(folder: Folder, found: Inventory) -> Inventory:
+def _without_nested_stores(folder: Folder, found: Inventory) -> Inventory:
     groups = sorted(found.groups - {""})
-    verdicts = each(folder, lambda path: _is_store(folder, path), groups)
+    verdicts = each(folder, lambda path: _is_nested_store(folder, path), groups)
     stores = tuple(f"{path}/" for path, is_store in zip(groups, verdicts, strict=True) if is_store)
     return Inventory(
         *(

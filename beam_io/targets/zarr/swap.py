@@ -5,15 +5,13 @@ step here can be taken again, so a later job can finish what a killed one began.
 """
 
 import contextlib
-import ctypes
-import errno
 import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from beam_io.errors import BeamIOError, DamagedStore, StorageCheckFailed
-from beam_io.storage import checks, durability
+from beam_io.storage import atomic_swap, checks, durability
 from beam_io.storage.folder import Folder, each, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.stored import Published
@@ -23,7 +21,6 @@ from beam_io.targets.zarr.inventory import Inventory
 
 _LEAVING, _LEFT = f"{claim.WORK}/leaving", f"{claim.WORK}/left"
 """On a disk, the old store's entries move to the first, which then becomes the second."""
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def is_whole(location: Location, prefix: str) -> bool:
@@ -55,12 +52,12 @@ def swap(claimed: ClaimedFolder, prefix: str) -> None:
         durable = fence.Fence(open_folder(location, durable=True), claimed.check)
         durable.put(*old.record(claimed.job))
     if location.remote:
-        _copy_over(claimed, prefix, old)
+        _swap_by_copying(claimed, prefix, old)
         return
     target = Path(location.url).resolve()
     try:
-        if not _exchange(claimed, target, target / prefix):
-            _move_over(target, target / prefix)
+        if not _swap_atomically(claimed, target, target / prefix):
+            _swap_by_moving(target, target / prefix)
     except OSError as error:
         claimed.check()
         raise StorageCheckFailed(
@@ -90,17 +87,19 @@ def remove_leftover(location: Location) -> None:
     if location.remote:
         return
     target = Path(location.url).resolve()
-    beside, left = _beside(target), target / _LEFT
+    beside, left = _sibling_folder(target), target / _LEFT
     for old, listed_in in ((beside, beside), (left, target)):
         # Renaming it first keeps it from being exchanged, or taken for whole when half deleted.
         shutil.rmtree(doomed := f"{old}-old", ignore_errors=True)
         if old.is_dir():
-            _rescue(old, target, Inventory.recorded(open_folder(Location.of(listed_in))))
+            _return_other_files(
+                old, target, Inventory.recorded(open_folder(Location.of(listed_in)))
+            )
             with contextlib.suppress(OSError):
                 shutil.rmtree(old.rename(doomed), ignore_errors=True)
 
 
-def _rescue(old: Path, target: Path, store: Inventory) -> None:
+def _return_other_files(old: Path, target: Path, store: Inventory) -> None:
     """Moves back the files that came after the last check, and so left with the old store."""
     if not store:  # No swap has put the old store here.
         return
@@ -119,11 +118,11 @@ def _rescue(old: Path, target: Path, store: Inventory) -> None:
             ) from None
 
 
-def _beside(target: Path) -> Path:
+def _sibling_folder(target: Path) -> Path:
     return target.parent / f".{target.name}.beam_io"
 
 
-def _exchange(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
+def _swap_atomically(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
     """Swaps the two folders in one step. False where the system cannot, or it would do harm."""
     if (target / _LEAVING).exists() or (target / _LEFT).exists():
         return False  # An earlier try has begun to move the entries one by one.
@@ -135,13 +134,13 @@ def _exchange(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
         os.chown(new, owner.st_uid, owner.st_gid)
         shutil.copystat(target, new)
         # A folder cannot be exchanged with one inside it. This fails for a mount point.
-        beside = new.rename(_beside(target))
+        beside = new.rename(_sibling_folder(target))
     except OSError:
         return False
     # A job that took the target over may have begun to delete the new store before it moved.
     claimed.check()
     try:
-        _rename_exchange(beside, target)
+        atomic_swap.swap_folders(beside, target)
     except OSError:
         beside.rename(new)
         return False
@@ -149,15 +148,7 @@ def _exchange(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
     return True
 
 
-def _rename_exchange(first: Path, second: Path) -> None:
-    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if renameat2 is None:
-        raise OSError(errno.ENOSYS, "no renameat2")
-    if renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _move_over(target: Path, new: Path) -> None:
+def _swap_by_moving(target: Path, new: Path) -> None:
     """One rename for each entry at the top of either store. No data is copied."""
     if not (target / _LEFT).exists():
         (leaving := target / _LEAVING).mkdir(exist_ok=True)
@@ -181,7 +172,7 @@ def _move(names: Iterable[str], source: Path, destination: Path) -> None:
         (source / name).rename(destination / name)
 
 
-def _copy_over(claimed: ClaimedFolder, prefix: str, old: Inventory) -> None:
+def _swap_by_copying(claimed: ClaimedFolder, prefix: str, old: Inventory) -> None:
     """A bucket cannot rename, so the objects are copied on the server while there is no root."""
     folder = claimed.folder
     new = {key.removeprefix(prefix): entry for key, entry in folder.scan(prefix)}
@@ -193,7 +184,7 @@ def _copy_over(claimed: ClaimedFolder, prefix: str, old: Inventory) -> None:
         raise _incomplete(folder, "its root")
     if lost := stored.manifest.objects.keys() - new.keys():
         raise _incomplete(folder, min(lost))
-    _withdraw(claimed.before_publishing(stored.version), old)
+    _make_unreadable(claimed.before_publishing(stored.version), old)
     each(folder, lambda key: folder.copy(prefix + key, key), new, threads=64)
     missing, stale = set(new), []
     for key, entry in folder.scan():
@@ -210,7 +201,7 @@ def _copy_over(claimed: ClaimedFolder, prefix: str, old: Inventory) -> None:
         claimed.publish(key, data)
 
 
-def _withdraw(guarded: fence.Fence, old: Inventory) -> None:
+def _make_unreadable(guarded: fence.Fence, old: Inventory) -> None:
     """From here on the old store does not open."""
     folder = guarded.folder
     if fence.has_preconditions(folder):

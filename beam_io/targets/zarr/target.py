@@ -37,12 +37,12 @@ class ZarrTarget(StoreTarget):
                 'if_exists="update" needs an Icechunk repository, where it is one commit.\n'
                 f"Create one at {self.location.name} with icechunk=True (--icechunk)."
             )
-        self._check_commit(replaces=published and self.if_exists == "replace")
+        self._check_storage_can_commit(replaces=published and self.if_exists == "replace")
         if self.if_exists == "replace":
             self._check_alone()
         return replace(self, marked=checks.needed_marks(self.location))
 
-    def _check_commit(self, replaces: bool) -> None:
+    def _check_storage_can_commit(self, replaces: bool) -> None:
         """Proves all that the commit will ask of the storage."""
         checks.check_conditional(self.location)
         if replaces:
@@ -103,21 +103,21 @@ class ZarrTarget(StoreTarget):
         codec = rewritten.with_other_keys(base, proposal) if base else self.codec
         recipe = recipe_of(proposal, codec)
         store = look(lambda: base or self._open()) if self._holds_store() else None
-        work = _work(folder, found, proposal.job, recipe.fingerprint) if found else None
+        work = _unfinished_work(folder, found, proposal.job, recipe.fingerprint) if found else None
         decided = self._decide(proposal, recipe, store, work)
         transaction = ZarrTransaction(
             self.location, codec, proposal.job, recipe.fingerprint, self.dry_run, marked=self.marked
         )
         if base is not None:
             transaction = replace(transaction, swapped=rewritten.swapped_keys(base, proposal))
-        if (transaction := self._following(transaction, decided, proposal)).idle:
+        if (transaction := self._apply_decision(transaction, decided, proposal)).idle:
             return transaction
 
-        mine = _claim(transaction, found if decided.resumes else None, appends=base is not None)
+        mine = _own_claim(transaction, found if decided.resumes else None, appends=base is not None)
         if not mine.begun:
-            self._check_commit(mine.replaces)
+            self._check_storage_can_commit(mine.replaces)
             if mine.replaces or (found is not None and not mine.ready):
-                self._spare_sources(proposal)
+                self._check_no_source_inside(proposal)
                 self._check_alone()
         if self.dry_run:
             return replace(transaction, idle=True)
@@ -126,7 +126,7 @@ class ZarrTarget(StoreTarget):
         transaction = replace(transaction, work=mine.work)
         return transaction.continuing(base, proposal.layout) if base else transaction
 
-    def _spare_sources(self, proposal: Proposal) -> None:
+    def _check_no_source_inside(self, proposal: Proposal) -> None:
         names = (source.name for source in proposal.layout.inputs if not source.anonymous)
         if doomed := list(filter(self.location.contains, names)):
             raise TargetConflict(
@@ -135,7 +135,7 @@ class ZarrTarget(StoreTarget):
             )
 
 
-def _work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
+def _unfinished_work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
     if found.job == job:
         return Work(job, found.fingerprint, replaces=found.replaces)
     # Until a claim is ready, the record may be an earlier job's.
@@ -143,7 +143,7 @@ def _work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
     return Work(found.job, found.fingerprint, recipe, found.replaces or not found.ready)
 
 
-def _claim(transaction: ZarrTransaction, resumed: Claim | None, appends: bool) -> Claim:
+def _own_claim(transaction: ZarrTransaction, resumed: Claim | None, appends: bool) -> Claim:
     """The job's claim as it is, or as it will be while the job takes the target over."""
     job, replaces = transaction.job, transaction.replaces
     if resumed is not None and resumed.job == job:
