@@ -13,6 +13,8 @@ from beam_io.text import KiB, MiB
 
 @dataclass(slots=True)
 class Limits:
+    """The limits, with the values that real jobs use."""
+
     download_bytes: int = 16 * MiB
     """Large files are fetched in ranges of this size, so that a fault repeats little."""
     shuffled_bytes: int = 64 * MiB
@@ -23,7 +25,7 @@ class Limits:
     task_bytes: int = 16 * MiB
     """Small chunks are gathered into tasks of up to this size, to spread the cost of a receipt."""
     min_tasks: int = 64
-    """They are not gathered so far that an array has fewer tasks than this."""
+    """Gathering chunks into tasks stops before an array has fewer tasks than this."""
     direct_bytes: int = 128 * MiB
     """A task grows up to this size in order to cover whole chunks of its sources."""
     max_rereads: float = 3
@@ -36,7 +38,7 @@ class Limits:
     task_references: int = 2**8
     """A task takes at least this many references."""
     manifest_references: int = 250_000
-    """One of Icechunk's manifests holds at most this many."""
+    """One of Icechunk's manifests holds at most this many references."""
     inline_manifest_bytes: int = 256 * KiB
     """A manifest up to this size lies whole in the metadata of an Icechunk commit."""
     flushed_files: int = 4000
@@ -55,6 +57,7 @@ class Limits:
     column_chunk_cells: int = 2**17
     """The length of a chunk in a column of obs, and in indptr."""
     matrix_shard_bytes: int = 32 * MiB
+    """A shard of an AnnData matrix holds up to this much before compression."""
 
     @contextlib.contextmanager
     def using(self, **limits: float) -> Iterator[None]:

@@ -56,6 +56,7 @@ class Console:
         print(f"Reads the files like the store's, with its {names}.", file=self._stderr, flush=True)
 
     def submitted(self, job_id: str, console: str, waits: bool) -> None:
+        """Prints a submitted job's id, and the address of its page in the runner's console."""
         self._job = {"job_id": job_id, "console": console}
         if self._args.json and not waits:
             print(json.dumps(self._job))
@@ -64,6 +65,7 @@ class Console:
             print(f"Submitted job {job_id}\n{console}", file=to, flush=True)
 
     def finish(self, result: WriteResult) -> None:
+        """Prints the summary of a finished job, and how to open its store."""
         seconds = time.monotonic() - self._start
         if self._args.json:
             extra = {"dry_run": self._args.dry_run, "seconds": round(seconds, 2), "plan": self.plan}

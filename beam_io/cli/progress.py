@@ -1,4 +1,4 @@
-"""How far each long phase has come, and how long it will still take."""
+"""Shows how far each long phase of a job has come, and how long it will still take."""
 
 import time
 from dataclasses import dataclass
@@ -23,13 +23,16 @@ _SECONDS_BETWEEN_LINES = 2
 
 @dataclass
 class _Work:
+    """The amount of work that a phase has announced, and how much of it is done."""
+
     total: int = 0
     done: int = 0
 
 
 class Progress:
-    """Shows progress: a bar on a terminal, and elsewhere a line at each tenth, seconds apart.
+    """Listens to a job's events, and shows its progress on a stream.
 
+    A terminal gets a bar. Other streams get a line at each tenth, at least two seconds apart.
     Phases are shown one at a time, in the order in which their work was announced.
     """
 
@@ -60,6 +63,7 @@ class Progress:
         self._show(None)
 
     def _show(self, phase: Phase | None) -> None:
+        """Updates the bar, or prints a line if one is due. None means that no phase is running."""
         if phase != self._shown:
             self._switch(phase)
         if phase is None:
@@ -76,6 +80,7 @@ class Progress:
             print(line, file=self._stream, flush=True)
 
     def _switch(self, phase: Phase | None) -> None:
+        """Closes the bar of the phase that was shown, and begins to show the next."""
         if self._bar is not None:
             self._bar.close()
         self._bar, self._shown, self._said = None, phase, 0

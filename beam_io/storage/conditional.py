@@ -28,6 +28,7 @@ class Conditional:
         self._folder = folder
 
     def version(self, key: str) -> str | None:
+        """Returns the object's present version, or None if it is absent."""
         return None if (data := self._folder.get(key)) is None else digest(data)
 
     def put(self, key: str, data: bytes, version: str | None) -> bool:
@@ -94,6 +95,8 @@ class InBucket(Conditional):
 
 
 class _GCS(InBucket):
+    """Makes requests on the condition that the object's generation matches."""
+
     def version(self, key: str) -> str | None:
         def get(name: str) -> str:
             found = self._backend.fs.call("GET", "b/{}/o/{}", self._bucket, name, json_out=True)
@@ -139,6 +142,8 @@ class _GCS(InBucket):
 
 
 class _S3(InBucket):
+    """Makes requests on the condition that the ETag matches, which not every S3 server heeds."""
+
     def version(self, key: str) -> str | None:
         found = self._send(key, lambda name: self._call("head_object", name))
         return None if found is None else found["ETag"].strip('"')
@@ -150,19 +155,17 @@ class _S3(InBucket):
     def copy(self, source_key: str, key: str, version: str | None) -> str | None:
         source = {"Bucket": self._bucket, "Key": self._root + source_key}
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        made = self._conditional_if_supported("copy_object", key, condition, CopySource=source)
+        made = self._try_condition("copy_object", key, condition, CopySource=source)
         return None if made is None else made["CopyObjectResult"]["ETag"].strip('"')
 
     def delete(self, key: str, version: str) -> bool:
-        return (
-            self._conditional_if_supported("delete_object", key, {"IfMatch": version}) is not None
-        )
+        return self._try_condition("delete_object", key, {"IfMatch": version}) is not None
 
     def deletes_conditionally(self, probe: str) -> bool:
         self.delete(probe, "0" * 32)
         return self.version(probe) is not None
 
-    def _conditional_if_supported(
+    def _try_condition(
         self, method: str, key: str, condition: dict[str, str], **more: object
     ) -> Any:
         """Makes the request with its condition, or without if the service does not take one."""
@@ -215,6 +218,7 @@ class _Azure(InBucket):
 
     @staticmethod
     def _if(version: str | None) -> dict[str, object]:
+        """Returns the client's options for the condition that a blob is at `version`, or absent."""
         from azure.core import MatchConditions
 
         if version is None:
@@ -225,6 +229,8 @@ class _Azure(InBucket):
         return self._backend.fs.service_client.get_blob_client(self._bucket, name)
 
     def _call(self, key: str, request: Callable[[Any], Awaitable[Any]]) -> Any:
+        """Runs an asynchronous request on a key's blob. It gives None if the condition fails."""
+
         async def send(name: str) -> Any:
             try:
                 return await request(self._blob(name))

@@ -1,4 +1,4 @@
-"""Making what was written to a local disk outlast a power cut."""
+"""Flushes what was written to a local disk, so that it outlasts a power cut."""
 
 import ctypes
 import errno
@@ -41,6 +41,7 @@ def sync_tree(root: str) -> None:
 
 
 def sync_filesystem(root: str) -> None:
+    """Flushes the whole filesystem that holds a folder, or all of them if there is no `syncfs`."""
     syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
     if syncfs is None:
         os.sync()

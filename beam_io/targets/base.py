@@ -36,7 +36,7 @@ class StoreTarget(ABC):
     mount: Mount | None = None
     dry_run: bool = False
     appendable: bool = True
-    """False for references, which are made anew instead."""
+    """Whether a store here can be appended to. References cannot, and are made anew."""
     watcher: str = ""
     """The name of a command that waits for the job. The job's own name starts with it."""
 
@@ -87,12 +87,17 @@ class StoreTarget(ABC):
     # For the engine
 
     def check(self) -> None:
+        """Proves that this worker sees the same storage as the launcher, and can write to it."""
         if self.mount is not None:
             self.mount.check(self.folder)
         role = "target" if self.folder == self.location else "target's folder"
         checks.check_writable(self.folder, role)
 
     def existing(self, format: str) -> CommittedStore | None:
+        """Opens the store that is there, if beam_io made it from files of this format.
+
+        An append or update raises if it cannot continue the store. Other jobs get None.
+        """
         if not self.appendable or not self._holds_store():
             return None
         if self.if_exists in CONTINUING:
@@ -100,18 +105,21 @@ class StoreTarget(ABC):
             decision.continuable(self.location.name, store, format)
             decision.check_whole(self.location.name, store, "an append would leave behind")
             return stored
-        with contextlib.suppress(DamagedStore, TargetConflict):  # The decision is `begin`'s.
+        # `begin` decides whether a damaged store stops the job.
+        with contextlib.suppress(DamagedStore, TargetConflict):
             if (stored := self._open()) is not None and stored.manifest.format == format:
                 return stored
         return None
 
     def known_sources(self) -> Sequence[SourceRecord]:
+        """Returns the sources that the store's manifest records, or none if it cannot be read."""
         with contextlib.suppress(BeamIOError):
             if (stored := self._open()) is not None:
                 return stored.sources
         return ()
 
     def begin(self, proposal: Proposal) -> ChunkTransaction:
+        """Prepares the target for the planned job, and returns the transaction for its writes."""
         transaction = self._begin(replace(proposal, job=self.watcher + proposal.job))
         report = IdleReport(self.folder, self.watcher) if self.watcher else None
         return replace(transaction, idle_report=report)
@@ -120,22 +128,22 @@ class StoreTarget(ABC):
 
     @abstractmethod
     def _as_found(self) -> "StoreTarget":
-        """The target for what is there. Refuses what `if_exists` does not allow."""
+        """Returns the kind of target that fits what is there, or refuses as `if_exists` demands."""
 
     @abstractmethod
     def _holds_store(self) -> bool:
-        """Whether a store is there, whoever wrote it. Refuses a place that holds other things."""
+        """Says whether any program's store is there. It refuses a place that holds other things."""
 
     @abstractmethod
     def _open(self) -> CommittedStore | None:
-        """None where there is no store, or one that beam_io did not write."""
+        """Opens the store, or returns None if there is none that beam_io wrote."""
 
     @abstractmethod
     def _begin(self, proposal: Proposal) -> ChunkTransaction:
         """Decides what the job does with what is there, and prepares the place for that."""
 
     def _check_at_launch(self, has_work: bool = False) -> bool:
-        """Refuses early what the decision is sure to refuse. True if there is a store."""
+        """Refuses early what `decide` is sure to refuse, and says whether a store is there."""
         has_store = self._holds_store()
         if self.if_exists == "fail":
             decision.check_free(self.location.name, has_store, has_work, self.appendable)
@@ -144,13 +152,14 @@ class StoreTarget(ABC):
     def _decide(
         self, proposal: Proposal, recipe: Recipe, store: Store | None, work: Work | None = None
     ) -> Decision:
+        """Asks `decision.decide` what the job does with the store and the unfinished work found."""
         job = self.location.name, self.if_exists, proposal.job, proposal.format, recipe
         idle = not proposal.layout.inputs and proposal.layout.kept is None
         request = Request(*job, proposal.base, proposal.found_in, idle, self.appendable)
         return decision.decide(request, store, work)
 
     def _apply_decision(self, transaction: T, decided: Decision, proposal: Proposal) -> T:
-        """The transaction as the decision has it, with its notes."""
+        """Returns the transaction with the decided action, and with the notes for the user."""
         notes, idle = [decided.note], decided.action == "nothing"
         notes += virtual_arrays.warnings(self.location, proposal.layout)
         if (codec := transaction.codec).options != self.codec.options and not idle:
@@ -161,13 +170,18 @@ class StoreTarget(ABC):
 
 
 def summary(stored: CommittedStore | None) -> Store:
+    """Gathers what `decide` needs to know of a store. None stands for another program's store."""
     if stored is None:
         return Store()
     return Store(stored.version, stored.manifest.job, stored.manifest, None, tuple(stored.foreign))
 
 
 def look(open_store: Callable[[], CommittedStore | None]) -> Store:
-    """The facts about a store that is there. A replace does not mind that it is damaged."""
+    """Opens a store and summarises it.
+
+    An error is kept in the summary instead of being raised, since a replace may go on over a
+    damaged store.
+    """
     try:
         return summary(open_store())
     except (DamagedStore, TargetConflict) as error:

@@ -1,4 +1,4 @@
-"""What transactions on either kind of store share: encoding chunks, and the tasks' receipts."""
+"""What the transactions of all targets share: encoding chunks, and saving the tasks' receipts."""
 
 import base64
 import collections
@@ -36,6 +36,8 @@ KeyOf = Callable[[ArraySpec, ChunkIndex], str]
 
 @dataclass(frozen=True)
 class ChunkTransaction(ABC):
+    """One job's writes to a target. It is pickled and sent to every worker."""
+
     location: Location
     codec: Codec
     job: str
@@ -43,10 +45,12 @@ class ChunkTransaction(ABC):
     dry_run: bool
     replaces: bool = False
     idle: bool = False
+    """Whether the job has nothing to write or publish."""
     notes: tuple[str, ...] = ()
     edges: Mapping[str, Checksum] = field(default_factory=dict)
-    """The stored objects that an append or update writes a part of."""
+    """The checksums of stored chunks that an append or update overwrites only in part."""
     commit_bytes: int = 0
+    """The memory that the commit is expected to need."""
     idle_report: IdleReport | None = None
     """Where the result goes if there is nothing to commit, and a command waits for the job."""
 
@@ -57,13 +61,14 @@ class ChunkTransaction(ABC):
     @property
     @abstractmethod
     def receipts(self) -> str:
-        """The folder in the target where finished tasks say so."""
+        """The folder in the target where tasks save their receipts."""
 
     def key(self, array: ArraySpec, index: ChunkIndex) -> str:
         return self.codec.key(array, index)
 
     @abstractmethod
-    def finished(self) -> Receipt: ...
+    def finished(self) -> Receipt:
+        """Returns what earlier tries have written and this job need not write again."""
 
     def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         # The target has put its watcher's name before that of the job.
@@ -79,9 +84,11 @@ class ChunkTransaction(ABC):
     @abstractmethod
     def _writer(
         self, pool: ThreadPoolExecutor | None
-    ) -> contextlib.AbstractContextManager["ObjectWriter"]: ...
+    ) -> contextlib.AbstractContextManager["ObjectWriter"]:
+        """Returns this kind of target's writer, which uploads on `pool` if there is one."""
 
     def continuing(self, base: CommittedStore, layout: Layout) -> Self:
+        """Returns the transaction with its `edges`, for a job that continues the store `base`."""
         grown = (group for group in layout.to_write if group.continuation is not None)
         keys = (
             self.codec.key(array, index)
@@ -94,6 +101,7 @@ class ChunkTransaction(ABC):
 
     @contextlib.contextmanager
     def writer(self) -> Iterator["ObjectWriter"]:
+        """Yields a writer for a batch of tasks, and waits for its uploads at the end."""
         pool = ThreadPoolExecutor(16) if self.location.remote else None
         try:
             with self._writer(pool) as writer:
@@ -104,7 +112,7 @@ class ChunkTransaction(ABC):
                 pool.shutdown(cancel_futures=True)
 
     def saved_receipts(self, folder: Folder) -> Iterator[Receipt]:
-        """Those of earlier tries. A damaged one promises nothing."""
+        """Yields the receipts that earlier tries saved. A damaged one counts as empty."""
 
         def load(name: str) -> Receipt:
             try:
@@ -123,7 +131,10 @@ class ChunkTransaction(ABC):
 def check_complete(
     location: Location, proposal: Proposal, key: KeyOf, there: Container[str]
 ) -> None:
-    """Zarr reads a lost chunk as fill, so only the layout can say that the store is complete."""
+    """Raises unless every object that the layout plans is among the keys `there`.
+
+    Zarr reads a lost chunk as fill values, so no reader would notice one.
+    """
     groups = (group for group in proposal.layout.to_write if not group.arrays[0].virtual)
     planned = (key(*each) for g in groups for each in g.objects())
     if lost := [name for name in planned if name not in there]:
@@ -137,13 +148,13 @@ def check_complete(
 
 @dataclass(frozen=True)
 class Sink:
-    """Where one task's objects go."""
+    """The functions through which one task's objects reach the target."""
 
     put: Callable[[str, bytes], None]
     changes: Callable[[], tuple[bytes, ...]] = tuple
-    """What the commit needs besides their checksums, once all are put."""
+    """Returns what the commit needs besides the checksums, once all objects are put."""
     refer: Callable[[ArraySpec, Region, ByteRanges], None] | None = None
-    """In a target that takes virtual arrays."""
+    """Records references to chunks in a source file. It is None if the target takes none."""
 
 
 class ObjectWriter(ABC):
@@ -159,14 +170,15 @@ class ObjectWriter(ABC):
 
     @abstractmethod
     def _begin_task(self) -> Sink:
-        """Fails once the job can no longer commit."""
+        """Returns the sink for a new task, or raises if the job can no longer commit."""
 
     @abstractmethod
     def _committed(self) -> Objects:
-        """The store that an append continues."""
+        """Returns the objects of the store that an append continues."""
 
     @abstractmethod
-    def _save(self, key: str, data: bytes) -> None: ...
+    def _save(self, key: str, data: bytes) -> None:
+        """Writes a file, such as a receipt, into the target's folder."""
 
     @cached_property
     def _sink(self) -> Sink:
@@ -175,6 +187,7 @@ class ObjectWriter(ABC):
     def put(
         self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex, values: np.ndarray
     ) -> None:
+        """Encodes and uploads one chunk or shard, with the stored values that an append keeps."""
         sink, codec, edges = self._sink, self._transaction.codec, self._transaction.edges
         key = self._transaction.key(array, index)
         if group.continuation is not None and key in edges:
@@ -189,6 +202,7 @@ class ObjectWriter(ABC):
         self._upload(lambda: sink.put(key, data), len(data))
 
     def refer(self, array: ArraySpec, region: Region, ranges: ByteRanges) -> None:
+        """Records where in a source file the chunks of a region lie."""
         self._referred += ranges.sizes.size
         if stored := int(np.count_nonzero(ranges.sizes)):
             assert self._sink.refer is not None
@@ -196,6 +210,7 @@ class ObjectWriter(ABC):
             self._chunks += stored
 
     def end_task(self, name: str) -> None:
+        """Saves the task's receipt after its uploads, so that it never names an unwritten chunk."""
         sink, objects, earlier = self._sink, self._of_task, [future for future, _ in self._uploads]
 
         def save() -> None:
@@ -213,12 +228,13 @@ class ObjectWriter(ABC):
         del self._sink
 
     def receipt(self) -> Receipt:
+        """Returns one receipt for all the tasks that this writer has ended."""
         written = sum(size for size, _ in self._objects.values())
         changes = tuple(self._changes)
         return Receipt(self._objects, self._chunks, written, 0, changes, self._referred)
 
     def wait(self, most: int = 0, most_bytes: int = 0) -> None:
-        """Until no more than that is being uploaded."""
+        """Waits until at most `most` uploads, of `most_bytes` in all, are under way."""
         while self._uploads and (
             len(self._uploads) > most or sum(size for _, size in self._uploads) > most_bytes
         ):

@@ -1,4 +1,4 @@
-"""Between arrays and the bytes of Zarr objects.
+"""Converts between arrays and the bytes of Zarr objects, which are chunks or shards.
 
 Chunks are encoded here, since going through zarr takes longer (see `benchmarks/encoder.py`). Zarr
 does all the decoding, here and in the tests.
@@ -39,7 +39,7 @@ def _resolved(compressor: Compression | Compressor, zarr_format: ZarrFormat) -> 
 
 
 def _decoding(filters: Filters, zarr_format: ZarrFormat) -> dict[str, object]:
-    """The options of an array whose chunks were encoded by a source file's library."""
+    """Returns the `create_array` options that decode chunks as a source file stores them."""
     if zarr_format == 2:
         return {"filters": filters.codecs() or None, "compressors": None}
 
@@ -57,9 +57,11 @@ def _decoding(filters: Filters, zarr_format: ZarrFormat) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Codec:
+    """A store's Zarr format and compression, which fix the key and the bytes of each chunk."""
+
     zarr_format: ZarrFormat
     compressor: Compressor
-    """For the arrays that have none of their own."""
+    """The compressor for arrays that have none of their own."""
     dotted: frozenset[str] = frozenset()
     """The paths of the Zarr 3 arrays whose chunk keys are like `c.0`, and not `c/0`."""
 
@@ -80,7 +82,7 @@ class Codec:
         return f"{array.path}/{self.separator(array.path).join(['c', *map(str, index)])}"
 
     def encode(self, array: ArraySpec, values: np.ndarray) -> bytes:
-        """One object, from values that fill its chunks or stop at the array's edge."""
+        """Encodes one chunk or shard, from values that fill it or stop at the array's edge."""
         if array.shards is None:
             return self._encode_chunk(array, values)
         counts = tuple(
@@ -96,6 +98,7 @@ class Codec:
         return b"".join([*parts, table, struct.pack("<I", google_crc32c.value(table))])
 
     def _encode_chunk(self, array: ArraySpec, values: np.ndarray) -> bytes:
+        """Pads the values to a whole chunk, and compresses them."""
         if values.shape != array.chunks:
             full = np.full(array.chunks, array.padding())
             full[grid.slices(grid.whole(values.shape))] = values
@@ -109,7 +112,7 @@ class Codec:
         return self._compression(array).encode(flat)
 
     def decode(self, array: ArraySpec, index: ChunkIndex, data: bytes) -> np.ndarray:
-        """The part of one object that lies within the array."""
+        """Decodes one chunk or shard, and returns the part that lies within the array."""
         from zarr.buffer.cpu import Buffer  # Not in zarr 2, under which this module must import.
 
         region = grid.intersect(

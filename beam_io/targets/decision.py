@@ -28,7 +28,7 @@ class Request:
     base: str | None = None
     found_in: str | None = None
     idle: bool = False
-    """It is an append or update that would change nothing."""
+    """Whether the job is an append or update that would change nothing."""
     appendable: bool = True
 
 
@@ -42,9 +42,9 @@ class Store:
     error: BeamIOError | None = None
     """Why its manifest cannot be used, if it has one."""
     foreign: tuple[str, ...] = ()
-    """Arrays that another tool has added."""
+    """The arrays that another tool has added."""
     has_history: bool = False
-    """Writing it once more would show as another commit."""
+    """Whether writing the store once more would show as another commit, as in Icechunk."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,18 @@ class Work:
     fingerprint: str
     recipe: Recipe | None = None
     replaces: bool = False
-    """It is to take the place of the finished store."""
+    """Whether the work is meant to take the place of the finished store."""
     exclusive: bool = True
-    """No other job can write there without discarding it."""
+    """Whether another job must discard this work to write there, as in plain Zarr."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What a job does at its target, with a note for the user."""
+
     action: Action
     resumes: bool = False
-    """The unfinished work is kept."""
+    """Whether the unfinished work is kept."""
     note: str = ""
 
 
@@ -72,7 +74,10 @@ _COMPLETE = Decision("nothing", note="The store was complete already.")
 
 
 def decide(request: Request, store: Store | None, work: Work | None) -> Decision:
-    """Raises a `TargetConflict` if the job may not go on, or the error of a damaged store."""
+    """Decides what a job does, given the finished store and the unfinished work at its target.
+
+    It raises `TargetConflict` if the job may not go on, or the error of a damaged store.
+    """
     mode, fingerprint = request.if_exists, request.recipe.fingerprint
     action: Action = "continue" if request.base else "replace" if store else "create"
     if request.idle:
@@ -112,7 +117,11 @@ def decide(request: Request, store: Store | None, work: Work | None) -> Decision
 
 
 def _after_finished(request: Request, store: Store) -> Decision:
-    """A resume that finds a finished store, which must be the one that it would write."""
+    """Decides for a resume that finds a finished store.
+
+    The job does nothing if the store is provably what it would write, is refused if it asks for
+    another store, and writes the store again if in doubt.
+    """
     done, now = continuable(request.target, store, request.format), request.recipe
     same_values = done.fingerprint == now.fingerprint or request.found_in == store.version
     same_options = not any(differences.other_options(done.options, now.options))
@@ -129,11 +138,12 @@ def _after_finished(request: Request, store: Store) -> Decision:
 
 
 def _redo(action: Action, earlier: Recipe | None, request: Request) -> Decision:
+    """Decides to write everything again, with a note on why the earlier work is not trusted."""
     return Decision(action, note=f"Redone in full: {differences.doubt(earlier, request.recipe)}.")
 
 
 def check_free(target: str, has_store: bool, has_work: bool, appendable: bool) -> None:
-    """What `if_exists="fail"` demands."""
+    """Refuses a target that has a store or unfinished work, as `if_exists="fail"` demands."""
     if has_store:
         modes = '"replace" or "append"' if appendable else '"replace"'
         raise TargetConflict(
@@ -145,7 +155,7 @@ def check_free(target: str, has_store: bool, has_work: bool, appendable: bool) -
 
 
 def continuable(target: str, store: Store, format: str) -> Manifest:
-    """The store's manifest, if a job for files of that format can build on it."""
+    """Returns the store's manifest, or raises if a job for that format cannot build on it."""
     if store.error is not None:
         raise store.error
     if store.manifest is None or store.manifest.format != format:
@@ -158,7 +168,10 @@ def continuable(target: str, store: Store, format: str) -> Manifest:
 
 
 def check_whole(target: str, store: Store, harm: str) -> None:
-    """Refuses a store with arrays that no source gives."""
+    """Refuses a store to which another tool has added arrays.
+
+    `harm` says what would befall them.
+    """
     if store.foreign:
         raise TargetConflict(
             f"Another tool has added {listed(store.foreign)} to {target}, which {harm}.\n"
@@ -167,6 +180,7 @@ def check_whole(target: str, store: Store, harm: str) -> None:
 
 
 def unfinished(target: str) -> TargetConflict:
+    """Returns the error for a target that another job has claimed."""
     return TargetConflict(
         f"Another job is writing {target}, or has left it unfinished.\n"
         'If that job has stopped, set if_exists to "resume" or "replace" (--if-exists).'
@@ -174,6 +188,7 @@ def unfinished(target: str) -> TargetConflict:
 
 
 def overtaken(target: str) -> TargetConflict:
+    """Returns the error for a job whose target has had another commit since it began."""
     return TargetConflict(
         f"Another job has committed to {target} since this one began, so this one "
         "commits nothing.\nSee what the store holds now, and run the job again if need be."

@@ -1,5 +1,7 @@
-"""How a job differs from an earlier one, in words. Some differences refuse it, and the rest only
-keep it from trusting the earlier job's work."""
+"""Says in words how a job differs from an earlier one.
+
+What `other_job` finds refuses a resume. What `doubt` finds only makes it write everything again.
+"""
 
 import collections
 import json
@@ -16,6 +18,7 @@ _ByName = dict[str, list[SourceRecord]]
 
 
 def other_options(old: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a phrase for each option whose value has changed."""
     for name in {**old, **now}:
         was, value = old.get(name), now.get(name)
         # As text, NaN equals NaN and a tuple equals a list.
@@ -24,7 +27,7 @@ def other_options(old: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
 
 
 def other_metadata(old: Recipe, now: Recipe) -> bool:
-    """Whether the arrays or the attributes are known to differ."""
+    """Says whether the arrays or the attributes are known to differ."""
     if old.outline:
         return old.outline != now.outline
     before, after = (
@@ -35,13 +38,13 @@ def other_metadata(old: Recipe, now: Recipe) -> bool:
 
 
 def _comparable(path: str, array: SavedArray) -> SavedArray:
-    """Without what no job asks for: the chunk keys, and the type of a sparse matrix's positions."""
+    """Blanks what no user chooses: the key separator, and the type of a sparse matrix's indices."""
     dtype = "" if path.endswith(("/indices", "/indptr")) else array.dtype
     return structs.replace(array, separator="", dtype=dtype)
 
 
 def other_job(old: Recipe, now: Recipe) -> str:
-    """What shows that the user asks for another store. Empty if nothing does."""
+    """Names the options and sources that differ between two jobs. It is empty if none do."""
     before, after = _by_name(old), _by_name(now)
     changes = dict.fromkeys(other_options(old.options, now.options))
     for was, own in _pairs(before, after):
@@ -59,7 +62,7 @@ def other_job(old: Recipe, now: Recipe) -> str:
 
 
 def doubt(old: Recipe | None, now: Recipe) -> str:
-    """Why the same job, as far as `other_job` can tell, may still give other values."""
+    """Says why a job's values may differ from an earlier one's, though `other_job` is empty."""
     pairs = list(_pairs(_by_name(old), _by_name(now))) if old else []
 
     def where(differs: Callable[[SourceRecord, SourceRecord], object]) -> str:
@@ -85,6 +88,7 @@ def doubt(old: Recipe | None, now: Recipe) -> str:
 
 
 def _has_changed(was: SourceRecord, own: SourceRecord) -> bool:
+    """Says whether two records of a source prove that it has changed. A doubt is not enough."""
     if was.digest and was.digest == own.digest:
         return False
     if was.version and own.version and was.version != own.version:
@@ -97,6 +101,10 @@ def _has_changed(was: SourceRecord, own: SourceRecord) -> bool:
 
 
 def _by_name(recipe: Recipe) -> _ByName:
+    """Groups a recipe's sources by name.
+
+    Those that share a name are sorted, so that they pair up.
+    """
     found: _ByName = collections.defaultdict(list)
     for source in sorted(recipe.sources, key=lambda own: (own.version, own.digest, own.view)):
         found[source.name].append(source)
@@ -104,5 +112,6 @@ def _by_name(recipe: Recipe) -> _ByName:
 
 
 def _pairs(before: _ByName, after: _ByName) -> Iterator[tuple[SourceRecord, SourceRecord]]:
+    """Yields the earlier and the present record of each source that both jobs have."""
     for name, own in after.items():
         yield from zip(before.get(name, ()), own, strict=False)

@@ -15,6 +15,8 @@ from beam_io.storage.location import Location
 
 @dataclass(frozen=True)
 class IdleReport:
+    """The report file in a target's folder for one waiting command."""
+
     folder: Location
     watcher: str
     """The name of the command that waits."""

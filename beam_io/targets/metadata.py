@@ -22,7 +22,10 @@ from beam_io.values import JSON
 def documents(
     codec: Codec, groups: Mapping[str, Mapping[str, JSON]], arrays: Iterable[ArraySpec]
 ) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """As zarr writes them: the members', and the root's in the order in which to store them."""
+    """Has zarr make a store's metadata files, and returns the members' and the root's by key.
+
+    The root's files are in the order in which they must be written.
+    """
     objects: dict[str, zarr.abc.buffer.Buffer] = {}
     store, arrays = zarr.storage.MemoryStore(objects), list(arrays)
     # Zarr warns of what has no specification yet, such as fixed-width bytes. xarray writes it too.
@@ -43,7 +46,10 @@ def documents(
 
 
 def _for_xarray(codec: Codec, array: ArraySpec) -> dict[str, JSON]:
-    """Zarr 2 keeps dimensions in an attribute. Zarr 3 keeps _FillValue there, floats in base64."""
+    """Returns the attributes by which xarray finds an array's dimensions or its fill value.
+
+    Zarr 2 needs the dimensions there. Zarr 3 needs `_FillValue`, with floats in base64.
+    """
 
     def packed(number: float) -> str:
         return base64.b64encode(struct.pack("<d", number)).decode()
@@ -61,7 +67,10 @@ def _for_xarray(codec: Codec, array: ArraySpec) -> dict[str, JSON]:
 
 
 def _respell_records(members: dict[str, bytes], array: ArraySpec) -> None:
-    """Records as zarr 3.1 spells them. Later versions read that, but write what it cannot."""
+    """Rewrites a structured dtype's metadata as zarr 3.1 spells it.
+
+    Later versions read that spelling, but write one that 3.1 cannot read.
+    """
     with quiet():
         fields = [
             [name, zarr.dtype.parse_dtype(array.dtype[name], zarr_format=3).to_json(zarr_format=3)]
@@ -80,7 +89,10 @@ def _respell_records(members: dict[str, bytes], array: ArraySpec) -> None:
 def read_consolidated(
     folder: Objects,
 ) -> tuple[dict[str, dict[str, JSON]], dict[str, Shape]] | None:
-    """By path, the attributes of every group and array, and the shapes. None without a root."""
+    """Reads every node's attributes and every array's shape, by path, from the root metadata.
+
+    It returns None if the folder has no root.
+    """
     try:
         if (data := folder.get("zarr.json")) is not None and not is_placeholder(data):
             root = json.loads(data)

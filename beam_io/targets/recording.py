@@ -59,6 +59,10 @@ def saved_codec(manifest: Manifest) -> Codec:
 
 
 def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None] = ()) -> Recipe:
+    """Describes what a job is to write.
+
+    Two jobs get the same fingerprint only if one may use the other's chunks.
+    """
     options, layout = {**proposal.settings, **codec.options}, proposal.layout
     arrays = {array.path: saved_array(array, codec) for array in layout.arrays}
     described = {a.path: [as_json(arrays[a.path]), a.attrs] for a in layout.arrays}
@@ -83,7 +87,7 @@ def recipe_of(proposal: Proposal, codec: Codec, extents: Iterable[Extent | None]
 
 
 def all_arrays(layout: Layout, base: ExistingStore | None) -> dict[str, ArraySpec]:
-    """The store's arrays once the job has committed."""
+    """Returns the arrays that the store has once the job has committed."""
     return (base.arrays if base else {}) | {array.path: array for array in layout.arrays}
 
 
@@ -119,7 +123,7 @@ def manifest_of(
 
 
 def _continued(old: Recipe, now: Recipe, layout: Layout) -> Recipe:
-    """The recipe of a store after an append or update."""
+    """Merges the recipe of an append or update into that of the store."""
     arrival = 1 + max((source.arrival for source in old.sources), default=0)
     added = (structs.replace(source, arrival=arrival) for source in now.sources)
     # What any job accepted is still true of the store.

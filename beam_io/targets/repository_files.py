@@ -1,4 +1,4 @@
-"""Telling an Icechunk repository by its files, and where one can be. This needs no icechunk."""
+"""Recognises an Icechunk repository by its files, without importing icechunk."""
 
 from beam_io.errors import InvalidArgument
 from beam_io.storage.folder import Folder
@@ -6,17 +6,18 @@ from beam_io.storage.location import Location
 from beam_io.targets.zarr import claim
 
 ROOTS = {1: "refs/branch.main/ref.json", 2: "repo"}
-"""By Icechunk's format, what makes a folder a repository. It is written last."""
+"""The file that makes a folder a repository, in each of Icechunk's formats. It is written last."""
 BEGUN = f"{claim.WORK}/repository"
-"""Written first, so that half a repository is not taken for someone's files."""
+"""The file that is written first, so that half a repository is not taken for someone's files."""
 
 
 def root_of(folder: Folder) -> str | None:
+    """Returns the one of `ROOTS` that the folder has, or None."""
     return next((key for key in reversed(ROOTS.values()) if folder.get(key, (0, 1))), None)
 
 
 def is_repository(folder: Folder) -> bool:
-    """Also one that a job has begun to create."""
+    """Says whether the folder is a repository, or one that a job has begun to create."""
     names = folder.names()
     if claim.WORK in names and folder.get(BEGUN) is not None:
         return True

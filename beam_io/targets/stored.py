@@ -31,17 +31,20 @@ BACKUP = ".old"
 
 
 def manifest_key(home: str, name: str = NAME) -> str:
-    """Zarr warns about unknown files in a group's folder, so the manifest lies in an array's."""
+    """Returns the manifest's key in the folder of the array `home`.
+
+    It lies there because Zarr warns about unknown files in a group's folder.
+    """
     return f"{home}/{name}".lstrip("/")
 
 
 def _mismatched_arrays(manifest: Manifest, shapes: Mapping[str, Shape]) -> list[str]:
-    """The arrays that a store with these shapes does not have as they are recorded."""
+    """Lists the manifest's arrays that are absent from `shapes`, or have another shape there."""
     return [path for path, array in manifest.arrays.items() if shapes.get(path) != array.shape]
 
 
 class CommittedStore(ABC):
-    """A store that beam_io has committed, of either kind. It is an `ExistingStore`."""
+    """A store of any kind that beam_io has committed. It implements `ExistingStore`."""
 
     def __init__(
         self,
@@ -77,12 +80,16 @@ class CommittedStore(ABC):
 
     @abstractmethod
     def zarr_store(self, source_options: Options | None = None) -> "zarr.abc.store.Store":
-        """For zarr, xarray and anndata to read. The options are for files that references name."""
+        """Returns the store for zarr, xarray or anndata to read.
+
+        `source_options` are the storage options for the files that references name.
+        """
 
     def read(self, path: str) -> np.ndarray:
         return self.lazy(path).read()[0]
 
     def lazy(self, path: str) -> LazyArray:
+        """Returns a stored array that any worker can read, checked against the manifest."""
         array, codec, objects = self.arrays[path], self.codec, self.manifest.objects
         whole = grid.whole(array.shape)
         committed = {
@@ -92,7 +99,7 @@ class CommittedStore(ABC):
 
 
 class Published(CommittedStore):
-    """A plain store."""
+    """A committed plain Zarr store."""
 
     objects: Folder
     home: str
@@ -100,7 +107,11 @@ class Published(CommittedStore):
 
     @classmethod
     def open(cls, folder: Folder) -> "Published | None":
-        """None where there is no store, or one that beam_io did not write."""
+        """Opens the store, or returns None if there is none that beam_io wrote.
+
+        An interrupted append leaves two manifests, and the one that matches the root's shapes
+        counts.
+        """
         if (root := read_consolidated(folder)) is None:
             return None
         (attrs, shapes), name = root, folder.location.name
@@ -130,6 +141,8 @@ class Published(CommittedStore):
 
 @dataclass(frozen=True, eq=False)
 class _InStore(LazyArray):
+    """A region of a committed array, whose chunks are checked against their checksums when read."""
+
     reopen: Callable[[], Objects]
     codec: Codec
     array: ArraySpec
@@ -154,7 +167,10 @@ class _InStore(LazyArray):
 def read_object(
     folder: Objects, codec: Codec, array: ArraySpec, index: ChunkIndex, committed: Checksum
 ) -> np.ndarray:
-    """The values of one object as they were committed, or an error."""
+    """Reads the committed values of one chunk or shard, from its backup if an append replaced it.
+
+    It raises if they are lost or altered.
+    """
     key = codec.key(array, index)
     for candidate in (key, key + BACKUP):
         data = folder.get(candidate)
@@ -169,9 +185,10 @@ def read_object(
 def holds(
     codec: Codec, array: ArraySpec, index: ChunkIndex, data: bytes, committed: Checksum
 ) -> bool:
-    """Whether the object holds the committed values.
+    """Says whether an object holds the committed values.
 
-    An append that failed may have added values beyond the array's edge, which no reader sees.
+    An append that failed may have added values beyond the array's edge. No reader sees those, so
+    they are left out of the comparison.
     """
     if checksum(data) == committed:
         return True

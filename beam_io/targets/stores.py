@@ -63,10 +63,8 @@ def reference_target(
     if not isinstance(icechunk, bool):
         raise InvalidArgument(f"icechunk must be True or False, not {icechunk!r}.")
     # kerchunk's readers take Zarr 2.
-    given = replace(
-        _ExistingRepositoryTarget.of(target, 2, "zstd", if_exists, storage_options),
-        appendable=False,
-    )
+    given = _ExistingRepositoryTarget.of(target, 2, "zstd", if_exists, storage_options)
+    given = replace(given, appendable=False)
     url = given.location.url
     if icechunk:
         return given.as_repository()
@@ -92,6 +90,7 @@ class EitherTarget(ZarrTarget):
     icechunk: bool = False
 
     def as_repository(self) -> Self:
+        """Returns this target as one that must be an Icechunk repository."""
         _check_extra("icechunk=True")
         check_repository(self.location, self.repository_format)
         return replace(self, icechunk=True)
@@ -110,7 +109,7 @@ class EitherTarget(ZarrTarget):
 
 @dataclass(frozen=True)
 class _ExistingRepositoryTarget(EitherTarget):
-    """Without a suffix or the flag, only a repository that is there already will do."""
+    """A target for references whose format was not given, so it must be a repository already."""
 
     def _as_found(self) -> StoreTarget:
         if not self.icechunk and not is_repository(open_folder(self.location)):
@@ -122,7 +121,7 @@ class _ExistingRepositoryTarget(EitherTarget):
 
 
 def find_store(location: Location, snapshot: str | None = None) -> CommittedStore | None:
-    """None where there is no store, or one that beam_io did not write."""
+    """Opens a store of any kind, or returns None if there is none that beam_io wrote."""
     folder = open_folder(location)
     if (file := JsonFile.at(location)) is not None:
         return file.stored(file.references() or {})
@@ -140,7 +139,7 @@ def find_store(location: Location, snapshot: str | None = None) -> CommittedStor
 
 
 def open_store(location: Location, snapshot: str | None = None) -> CommittedStore:
-    """A finished store with its manifest, or an error that says what is there instead."""
+    """Opens a finished store of any kind, or raises an error that says what is there instead."""
     folder = open_folder(location)
     if JsonFile.at(location) is not None:
         stored, what = find_store(location), "has no beam_io manifest"

@@ -18,13 +18,15 @@ from beam_io.text import MiB
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `verify` found: how much it checked, and the keys that are lost or altered."""
+
     target: str
     objects: int
     bytes: int
     lost: list[str]
     altered: list[str]
     changed: dict[str, str] = field(default_factory=dict)
-    """Of references: each source that is not as it was, and how."""
+    """For a store of references, how each source that has changed differs, by its URL."""
 
     @property
     def ok(self) -> bool:
@@ -34,11 +36,7 @@ class Verdict:
 def verify(location: Location, source_options: Options | None = None) -> Verdict:
     """Reads every object, and asks for the version of every source that references name."""
     stored = open_store(location)
-    found = (
-        _check_reference_files(stored)
-        if isinstance(stored, StoredReferences)
-        else _check_chunks(stored)
-    )
+    found = _check_files(stored) if isinstance(stored, StoredReferences) else _check_chunks(stored)
     files = stored.manifest.referenced_files
     asked = ahead(lambda file: file.change(location, source_options), files, lambda _: 0)
     changes = events.tracked("Checking", asked, len(files))
@@ -52,7 +50,9 @@ def verify(location: Location, source_options: Options | None = None) -> Verdict
     )
 
 
-def _check_reference_files(stored: StoredReferences) -> dict[str, bool | None]:
+def _check_files(stored: StoredReferences) -> dict[str, bool | None]:
+    """Maps each file of references to True if it is intact, False if altered, and None if lost."""
+
     def judge(key: str) -> tuple[str, bool | None]:
         data = stored.objects.get(key)
         return key, None if data is None else checksum(data) == checksums[key]
@@ -62,7 +62,11 @@ def _check_reference_files(stored: StoredReferences) -> dict[str, bool | None]:
 
 
 def _check_chunks(stored: CommittedStore) -> dict[str, bool | None]:
-    """All-fill chunks are written too, so an absent one is always a loss."""
+    """Maps each chunk's key to True if it is intact, False if altered, and None if lost.
+
+    Chunks of only fill values are written too, so an absent one is always a loss. Lost metadata
+    files are included.
+    """
     folder = stored.objects
     codec, checksums = stored.codec, stored.manifest.objects
 

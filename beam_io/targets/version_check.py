@@ -1,4 +1,4 @@
-"""The libraries that the writers need. The package's own floors are lower, for the openers."""
+"""Checks the versions of zarr and xarray, of which the writers need newer ones than the openers."""
 
 from importlib.metadata import version
 
@@ -7,10 +7,11 @@ from packaging.version import Version
 from beam_io.errors import InvalidArgument
 
 OLDEST = {"zarr": "3.1", "xarray": "2025.6.0"}
-"""An earlier xarray cannot open a Zarr 3 store under zarr 3.1."""
+"""The oldest versions that work. An earlier xarray cannot open a Zarr 3 store under zarr 3.1."""
 
 
 def check_stack(what: str) -> None:
+    """Raises if a library is too old. `what` names the feature that needs it."""
     old = {
         name: found
         for name, oldest in OLDEST.items()

@@ -20,15 +20,16 @@ from beam_io.values import JSON, item_bytes
 
 CATEGORIES_PER_CHUNK = 2**12
 CHUNK_BYTES = 1 * MiB
-"""Of a matrix within a shard."""
+"""The size of a matrix's chunks within a shard."""
 SHUFFLED_CHUNK_ROWS = 64
-"""Of a shuffled matrix within a shard: about what a loader reads from one place."""
+"""The rows in a chunk of a shuffled, sharded matrix: about what a loader reads from one place."""
 UNSHARDED_CHUNK_BYTES = 8 * MiB
 
 
 def specs(
     found: Iterable[Node], chunks: Shape, shards: Shape | None = None
 ) -> tuple[ArraySpec, ...]:
+    """Gives each of anndata's array nodes the same chunks and shards."""
     return tuple(
         ArraySpec(n.path, n.shape, np.dtype(n.dtype), chunks, shards, attrs=json.loads(n.attrs))
         for n in found
@@ -40,7 +41,10 @@ def plain_columns(frame: str, columns: Iterable[Column], size: int) -> list[Node
 
 
 def matrix_grid(options: Options, item_size: float, per_row: float) -> tuple[int, int | None]:
-    """Chunk and shard length along an axis that has `per_row` items for each cell."""
+    """Chooses a matrix's chunk and shard length, on an axis with `per_row` items for each cell.
+
+    The shard length is None if the matrix is not sharded.
+    """
     largest = LIMITS.matrix_shard_bytes if options.sharded else UNSHARDED_CHUNK_BYTES
     if options.max_memory:
         largest = min(largest, max((options.max_memory - PROCESS_BYTES) // 20, CHUNK_BYTES))
@@ -56,6 +60,8 @@ def matrix_grid(options: Options, item_size: float, per_row: float) -> tuple[int
 
 
 class StoreArrays:
+    """Collects the layout's groups and arrays, and the pieces whose values the planner knows."""
+
     def __init__(self, draft: AtlasDraft) -> None:
         self._findings = draft.findings
         self._stored_groups = draft.existing.groups if draft.existing else {}
@@ -70,7 +76,7 @@ class StoreArrays:
         return next((g.path, g.shape) for g in self.array_groups if g.path in ("X", "X/data"))
 
     def add_groups(self, found: Iterable[Node]) -> list[Node]:
-        """Returns the other nodes: the arrays, which still need a grid."""
+        """Adds the groups among the nodes, and returns the arrays, which still need chunks."""
         arrays = []
         for node in found:
             if node.dtype is None:
@@ -81,6 +87,7 @@ class StoreArrays:
         return arrays
 
     def add(self, group: ArrayGroup) -> ArrayGroup:
+        """Adds an array group, which continues the stored one in an append, and returns it."""
         self.array_groups.append(group.continuing(self.stored))
         return self.array_groups[-1]
 
@@ -89,7 +96,10 @@ class StoreArrays:
         self.array_groups.append(group)
 
     def add_known(self, arrays: Sequence[Node], *values: np.ndarray, chunks: Shape = ()) -> None:
-        """Arrays whose last `values` the planner has. Without any, an input supplies them."""
+        """Adds arrays that have no cell axis, with their `values` if the planner has them.
+
+        In an append the values need only cover the new end. Without values, an input supplies them.
+        """
         first = arrays[0]
         most = UNSHARDED_CHUNK_BYTES // item_bytes(first.dtype)
         chunks = chunks or grid.trailing_box(first.shape, most)
@@ -100,7 +110,7 @@ class StoreArrays:
             self.constants.append(Piece.filled(first.path, region, *new))
 
     def add_list(self, node: Node, values: np.ndarray) -> None:
-        """A short array that an append may extend."""
+        """Adds a short array that an append may extend, such as a column's categories."""
         self.add_known([node], values, chunks=(CATEGORIES_PER_CHUNK,))
 
     def add_index(self, frame: Frame | Genes, columns: Sequence[Column], size: int) -> Node | None:

@@ -40,6 +40,7 @@ from beam_io.values import Values, item_bytes
 
 
 def make_schema(draft: AtlasDraft, answers: Sequence[Answer]) -> Schema[AtlasPlacement]:
+    """Plans the store from the draft and from the workers' answers about cells and genes."""
     if not draft.files:
         layout = Layout({}, (), (), tuple(draft.findings.notes), kept=draft.records)
         return Schema(layout, AtlasPlacement())
@@ -77,6 +78,13 @@ def _complete_draft(draft: AtlasDraft, kept: Kept, screened: Sequence[Screened])
 
 
 class _Builder:
+    """Lays out the AnnData store, one element at a time.
+
+    Its `slots` say at which row each input's cells begin. Its `starts` say at which stored value
+    each block of a sparse matrix begins, and `block_starts` has the row and the value for the
+    blocks of X, from which the cell metrics are computed.
+    """
+
     def __init__(self, draft: AtlasDraft, kept: Kept, repeating: set[str]) -> None:
         self.draft, self.options, self.existing = draft, draft.options, draft.existing
         self.kept, self.store = kept, StoreArrays(draft)
@@ -141,11 +149,15 @@ class _Builder:
         return Schema(layout, placement, store.constants)
 
     def _add_per_cell(self, arrays: Sequence[Node], workspace: int = 0) -> bool:
-        """Returns whether they are new to the store."""
+        """Adds arrays with one value for each cell, and says whether they are new to the store."""
         group = ArrayGroup(specs(arrays, (LIMITS.column_chunk_cells,)), (0,), workspace=workspace)
         return self.store.add(replace(group, permutation=self.order)).continuation is None
 
     def _add_matrix(self, matrix: Matrix) -> None:
+        """Adds a matrix with a row for each cell.
+
+        If an append brings it, the stored cells get empty rows.
+        """
         tail = (self.rows,) if matrix.pairwise else matrix.tail
         if self.existing is not None and matrix.path not in self.existing.matrices:
             self.store.constants.append(absent_rows(matrix, tail, 0, self.stored_rows, 0))
@@ -163,7 +175,10 @@ class _Builder:
         self.store.add(replace(group, copies=summarised / item, permutation=self.order))
 
     def _value_counts(self, file: SampleDescription, path: str) -> Iterator[tuple[int, np.ndarray]]:
-        """The first row of each block, and its stored values. A shuffle has them row by row."""
+        """Yields the first row of each of a file's blocks, and how many values the block stores.
+
+        For a shuffle the counts are row by row. A file that lacks the matrix gives zeros.
+        """
         if tallies := self.kept.tallies.get((file.input.id, path)):
             genes = self.kept.genes["var"].kept
             yield from ((start, tally.counts_with(genes)) for start, tally in tallies)
@@ -173,15 +188,18 @@ class _Builder:
             yield 0, np.zeros(self.kept.rows[file.input.id], np.uint8)
 
     def _add_sparse(self, matrix: Matrix, tail: Shape, summarised: bool) -> None:
+        """Adds a CSR matrix's three arrays, and records where each block's values go.
+
+        It refuses an append that would overflow the stored type of `indices` or `indptr`.
+        """
         path, item, store = matrix.path, item_bytes(matrix.dtype), self.store
         total = before = self.existing.entries(path) if self.existing else 0
         lengths = []
         for file in self.draft.files:
             for row, counts in self._value_counts(file, path):
                 self.starts[file.input.id, path, row] = total
-                self.block_starts += (
-                    [(self.slots[file.input.id].row + row, total)] if summarised else []
-                )
+                if summarised:
+                    self.block_starts.append((self.slots[file.input.id].row + row, total))
                 lengths += [counts] if self.order else []
                 total += int(counts.sum())
         self.block_starts += [(self.rows, total)] if summarised else []
@@ -212,7 +230,7 @@ class _Builder:
             store.constants.append(Piece.filled(indptr.path, ((0, 1),), np.array(0)))
 
     def _add_frame(self, frame: Frame) -> str | None:
-        """Returns the path of the index, if it is an array of its own."""
+        """Adds a data frame of cells, and returns its index's path unless a column is the index."""
         columns, rows, options, store = list(frame.columns), self.rows, self.options, self.store
         if frame.path == "obs" and options.label is not None:
             columns.append(Column(options.label, "|O", Values.of(np.array([*self.codes], object))))
@@ -241,6 +259,7 @@ class _Builder:
         return index.path if index else None
 
     def _state(self, measured: list[str]) -> AtlasState:
+        """Returns what the manifest must keep for a later append."""
         draft, options = self.draft, self.options
         extras = {extra.path: extra.digest for extra in draft.extras}
         empty = AtlasState(0, [], {}, {}, extras, [], [0], None, draft.unshared, join=options.join)

@@ -20,7 +20,10 @@ MEASURED_FILES = "uns/measured_files"
 
 
 def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -> None:
-    """In an append, the columns of `genes` have values only for those that the store lacks."""
+    """Adds var or raw/var, with the gene metrics and the flags of `qc_vars`.
+
+    In an append, the columns of `genes` have values only for the genes that the store lacks.
+    """
     path, (size,), existing = genes.path, genes.names.shape, draft.existing
     counted = metrics.gene_columns(draft.options) if path == "var" and draft.options.qc else []
     if counted:
@@ -51,13 +54,17 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
 
 
 def _qc_flags(genes: Genes, patterns: dict[str, str]) -> Iterator[GeneColumn]:
+    """Yields a boolean column for each of `qc_vars`, which is true for the genes that match."""
     for name, pattern in patterns.items():
         flags = metrics.matching(pattern, genes.names)
         yield GeneColumn(Column(name, flags.dtype.str), Values.of(flags), Values.of(flags & False))
 
 
 def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOrder) -> bool:
-    """Where files lack genes, a zero may mean either, so record which file measured which."""
+    """Adds a matrix that says which file measured which gene, and says whether it did.
+
+    It is needed only if some file lacks genes, since a zero in X may then mean "not measured".
+    """
     own = [next((g.names for g in f.genes if g.path == path), order.names) for f in draft.files]
     masks = {names: order.measured(names)[:, None] for names in set(own)}
     existing, size, name = draft.existing, order.size, f"{path}m/{MEASURED}"
@@ -91,7 +98,11 @@ def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOr
 def add_extras(
     store: StoreArrays, draft: AtlasDraft, order: GeneOrder, loaded: Sequence[aligned.Loaded]
 ) -> dict[str, Values | None]:
-    """Returns the arrays that the first input supplies, with the genes to take of each."""
+    """Adds the elements of varm, varp and uns.
+
+    It returns the arrays that the first input supplies, each with the genes to take of it, or with
+    None to take all.
+    """
     made = {group.path for group in store.array_groups}
     genes = order.taken(draft.files[0].var.names)
     supplied, parts = {}, collections.defaultdict(list)

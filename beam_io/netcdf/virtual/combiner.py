@@ -25,6 +25,8 @@ from beam_io.text import listed
 
 @dataclass(frozen=True)
 class ReferencePlacement(DatasetPlacement):
+    """Places byte ranges for the virtual arrays, and values for the other arrays."""
+
     virtual: Mapping[str, ArraySpec] | None = None
     """The arrays whose chunks stay in the files, by the name of their variable."""
 
@@ -36,7 +38,8 @@ class ReferencePlacement(DatasetPlacement):
             for piece in super().pieces(replace(block, values=block.reference)):
                 part, shape = piece.values, piece.values.shape
                 axes: tuple[int | None, ...] = tuple(range(len(shape)))
-                if isinstance(recoded := piece.values, Recoded):  # Only in its dimensions.
+                # A virtual array is recoded only in its dimensions, never in its values.
+                if isinstance(recoded := piece.values, Recoded):
                     part, axes = recoded.raw, recoded.axes
                 assert isinstance(part, FileVariable)
                 yield replace(piece, values=block.byte_ranges(part, axes, shape, chunks))
@@ -44,6 +47,8 @@ class ReferencePlacement(DatasetPlacement):
 
 @dataclass(frozen=True)
 class ReferenceCombiner(DatasetCombiner):
+    """Plans the store that a copy would give, and then makes its eligible arrays virtual."""
+
     name = "referenced netcdf"
     stay_lazy = "Open the files lazily, and only select from them."
 
@@ -83,12 +88,17 @@ class ReferenceCombiner(DatasetCombiner):
 
 
 def _without_references(piece: Piece, array: ArraySpec) -> Piece:
+    """Turns a constant piece of missing values into a region whose chunks no file stores."""
     (missing,) = piece.values.cut(((0, 1),) * len(array.shape)).read()
     ranges = ByteRanges.nowhere(piece.values.shape, array.chunks, missing.reshape(()))
     return replace(piece, values=ranges)
 
 
 def _referenced_files(draft: DatasetDraft) -> list[ReferencedFile]:
+    """Lists each referenced file once.
+
+    It refuses two files that have the same URL once credentials are removed from it.
+    """
     by_url: dict[str, tuple[ReferencedFile, str]] = {}
     for file in draft.files:
         assert isinstance(file, VirtualDescription)
@@ -103,6 +113,7 @@ def _referenced_files(draft: DatasetDraft) -> list[ReferencedFile]:
 
 
 def _notes(with_values: list[str], referenced_files: list[ReferencedFile]) -> Iterator[Note]:
+    """Yields notes on the copied variables, and on URLs without credentials or a version."""
     if with_values:
         yield Note(f"Stored as values, being small: {listed(map(repr, with_values), 20)}.")
     if guarded := [file.url for file in referenced_files if file.guarded]:

@@ -1,4 +1,4 @@
-"""Icechunk has a storage layer of its own. It goes where fsspec would, and as the same user."""
+"""Configures Icechunk's own storage layer to use the same endpoint and credentials as fsspec."""
 
 import contextlib
 import datetime
@@ -35,6 +35,10 @@ if "ICECHUNK_LOG" not in os.environ:
 
 
 def open_storage(location: Location) -> icechunk.Storage:
+    """Returns Icechunk's storage for a location.
+
+    It refuses versions of icechunk that cannot work.
+    """
     if icechunk.__version__.startswith(("2.0.", "2.1.", "2.2.")):
         raise InvalidArgument(
             f"icechunk {icechunk.__version__} cannot be used for {location.name}, since its forks "
@@ -50,7 +54,10 @@ def open_storage(location: Location) -> icechunk.Storage:
 def settings(
     location: Location, manifests: icechunk.ManifestConfig | None = None
 ) -> icechunk.RepositoryConfig | None:
-    """For this process only. Icechunk's own ten tries would take minutes to give up."""
+    """Returns the settings for opening a repository, which are not saved in it.
+
+    They limit the retries, since Icechunk's own ten tries would take minutes to give up.
+    """
     if not location.remote:
         return None if manifests is None else icechunk.RepositoryConfig(manifest=manifests)
     retries = icechunk.StorageRetriesSettings(faults.attempts(), 400, 30_000)
@@ -59,7 +66,10 @@ def settings(
 
 
 def s3_settings(route: Route | ReferencedFile) -> dict[str, Any]:
-    """botocore follows a redirect to the bucket's region, and Icechunk does not."""
+    """Returns Icechunk's options for an S3 bucket.
+
+    They name its region, since Icechunk does not follow a redirect there as botocore does.
+    """
     return {
         "region": route.region or "us-east-1",
         "endpoint_url": route.endpoint or None,
@@ -83,7 +93,7 @@ def _s3(location: Location, bucket: str, prefix: str) -> icechunk.Storage:
 
 
 def bucket_access(location: Location) -> icechunk.AnyS3Credential | icechunk.AnyGcsCredential:
-    """For virtual chunks that lie there."""
+    """Returns the credentials with which Icechunk reads virtual chunks in that bucket."""
     if not location.url.startswith("s3"):
         if location.backend.route().anonymous:
             return icechunk.gcs_credentials(anonymous=True)
@@ -96,6 +106,7 @@ def bucket_access(location: Location) -> icechunk.AnyS3Credential | icechunk.Any
 
 
 def _s3_credentials(location: Location) -> icechunk.S3StaticCredentials:
+    """Returns the keys that s3fs uses now, with a time after which Icechunk asks again."""
     fs = location.backend.fs
     names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
     own = zip(names, (fs.key, fs.secret, fs.token), strict=True)
@@ -124,6 +135,7 @@ def _gcs(location: Location, bucket: str, prefix: str) -> icechunk.Storage:
 
 
 def _gcs_credentials(location: Location) -> icechunk.GcsBearerCredential:
+    """Returns the token that gcsfs uses now, with a time after which Icechunk asks again."""
     headers: dict[str, str] = {}
     location.backend.fs.credentials.apply(headers)
     bearer = headers["authorization"].removeprefix("Bearer ")
@@ -136,7 +148,10 @@ def _after(lease: datetime.timedelta) -> datetime.datetime:
 
 @contextlib.contextmanager
 def explained(location: Location) -> Iterator[None]:
-    """Icechunk's errors become a Fault with no secret in it. Version 1 has one class for all."""
+    """Turns Icechunk's errors into a `Fault` that holds no secret.
+
+    The kind is told from the message, since icechunk 1 has one class for all errors.
+    """
     try:
         yield
         return

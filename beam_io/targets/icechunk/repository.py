@@ -28,6 +28,8 @@ def not_kept(location: Location, what: str) -> DamagedStore:
 
 
 class Repository:
+    """An open Icechunk repository that raises beam_io's errors, and locks for local changes."""
+
     def __init__(self, location: Location, splits: Splits = ()) -> None:
         self.location, self.folder = location, open_folder(location)
         config = settings(location, manifest_settings(splits))
@@ -36,6 +38,7 @@ class Repository:
 
     @classmethod
     def open(cls, location: Location, splits: Splits = ()) -> "Repository | None":
+        """Opens the repository, or returns None if there is none."""
         if (root := root_of(open_folder(location))) is None:
             return None
         if root == ROOTS[2] and icechunk.__version__.startswith("1."):
@@ -47,10 +50,10 @@ class Repository:
 
     @classmethod
     def create(cls, location: Location) -> "Repository":
-        """Copies an empty one there, or finishes a copy that another job began.
+        """Makes an empty repository elsewhere and copies it here, or finishes another job's copy.
 
-        Icechunk itself refuses a folder that holds anything, such as a worker's probe, or the
-        first half of a repository.
+        Icechunk itself refuses a folder that holds anything, such as a worker's probe or the first
+        half of a repository.
         """
         folder = open_folder(location, durable=True)
         temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -67,6 +70,7 @@ class Repository:
         return cls(location)
 
     def tip(self) -> str:
+        """Returns the id of the snapshot at the tip of main."""
         with explained(self.location):
             return self.native.lookup_branch(MAIN)
 
@@ -88,7 +92,10 @@ class Repository:
             return Session(self.location, session.fork() if fork else session)
 
     def save(self, session: Session, message: str, metadata: Mapping[str, JSON]) -> Session:
-        """As a snapshot that no branch names yet. It is read back past this process's caches."""
+        """Saves a session as a snapshot that no branch names yet, and returns a session on that.
+
+        The repository is opened anew for it, so that no cache can hide a lost write.
+        """
         if not session.native.has_uncommitted_changes and (root := session.get("zarr.json")):
             # icechunk 1 saves no snapshot without a change, and equal metadata is none.
             session.put("zarr.json", root[:-1] if root.endswith(b"\n") else root + b"\n")
@@ -99,7 +106,7 @@ class Repository:
         return saved
 
     def create_branch(self, branch: str, snapshot: str) -> None:
-        """Unless it is there already."""
+        """Creates a branch, unless another try has done so."""
         try:
             with self._changing():
                 self.native.create_branch(branch, snapshot)
@@ -108,6 +115,7 @@ class Repository:
                 raise
 
     def delete_branch(self, branch: str) -> None:
+        """Deletes a branch, unless another try has done so."""
         try:
             with self._changing():
                 self.native.delete_branch(branch)
@@ -116,7 +124,7 @@ class Repository:
                 raise
 
     def advance(self, base: str, snapshot: str) -> None:
-        """Moves main, if it is still at `base`."""
+        """Moves main to `snapshot` if it is still at `base`. This is what commits a job."""
         self.folder.sync()
         with self._changing():
             self.native.reset_branch(MAIN, snapshot, from_snapshot_id=base)
@@ -125,7 +133,11 @@ class Repository:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """On a disk Icechunk compares and writes in two steps, and leaves its files in memory."""
+        """Locks the folder for a change, and flushes the root files afterwards.
+
+        On a disk Icechunk compares and writes in two steps, so two jobs could both win, and it
+        flushes nothing.
+        """
         with self.folder.exclusive(), explained(self.location):
             yield
             for root in () if self.location.remote else ROOTS.values():

@@ -24,11 +24,13 @@ _AT_ONCE = 128
 
 
 class Session:
+    """An Icechunk session with blocking methods that get and put objects by their Zarr keys."""
+
     def __init__(self, location: Location, session: icechunk.Session) -> None:
         self.location, self.native, self.store = location, session, session.store
 
     def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
-        """On fsspec's loop, since the caller's thread may run one of its own."""
+        """Runs a coroutine on fsspec's event loop, since the caller's thread may have its own."""
 
         async def run() -> T:
             return await work()
@@ -43,7 +45,7 @@ class Session:
         self._wait(self.store.clear)
 
     def get(self, key: str) -> bytes | None:
-        """None if the session has no such key, or the storage has lost its object."""
+        """Reads an object. It gives None if the session lacks the key, or the storage lost it."""
         return self._wait(lambda: self._get(key))
 
     async def _get(self, key: str, part: ByteRequest | None = None) -> bytes | None:
@@ -59,7 +61,10 @@ class Session:
         return None if found is None else found.to_bytes()
 
     def present(self, objects: Mapping[str, Checksum]) -> Iterator[str]:
-        """Those that end where they should. No listing can say, as the files have random names."""
+        """Yields the keys whose objects have the expected size, by reading each one's last byte.
+
+        A listing cannot tell, since Icechunk gives its files random names.
+        """
 
         async def ends(keys: list[str]) -> list[bytes | None]:
             last = (self._get(key, OffsetByteRequest(objects[key][0] - 1)) for key in keys)
@@ -71,7 +76,7 @@ class Session:
             yield from (key for key, end in found if end is not None and len(end) == 1)
 
     def nodes(self) -> dict[str, dict[str, Any]]:
-        """The metadata of every group and array, by path."""
+        """Returns the metadata of every group and array, by path."""
 
         async def below(path: str) -> dict[str, dict[str, Any]]:
             data = await self._get(f"{path}/zarr.json".lstrip("/"))
@@ -84,20 +89,25 @@ class Session:
         return dict(sorted(self._wait(lambda: below("")).items()))
 
     def changes(self) -> bytes:
-        """A pickled session holds its storage's credentials. This one's storage is memory."""
+        """Pickles this fork's changes, for another process to merge.
+
+        They are first moved to a session in memory, since a pickled session holds its storage's
+        credentials.
+        """
         assert isinstance(self.native, icechunk.ForkSession)
         carrier = _memory_repository().writable_session("main").fork()
         carrier.merge(self.native)
         return pickle.dumps(carrier)
 
     def merge(self, changes: Iterable[bytes]) -> None:
-        """Of two changes to one chunk, the later wins."""
+        """Applies pickled changes. Of two changes to one chunk, the later wins."""
         with explained(self.location):
             for data in changes:
                 self.native.merge(_Unpickler(io.BytesIO(data)).load())
 
 
 def are_changes(data: bytes) -> bool:
+    """Says whether the bytes are an intact result of `Session.changes`."""
     try:
         return isinstance(_Unpickler(io.BytesIO(data)).load(), icechunk.ForkSession)
     except Exception:  # Damaged pickles fail in many ways.
@@ -110,7 +120,7 @@ def _memory_repository() -> icechunk.Repository:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Changes are read back from the target, which others may write."""
+    """Loads only Icechunk's forks, since the pickles come from a target that others may write."""
 
     def find_class(self, module: str, name: str) -> type:
         if (module, name) != ("icechunk.session", "ForkSession"):

@@ -25,17 +25,18 @@ from beam_io.values import JSON, digest
 
 VERSION = 1
 KEY = "beam_io"
-"""In a commit's metadata."""
+"""The key of beam_io's entry in a commit's metadata."""
 LISTS = "beam_io_lists"
 """The folder for the long lists of large manifests."""
 _LONG_LISTS = ("sources", "referenced_files", "objects")
 
 
 def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[str, JSON]:
-    """As JSON text, since Icechunk keeps neither NaN nor the order of keys.
+    """Returns the metadata for a commit, with the manifest as JSON text.
 
-    Icechunk 2 holds the metadata of all commits in one file, which every reader loads and every
-    commit rewrites. So long lists go in a file of their own.
+    It is text since Icechunk keeps neither NaN nor the order of keys. A large manifest's long lists
+    are written to a file of their own, since Icechunk 2 holds the metadata of all commits in one
+    file, which every reader loads and every commit rewrites.
     """
     own: dict[str, JSON] = {"version": VERSION, "job": manifest.job}
     if len(text := json.dumps(document := as_json(manifest))) > LIMITS.inline_manifest_bytes:
@@ -52,11 +53,13 @@ def metadata(folder: Folder, manifest: Manifest, documents: Documents) -> dict[s
 
 
 def job_of(metadata: Mapping[str, Any]) -> str | None:
+    """Returns the job that made a commit, or None if another tool made it."""
     own = metadata.get(KEY)
     return own.get("job") if isinstance(own, dict) else None
 
 
 def _read(folder: Folder, own: Mapping[str, Any]) -> tuple[Manifest, dict[str, Any]]:
+    """Reads back what `metadata` saved: the manifest, and the attributes' original values."""
     name = folder.location.name
     try:
         if own["version"] > VERSION:
@@ -76,7 +79,7 @@ class Snapshot(CommittedStore):
 
     @classmethod
     def open(cls, repository: Repository, tip: str) -> "Snapshot | None":
-        """None where there is no store, or one that beam_io did not write."""
+        """Opens the store at the snapshot `tip`, or returns None if beam_io wrote none there."""
         commit = next((c for c in repository.history(tip) if job_of(c.metadata)), None)
         session = repository.reading(tip)
         if commit is None or not (nodes := session.nodes()):

@@ -24,6 +24,7 @@ Splits = tuple[tuple[str, Shape], ...]
 
 
 def splits_of(layout: Layout) -> Splits:
+    """Chooses a split for each virtual array that has too many references for one manifest."""
     return tuple(
         (
             a.path,
@@ -37,7 +38,10 @@ def splits_of(layout: Layout) -> Splits:
 
 
 def commit_bytes(layout: Layout) -> int:
-    """One process holds all references, and a manifest's worth again while it writes that."""
+    """Estimates the commit's memory.
+
+    One process holds all references, and a manifest's worth again while it writes that.
+    """
     longest = max((len(quote(file.url)) for file in layout.referenced_files), default=0)
     total = reference_count(layout)
     return (total + min(total, LIMITS.manifest_references)) * (
@@ -46,7 +50,10 @@ def commit_bytes(layout: Layout) -> int:
 
 
 def manifest_settings(splits: Splits) -> icechunk.ManifestConfig | None:
-    """Icechunk 1 merges only sessions that agree on these."""
+    """Returns the splits as Icechunk's settings.
+
+    Icechunk 1 merges only sessions that share them.
+    """
     sizes: dict[icechunk.ManifestSplitCondition, dict[Any, int]] = {
         icechunk.ManifestSplitCondition.path_matches(f"^/{_literal(path)}$"): {
             icechunk.ManifestSplitDimCondition.Axis(axis): size for axis, size in enumerate(box)
@@ -59,5 +66,5 @@ def manifest_settings(splits: Splits) -> icechunk.ManifestConfig | None:
 
 
 def _literal(text: str) -> str:
-    """As a regular expression in Rust, which refuses some of the escapes of `re.escape`."""
+    """Escapes text for a regular expression in Rust, which refuses some escapes of `re.escape`."""
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)

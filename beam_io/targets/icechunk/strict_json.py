@@ -22,7 +22,7 @@ class Documents:
 
     by_key: dict[str, bytes]
     originals: dict[str, dict[str, Any]]
-    """By path, the attributes that had to change."""
+    """The original values of the attributes that had to change, by their node's path."""
 
     @classmethod
     def of(cls, documents: Mapping[str, bytes]) -> "Documents":
@@ -51,7 +51,7 @@ class Documents:
 
 
 def restored(path: str, attrs: Attrs, originals: Attrs) -> dict[str, Any]:
-    """The attributes as they were given, apart from those that were edited since."""
+    """Returns a node's attributes with their original values, unless they were edited since."""
     found = dict(attrs)
     for name, value in originals.items():
         stored = _strict_attrs(path, {name: value})
@@ -63,6 +63,7 @@ def restored(path: str, attrs: Attrs, originals: Attrs) -> dict[str, Any]:
 
 
 def _strict_attrs(path: str, attrs: Attrs) -> dict[str, Any]:
+    """Converts attributes to strict JSON, and keeps `missing_value` usable for masking."""
     attrs = dict(attrs)
     given = attrs.get("missing_value")
     marks = given if isinstance(given, list) else [given]
@@ -80,6 +81,7 @@ def _strict_attrs(path: str, attrs: Attrs) -> dict[str, Any]:
 
 
 def _strict(value: Any) -> Any:
+    """Replaces NaN, infinities and invalid Unicode by text, at any depth."""
     if isinstance(value, dict):
         return {_strict(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list):

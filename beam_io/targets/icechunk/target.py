@@ -22,13 +22,16 @@ from beam_io.text import listed
 
 @dataclass(frozen=True)
 class IcechunkTarget(StoreTarget):
+    """The main branch of an Icechunk repository, to which each job adds one commit."""
+
     def _as_found(self) -> Self:
-        open_storage(self.location)  # Which refuses now, also if there is no repository yet.
+        # This refuses unusable storage at launch, even if there is no repository yet.
+        open_storage(self.location)
         self._check_at_launch()
         return self
 
     def _repository(self) -> Repository | None:
-        """None where one may be created."""
+        """Opens the repository, or returns None if the place is empty. It refuses anything else."""
         folder = open_folder(self.location)
         names, claimed = inventory.contents(folder), claim.read(folder) is not None
         if (names or claimed) and not is_repository(folder):
@@ -84,7 +87,10 @@ class IcechunkTarget(StoreTarget):
 
 
 def _store(repository: Repository, tip: str, base: Snapshot | None) -> Store | None:
-    """Another tool may have made the last commit, which then has no job."""
+    """Describes the store at `tip` for `decide`, or returns None if the snapshot is empty.
+
+    Its job is empty if another tool made the last commit.
+    """
     if not repository.reading(tip).nodes():
         return None
     found = look(lambda: base if base and base.version == tip else Snapshot.open(repository, tip))

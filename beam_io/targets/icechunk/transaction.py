@@ -41,10 +41,11 @@ from beam_io.values import digest
 
 VERSION = 1
 _WORK_PREFIX = "beam_io-from-"
-"""A job's branch and its folder are named so, with the snapshot that it began from."""
+"""The start of the name of a job's branch and folder. The snapshot that it began from follows."""
 
 
 def documents(codec: Codec, proposal: Proposal, base: CommittedStore | None) -> Documents:
+    """Returns the metadata of every node that the store has once the job has committed."""
     arrays = all_arrays(proposal.layout, base)
     groups = {**(base.groups if base else {}), **proposal.layout.groups}
     members, root = metadata.documents(codec, groups, arrays.values())
@@ -53,14 +54,16 @@ def documents(codec: Codec, proposal: Proposal, base: CommittedStore | None) -> 
 
 @dataclass(frozen=True)
 class IcechunkTransaction(ChunkTransaction):
+    """Writes a job's chunks through forks of its own branch, and merges them at the commit."""
+
     tip: str | None = field(default=None, kw_only=True)
-    """Where main was when the job began."""
+    """The snapshot at which main was when the job began."""
     branch: str = field(default="", kw_only=True)
     splits: Splits = field(default=(), kw_only=True)
 
     @property
     def work(self) -> str:
-        """The same for jobs that can use each other's changes."""
+        """The folder for the schema and receipts, shared by jobs that can use each other's work."""
         same = digest(VERSION, icechunk.__version__, self.fingerprint, *self.splits)[:16]
         return f"{claim.WORK}/{_WORK_PREFIX}{self.tip}-{same}"
 
@@ -69,7 +72,10 @@ class IcechunkTransaction(ChunkTransaction):
         return f"{self.work}/receipts"
 
     def unfinished(self, repository: Repository) -> Work | None:
-        """This job's own kind of work on the same snapshot, or else any other's."""
+        """Describes uncommitted work that began from the same snapshot, or returns None.
+
+        Work that this job can resume is preferred to any other.
+        """
         if repository.folder.names(self.work):
             return Work("", self.fingerprint, replaces=True, exclusive=False)
         names = repository.folder.names(claim.WORK)
@@ -77,7 +83,7 @@ class IcechunkTransaction(ChunkTransaction):
         return Work("", "", exclusive=False) if others else None
 
     def forget_other_launches(self) -> None:
-        """A job that starts afresh leaves no receipts but its own for a later one to trust."""
+        """Deletes other launches' receipts, so that a job which starts afresh trusts none."""
         folder, key = open_folder(self.location), f"{self.work}/job"
         if not same_launch((folder.get(key) or b"").decode(errors="replace"), self.job):
             saved = [name for name in folder.entries(self.receipts) if name.endswith(".json")]
@@ -85,7 +91,11 @@ class IcechunkTransaction(ChunkTransaction):
             folder.put(key, self.job.encode())
 
     def prepared(self, repository: Repository, schema: Documents) -> Self:
-        """With its schema and its branch in the repository. Safe to run twice, also at once."""
+        """Saves the schema, creates the job's branch, and returns the transaction with that branch.
+
+        Two tries may run at once: the first schema to be saved stays, and both name the branch
+        after it.
+        """
         folder, key = open_folder(self.location, durable=True), f"{self.work}/schema"
         repository = self._repository() if self.splits else repository
         with self._unless_overtaken(repository):
@@ -107,11 +117,13 @@ class IcechunkTransaction(ChunkTransaction):
         return replace(self, branch=branch)
 
     def _schema(self, repository: Repository) -> bytes:
+        """Reads the saved changes that create the job's arrays."""
         if not are_changes(changes := repository.folder.get(f"{self.work}/schema") or b""):
             raise checks.not_shared(self.location, "what the job prepared there is lost or altered")
         return changes
 
     def _on_main(self, repository: Repository, fork: bool = False) -> Session:
+        """Opens a writable session on main, or raises if another job has committed meanwhile."""
         session = repository.writing(MAIN, fork)
         if session.native.snapshot_id != self.tip:
             raise overtaken(self.location.name)
@@ -119,7 +131,11 @@ class IcechunkTransaction(ChunkTransaction):
 
     @contextlib.contextmanager
     def _unless_overtaken(self, repository: Repository) -> Iterator[None]:
-        """The winner of a race removes the loser's branch, which is then not the real trouble."""
+        """Reports any error as a lost race if main has moved.
+
+        The winner deletes the loser's branch, so the loser would otherwise report only a missing
+        branch.
+        """
         try:
             yield
         except BeamIOError:
@@ -133,6 +149,7 @@ class IcechunkTransaction(ChunkTransaction):
         return repository
 
     def finished(self) -> Receipt:
+        """Returns the changes in earlier receipts, and those of their chunks that are intact."""
         repository = self._repository()
         saved = self.saved_receipts(repository.folder)
         if not (sound := [r for r in saved if r.changes and all(map(are_changes, r.changes))]):
@@ -141,7 +158,8 @@ class IcechunkTransaction(ChunkTransaction):
         with self._unless_overtaken(repository):
             (session := repository.writing(self.branch)).merge(promised.changes)
             there = {key: promised.objects[key] for key in session.present(promised.objects)}
-            if not self.location.remote:  # After a power cut, a file can have its size only.
+            # After a power cut, a file can have the right size and the wrong bytes.
+            if not self.location.remote:
                 there = {
                     k: own for k, own in there.items() if checksum(session.get(k) or b"") == own
                 }
@@ -169,6 +187,7 @@ class IcechunkTransaction(ChunkTransaction):
         return Outcome(_clean_up(repository), made)
 
     def _own_commit(self, repository: Repository) -> str | None:
+        """Returns the id of the commit that this job has made on main, or None."""
         for commit in repository.history(repository.tip()):
             if commit.id == self.tip:
                 break
@@ -179,6 +198,7 @@ class IcechunkTransaction(ChunkTransaction):
     def _publish(
         self, repository: Repository, proposal: Proposal, done: Receipt, result: WriteResult
     ) -> str:
+        """Merges all changes into a snapshot, checks that it is complete, and moves main to it."""
         session = self._on_main(repository)
         tip = session.native.snapshot_id
         session.merge([self._schema(repository), *done.changes])
@@ -207,7 +227,10 @@ class IcechunkTransaction(ChunkTransaction):
 
 
 def _clean_up(repository: Repository) -> bool:
-    """Removes the traces of jobs that can no longer commit. False if one still can."""
+    """Deletes the branches and folders of jobs that began from an earlier snapshot.
+
+    Those can no longer commit. It returns False if there is work of a job that still can.
+    """
     folder = repository.folder
     folders, branches = (
         {name for name in names if name.startswith(_WORK_PREFIX)}
@@ -227,6 +250,8 @@ def _clean_up(repository: Repository) -> bool:
 
 
 class _Writer(ObjectWriter):
+    """Writes each task's chunks through a new fork, whose changes go into the task's receipt."""
+
     def __init__(
         self,
         transaction: IcechunkTransaction,

@@ -30,6 +30,7 @@ _BUCKETS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 
 
 def refer(session: Session, array: ArraySpec, region: Region, ranges: ByteRanges) -> None:
+    """Records in the session where in a source file the chunks of a region lie."""
     assert ranges.file is not None
     address, version = _address(ranges.file), _version(ranges.file)
     columns = (column.tolist() for column in ranges.stored(region))
@@ -43,6 +44,7 @@ def refer(session: Session, array: ArraySpec, region: Region, ranges: ByteRanges
 
 
 def _address(file: ReferencedFile) -> str:
+    """Returns a file's URL as Icechunk spells it."""
     scheme, found, path = file.url.partition("://")
     if not found:
         return f"file://{quote(file.url)}"
@@ -50,7 +52,7 @@ def _address(file: ReferencedFile) -> str:
 
 
 def _version(file: ReferencedFile) -> tuple[str | None, datetime.datetime | None]:
-    """An ETag or a time, by which Icechunk refuses to read a file that has changed."""
+    """Returns the ETag or the time by which Icechunk refuses to read a file that has changed."""
     if file.local:
         # It keeps whole seconds, and would take the rest of the last one for a later change.
         seconds = int(file.version.removeprefix("mtime ")) // 10**9 + 1
@@ -60,7 +62,10 @@ def _version(file: ReferencedFile) -> tuple[str | None, datetime.datetime | None
 
 
 def _containers(files: Iterable[ReferencedFile]) -> list[icechunk.VirtualChunkContainer]:
-    """One for each bucket, host and local tree. Refuses a file that Icechunk would not find."""
+    """Makes a container for each bucket, host and local tree that the files lie in.
+
+    It refuses a file that Icechunk would not find.
+    """
     found: dict[str, icechunk.VirtualChunkContainer] = {}
     trees: dict[str, list[str]] = {}
     for file in files:
@@ -111,11 +116,12 @@ def _unreachable(file: ReferencedFile, why: str) -> SchemaConflict:
 
 
 def check_reachable(layout: Layout) -> None:
+    """Refuses, before any work, a layout with a file that Icechunk could not read."""
     _containers(layout.referenced_files)
 
 
 def save_containers(repository: Repository, layout: Layout) -> None:
-    """Beside those that earlier snapshots use. A container holds no credential."""
+    """Adds the layout's containers to the repository's settings. They hold no credentials."""
     if not (needed := _containers(layout.referenced_files)):
         return
     with repository.folder.exclusive(), explained(repository.location):
@@ -129,7 +135,7 @@ def save_containers(repository: Repository, layout: Layout) -> None:
 def reading(
     location: Location, snapshot: str, files: Sequence[ReferencedFile], options: Options | None
 ) -> Session:
-    """One that may fetch from those files' places.
+    """Opens a session on a snapshot that is allowed to fetch virtual chunks from these files.
 
     In a bucket it takes the credentials of `options` or of the store, and else the environment's.
     """

@@ -27,25 +27,30 @@ if TYPE_CHECKING:
     import zarr
 
 ROOT = ".zmetadata"
-"""Of Parquet references."""
+"""The consolidated metadata, which is also the root file of Parquet references."""
 REFS = "refs"
 _MANIFEST = "beam_io"
-"""The key for it in JSON references, beside `REFS`. Readers pass over it."""
+"""The manifest's key in JSON references, beside `REFS`. Other readers ignore it."""
 
 Ref = str | list[str | int]
+"""One of kerchunk's references: the data itself as text, or a URL, an offset and a size."""
 Document = Mapping[str, JSON]
 
 
 class Inline(NamedTuple):
+    """A chunk whose bytes are stored among the references."""
+
     key: str
     data: bytes
 
 
 class Ranges(NamedTuple):
+    """Chunks of the array at `path` that lie in the file at `url`."""
+
     path: str
     url: str
     chunks: np.ndarray
-    """A row of indexes for each."""
+    """The chunks' indexes in the array, with one row for each chunk."""
     offsets: np.ndarray
     sizes: np.ndarray
 
@@ -62,7 +67,7 @@ def check_extra() -> None:
 
 
 def _chunk_refs(codec: Codec, layout: Layout, entries: Entries) -> Iterator[tuple[str, Ref]]:
-    """In the arrays' own order, whatever that of their arrival."""
+    """Yields each chunk's key and reference, in an order that does not depend on the tasks'."""
     for key, data in sorted(entry for entry in entries if isinstance(entry, Inline)):
         yield key, f"base64:{base64.b64encode(data).decode()}"
     arrays = {array.path: array for array in layout.arrays}
@@ -79,15 +84,17 @@ def _documents(codec: Codec, layout: Layout) -> dict[str, str]:
 
 
 def as_refs(codec: Codec, layout: Layout, entries: Entries) -> dict[str, Ref]:
+    """Returns the `refs` of a JSON file: the metadata, and a reference for each chunk."""
     return {**_documents(codec, layout), **dict(_chunk_refs(codec, layout, entries))}
 
 
 def canonical(refs: JSON) -> bytes:
-    """What the manifest has a checksum of, so that a file which was only reformatted passes."""
+    """Serialises references for their checksum, so that a reformatted file still verifies."""
     return json.dumps(refs, sort_keys=True).encode()
 
 
 def parquet_root(codec: Codec, layout: Layout, records: int) -> bytes:
+    """Returns the root file of Parquet references whose tables have `records` rows."""
     documents = {k: json.loads(text) for k, text in _documents(codec, layout).items() if k != ROOT}
     # The format marks the folder as a store, which a later job may replace.
     root = {"metadata": documents, "record_size": records, "zarr_format": codec.zarr_format}
@@ -95,7 +102,7 @@ def parquet_root(codec: Codec, layout: Layout, records: int) -> bytes:
 
 
 class StoredReferences(CommittedStore):
-    """Its objects are the files of references, and not the chunks that those name."""
+    """A committed store whose objects are the files of references, not the chunks they name."""
 
     @classmethod
     def in_parquet(cls, found: Published) -> "StoredReferences":
@@ -110,7 +117,10 @@ class StoredReferences(CommittedStore):
         return cls(objects, lambda: objects, manifest.job, manifest, attrs, shapes)
 
     def zarr_store(self, source_options: Options | None = None) -> "zarr.abc.store.Store":
-        """By default, the sources are reached with the store's options if it lies beside them."""
+        """Opens the references with kerchunk.
+
+        By default, sources that lie beside the store are reached with its storage options.
+        """
         check_extra()
         from kerchunk.utils import refs_as_store
 
@@ -129,13 +139,13 @@ class StoredReferences(CommittedStore):
 
 @dataclass(frozen=True)
 class JsonFile:
-    """The place of JSON references."""
+    """The file at which JSON references are stored, or are to be."""
 
     location: Location
 
     @classmethod
     def at(cls, location: Location) -> "JsonFile | None":
-        """If a file is there. A store's folder may have any name."""
+        """Returns the JSON file at a location, or None. A folder named `*.json` is not one."""
         file = cls(location)
         named = location.url.endswith(".json")
         return file if named and open_folder(file.parent).get(file._key, (0, 1)) else None
@@ -149,7 +159,10 @@ class JsonFile:
         return self.location.url.rpartition("/")[2]
 
     def references(self) -> Document | None:
-        """Of either version and any tool. None if the place is free. All else is refused."""
+        """Reads any tool's references, or returns None if nothing is there.
+
+        It refuses any other file or folder, so that a job never overwrites one.
+        """
         folder = open_folder(self.parent)
         if (data := folder.get(self._key)) is None and not folder.names(self._key):
             return None
@@ -162,7 +175,7 @@ class JsonFile:
         )
 
     def stored(self, document: Document) -> StoredReferences | None:
-        """None if beam_io did not write them."""
+        """Opens the document as a store, or returns None if beam_io did not write it."""
         if _MANIFEST not in document or not isinstance(refs := document.get(REFS), dict):
             return None
         manifest = read_manifest(document[_MANIFEST], self.location.name)
@@ -175,7 +188,10 @@ class JsonFile:
         return conditional(open_folder(self.parent)).version(self._key)
 
     def write(self, refs: Mapping[str, Ref], manifest: Manifest, version: str | None) -> bool:
-        """In the place of that version, or of no file. Whether the place then holds just this."""
+        """Writes the file if it is still at `version`, and says whether it then has these bytes.
+
+        A version of None means that there must be no file.
+        """
         document = {"version": 1, REFS: refs, _MANIFEST: as_json(manifest)}
         data = json.dumps(document, separators=(",", ":")).encode()
         folder = open_folder(self.parent, durable=True)
@@ -186,7 +202,7 @@ class JsonFile:
 
 
 def _are_references(document: object) -> bool:
-    """Whether a JSON document is just a store's references, in kerchunk's version 0 or 1."""
+    """Says whether a JSON document holds only references, in kerchunk's version 0 or 1."""
     if not isinstance(document, dict):
         return False
     if REFS not in document:

@@ -20,15 +20,15 @@ from beam_io.targets.kerchunk.formats import Entries, Inline, Ranges
 from beam_io.text import MiB, count, format_size
 
 RECORDS = 10_000
-"""Rows of one table, which a reader loads whole. It is kerchunk's own default."""
+"""The number of rows in one table, which a reader loads whole. It is kerchunk's own default."""
 _MOST_BLANK_BYTES = 256 * MiB
-"""In one table."""
+"""The most bytes that one table may spend on chunks that no file stores."""
 
 
 def tables(
     codec: Codec, arrays: Sequence[ArraySpec], entries: Entries
 ) -> Iterator[tuple[str, bytes]]:
-    """Each file with its key."""
+    """Yields the key and the bytes of each Parquet file."""
     inline: dict[str, dict[str, bytes]] = {array.path: {} for array in arrays}
     ranges: dict[str, list[Ranges]] = {array.path: [] for array in arrays}
     for entry in entries:
@@ -47,6 +47,10 @@ def tables(
 def _frames(
     codec: Codec, array: ArraySpec, inline: Mapping[str, bytes], ranges: list[Ranges]
 ) -> Iterator[pd.DataFrame]:
+    """Yields one array's tables.
+
+    A chunk that no file stores gets encoded fill values in its row.
+    """
     counts = tuple(map(grid.ceil_div, array.shape, array.chunks)) or (1,)
     total = math.prod(counts)
     paths, raws = np.full(total, None, object), np.full(total, None, object)

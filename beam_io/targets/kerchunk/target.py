@@ -33,7 +33,7 @@ from beam_io.targets.zarr.claim import ClaimedFolder
 from beam_io.targets.zarr.target import ZarrTarget
 
 _MOST_IN_JSON = 2_000_000
-"""Every reader parses the whole file, of about 100 bytes for each."""
+"""The most references in a JSON file. Each takes about 100 bytes, and readers parse them all."""
 # fsspec looks for the protocol in the tables, in no fixed order, and takes a group for an array.
 _GROUPS = Note(
     "fsspec opens Parquet references with groups reliably only if it is told the sources' "
@@ -44,6 +44,8 @@ _GROUPS = Note(
 
 @dataclass(frozen=True)
 class _Transaction(ChunkTransaction):
+    """A transaction that saves nothing before its commit, and so has no work to resume."""
+
     @property
     def receipts(self) -> str:
         return ""
@@ -57,12 +59,15 @@ class _Transaction(ChunkTransaction):
         return contextlib.nullcontext(_Collector(self, None))
 
     def _entries(self, proposal: Proposal, done: Receipt) -> Entries:
+        """Checks that every chunk and reference has arrived, and unpacks them from the receipts."""
         check_complete(self.location, proposal, self.key, done.objects)
         check_referred(self.location, proposal.layout, done)
         return [entry for changes in done.changes for entry in pickle.loads(changes)]
 
 
 class _Collector(ObjectWriter):
+    """Gathers a task's chunks and references into its receipt, instead of writing them."""
+
     def _begin_task(self) -> Sink:
         entries: list[Inline | Ranges] = []
 
@@ -80,12 +85,12 @@ class _Collector(ObjectWriter):
         raise NotImplementedError("References are not appended to.")
 
     def _save(self, key: str, data: bytes) -> None:
-        """Nothing outlasts a job that does not commit."""
+        """Saves no receipt, since references are never resumed."""
 
 
 @dataclass(frozen=True)
 class JsonTarget(StoreTarget):
-    """One object, so one write commits it."""
+    """References in one JSON file, which a single conditional write commits."""
 
     @property
     def folder(self) -> Location:
@@ -112,16 +117,15 @@ class JsonTarget(StoreTarget):
         transaction = replace(transaction, version=file.version())
         document = file.references()
         store = None if document is None else look(lambda: file.stored(document))
-        transaction = self._apply_decision(
-            transaction, self._decide(proposal, recipe, store), proposal
-        )
+        decided = self._decide(proposal, recipe, store)
+        transaction = self._apply_decision(transaction, decided, proposal)
         return replace(transaction, idle=transaction.idle or self.dry_run)
 
 
 @dataclass(frozen=True)
 class _JsonTransaction(_Transaction):
     version: str | None = field(default=None, kw_only=True)
-    """Of the file when the job began. The commit overwrites no other."""
+    """The file's version when the job began. The commit overwrites no other version."""
 
     def _commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         if self.idle:
@@ -173,7 +177,11 @@ class _ParquetTransaction(_Transaction):
             return Outcome(commit.clean_up(self.location))
 
     def _write(self, proposal: Proposal, done: Receipt, result: WriteResult) -> None:
-        """The root goes last. Readers take the chunks of an absent file for missing values."""
+        """Writes the tables, the manifest, and last the root.
+
+        If the root came earlier, readers would take the chunks of an absent table for missing
+        values.
+        """
         claimed = ClaimedFolder(self.location, self.job, durable=True)
         entries = self._entries(proposal, done)
 

@@ -24,27 +24,36 @@ VERSION = 4
 KEY = f"{WORK}/claim.json"
 SCRATCH = f"{WORK}/scratch"
 NEXT = f"{WORK}/next-"
+"""The start of the name of a folder in which a job builds a store that will replace the target's.
+"""
 ROOT_KEYS = (".zmetadata", ".zgroup", ".zarray", "zarr.json")
-"""What makes a folder a store, in the order of writing."""
+"""The metadata files that make a folder a Zarr store, in the order in which they are written."""
 
 
 @dataclass(frozen=True)
 class Claim:
+    """The claim file's contents: which job may write the target, and how far it has come."""
+
     job: str
     fingerprint: str
+    """A digest of the job's sources and options. Only a job with the same one may resume it."""
     ready: bool
-    """No other job's chunks are in the way, so what is written here can be resumed."""
+    """Whether other jobs' chunks have been cleared away, so that this work can be resumed."""
     replaces: bool = False
-    """The target holds a store, which stays until this job's is whole."""
+    """Whether the target holds an old store, which stays until this job's store is complete."""
     origin: str = ""
-    """Differs for each job that starts afresh. A job that resumes another keeps it."""
+    """A token that is new for each job that starts afresh, and is kept by one that resumes."""
     begun: bool = True
-    """The job has finished taking the target over, so its tasks may write."""
+    """Whether the job has finished taking the target over, so that its tasks may write."""
     version: int = VERSION
 
     @property
     def work(self) -> str:
-        """Names the job's folders. Late requests of a job that it does not resume miss them."""
+        """The suffix of the job's folders in `.beam_io/`.
+
+        A job that starts afresh gets another suffix, so an earlier job's late writes cannot land in
+        its folders.
+        """
         return self.fingerprint + self.origin
 
     @property
@@ -56,6 +65,10 @@ class Claim:
 
 
 def read(folder: Folder) -> Claim | None:
+    """Reads the target's claim, or returns None if there is none.
+
+    A damaged claim is returned as that of an unknown job, whose work cannot be resumed.
+    """
     if (data := folder.get(KEY)) is None:
         return None
     try:
@@ -70,7 +83,12 @@ def read(folder: Folder) -> Claim | None:
 
 
 def change(folder: Folder, old: Claim | None, new: Claim | None) -> bool:
-    """Writes the new claim only in the place of the old one. True if it is then there."""
+    """Replaces the claim `old` with `new`, and says whether `new` is there afterwards.
+
+    None stands for no claim. The change is conditional, so that of two jobs that race for a target
+    only one wins. The answer comes from reading back, since another try may have made the same
+    change.
+    """
     objects = conditional(folder)
     version = None if old is None else objects.version(KEY)
     if old is None or (version is not None and read(folder) == old):
@@ -82,7 +100,10 @@ def change(folder: Folder, old: Claim | None, new: Claim | None) -> bool:
 
 
 def while_it_is(folder: Folder, expected: Claim | None) -> Fence:
-    """For changes that are right only until the claim changes in any way."""
+    """Returns a fence that allows changes only while the claim equals `expected` in every field.
+
+    That stops a stalled try once another job, or another try of the same job, has moved on.
+    """
 
     def check() -> None:
         if read(folder) != expected:
@@ -92,7 +113,9 @@ def while_it_is(folder: Folder, expected: Claim | None) -> Fence:
 
 
 def has_published(location: Location, job: str) -> bool:
-    with contextlib.suppress(DamagedStore, TargetConflict):  # Those are not this job's stores.
+    """Says whether the target holds a store that opens and that `job` committed."""
+    # A damaged store, or a newer release's, is not this job's.
+    with contextlib.suppress(DamagedStore, TargetConflict):
         stored = Published.open(folder := open_folder(location))
         # A Zarr 2 root is two objects, and an earlier try may have written only the first.
         return stored is not None and stored.version == job and holds_store(folder)
@@ -100,7 +123,7 @@ def has_published(location: Location, job: str) -> bool:
 
 
 def holds_store(folder: Folder) -> bool:
-    """Whether Zarr opens it, whoever wrote it."""
+    """Says whether the folder has valid root metadata, whichever program wrote it."""
     return any(_is_zarr(folder.get(key)) for key in ROOT_KEYS)
 
 
@@ -112,26 +135,36 @@ def _is_zarr(document: bytes | None) -> bool:
 
 
 def prefix(work: str, replaces: bool) -> str:
-    """Where in the target a job writes its store."""
+    """Returns where in the target a job writes: the top, or aside if it replaces a store."""
     return f"{NEXT}{work}/" if replaces else ""
 
 
 def receipts(work: str) -> str:
+    """Returns the folder for the receipts of the job whose claim has this `work`."""
     return f"{WORK}/receipts-{work}"
 
 
 def temporary_folder(job: str) -> str:
+    """Returns the folder in which a job writes local files before it moves them into place.
+
+    A job that takes the target over deletes it, which makes the earlier job's writes fail.
+    """
     return f"{WORK}/writing-{job}"
 
 
 class ClaimedFolder:
-    """The target as one job writes it."""
+    """The target's folder as one job writes it, so that it cannot spoil a later job's store."""
 
     def __init__(self, location: Location, job: str, durable: bool = False) -> None:
         self.folder, self.job = open_folder(location, temporary_folder(job), durable), job
         self.fence = Fence(self.folder, self.check)
 
     def check(self) -> None:
+        """Raises unless the claim names this job.
+
+        That fails if another job has taken the target over, or if this worker sees another disk
+        than the one on which the job began.
+        """
         location = self.folder.location
         found = read(self.folder)
         if found is None and not contents(self.folder):
@@ -144,10 +177,11 @@ class ClaimedFolder:
             )
 
     def write(self, key: str, data: bytes) -> None:
-        """A chunk or a receipt, in one request unless the key is taken.
+        """Writes a chunk or a receipt, in one request unless the key holds other bytes.
 
-        If that request arrives late, it finds the key taken or outside every array of a later
-        store, since a store has all its chunks.
+        The first request only creates, so it needs no fence. If it arrives after a later job has
+        committed, the key is either taken, since a store has all its chunks, or outside every
+        array. Only overwriting goes through the fence.
         """
         try:
             if not (self.folder.create(key, data) or self.folder.get(key) == data):
@@ -157,7 +191,11 @@ class ClaimedFolder:
             raise
 
     def publish(self, key: str, data: bytes) -> None:
-        """Metadata, which is read back. It must not arrive late even where its key is free."""
+        """Writes a metadata file, and reads it back to see that the storage kept it.
+
+        In a bucket even a new key goes through the fence. Unlike a stray chunk, metadata that
+        arrives late could make a later job's unfinished store open.
+        """
         if fence.has_preconditions(self.folder):
             if self.folder.get(key) != data:
                 self.fence.put(key, data)
@@ -168,7 +206,11 @@ class ClaimedFolder:
             raise fence.not_kept(self.folder, key)
 
     def before_publishing(self, job: str) -> Fence:
-        """For changes that would spoil that job's store, once another try has published it."""
+        """Returns a fence that allows changes only until `job` has published its store.
+
+        It is for changes that make a store unreadable, which a stalled try must not repeat after
+        another try has finished the commit.
+        """
 
         def check() -> None:
             self.check()

@@ -1,4 +1,7 @@
-"""The commit: compare the receipts with the layout and the store, then publish."""
+"""Commits a plain Zarr store: checks that every chunk arrived, and then writes the metadata.
+
+The root metadata comes last, since readers open a store only once that exists.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +25,10 @@ from beam_io.targets.zarr.rewritten import WAITING
 
 
 def present(folder: Folder, prefix: str, objects: Mapping[str, Checksum]) -> Iterator[str]:
-    """The objects that a listing shows as they were written."""
+    """Yields the keys among `objects` that a listing shows with the size that was written.
+
+    The checksum is compared too, where the listing has one.
+    """
     for key, entry in folder.scan(prefix):
         size, crc32c = objects.get(key, (None, None))
         if entry.size == size and entry.crc32c in (None, crc32c):
@@ -30,9 +36,11 @@ def present(folder: Folder, prefix: str, objects: Mapping[str, Checksum]) -> Ite
 
 
 def publish(location: Location, job: str, prefix: str, complete: Callable[[], None]) -> None:
-    """Has the store under `prefix` completed, and puts it in the target's place if it is not there.
+    """Makes the job's store visible at the target, unless an earlier try has done so.
 
-    In a bucket, other tries of this step may run at the same time.
+    `complete` writes the metadata under `prefix`. If there is a prefix, the store then takes the
+    old one's place. A bucket has no lock, so other tries may run at the same time, and an error is
+    ignored if one of them has published the store.
     """
     claimed = ClaimedFolder(location, job)
 
@@ -54,7 +62,8 @@ def publish(location: Location, job: str, prefix: str, complete: Callable[[], No
     if not is_published():
         attempt()
         if prefix and location.remote and not is_published():
-            attempt()  # Another try took the new root for the old one.
+            # A slower try mistook the new root for the old store's, and overwrote it.
+            attempt()
 
 
 def complete(
@@ -66,7 +75,7 @@ def complete(
     objects: dict[str, Checksum],
     result: WriteResult,
 ) -> None:
-    """Gives the chunks under `prefix` their metadata, if all of them are there."""
+    """Writes the manifest and metadata for the chunks under `prefix`, if all of them are there."""
     claimed = ClaimedFolder(location, proposal.job)
     _check_objects(claimed.folder, prefix, key_of, proposal, objects)
     _write_metadata(claimed, prefix, codec, proposal, objects, result)
@@ -80,6 +89,13 @@ def _write_metadata(
     objects: dict[str, Checksum],
     result: WriteResult,
 ) -> None:
+    """Writes the manifest and each array's metadata, and then the root, which commits the store.
+
+    An append leaves the old store readable until then. Its manifest goes under a second name, and
+    counts only once the root's shapes match it. Zarr 2 chunks that it must overwrite are backed up
+    first, and the store is closed to readers while they change. On a disk, a failure restores what
+    was overwritten.
+    """
     folder = claimed.folder
     base = Published.open(folder) if proposal.base else None
     if proposal.base and (base is None or base.version != proposal.base):
@@ -97,12 +113,12 @@ def _write_metadata(
         members[manifest_key(min(arrays, default=""))] = manifest
     elif any(arrays[path].shape != array.shape for path, array in base.arrays.items()):
         members[manifest_key(base.home, NEXT)] = manifest
-    else:  # It would match the old root too, so writing it is the commit, and comes last.
+    else:
+        # With no shape changed it matches the old root too, so it is the commit and comes last.
         root[manifest_key(base.home)] = manifest
     if base is not None and zarr2_lock.is_closed(folder):
-        members |= _backed_up_chunks(
-            base
-        )  # This commit opens the store that a failed append closed.
+        # This commit opens the store that a failed append closed, so its chunks are restored.
+        members |= _backed_up_chunks(base)
     durable = ClaimedFolder(folder.location, proposal.job, durable=True)
     for key in (swapped := [key for key in objects if key.endswith(WAITING)]):
         live = key.removesuffix(WAITING)
@@ -119,7 +135,7 @@ def _write_metadata(
     earlier = {key: folder.get(key) for key in members if undoable}
     try:
         if swapped:
-            # The last to be rolled back, so the store opens only once the others are.
+            # The lock is rolled back last, so the store opens only once the rest is restored.
             earlier |= {zarr2_lock.KEY: folder.get(zarr2_lock.KEY)} if undoable else {}
             durable.before_publishing(proposal.job).put(zarr2_lock.KEY, zarr2_lock.CLOSED)
         each(folder, lambda key: claimed.publish(prefix + key, members[key]), members)
@@ -133,7 +149,7 @@ def _write_metadata(
 
 
 def _backed_up_chunks(stored: Published) -> Iterator[tuple[str, bytes]]:
-    """The committed objects of which an append has made backups, under their own keys."""
+    """Yields the key and the committed bytes of each chunk that a failed append has backed up."""
     for key, _ in stored.objects.scan():
         if key.endswith(BACKUP):
             live, data = key.removesuffix(BACKUP), stored.objects.get(key) or b""
@@ -144,13 +160,18 @@ def _backed_up_chunks(stored: Published) -> Iterator[tuple[str, bytes]]:
 def _check_objects(
     folder: Folder, prefix: str, key_of: KeyOf, proposal: Proposal, objects: dict[str, Checksum]
 ) -> None:
+    """Raises unless a listing shows every chunk of the layout as its receipt describes it."""
     found = events.tracked("Committing", present(folder, prefix, objects), len(objects))
     there = {key.removeprefix(prefix) for key in found}
     check_complete(folder.location, proposal, lambda *at: key_of(*at).removeprefix(prefix), there)
 
 
 def _roll_back(claimed: ClaimedFolder, base: str | None, earlier: dict[str, bytes | None]) -> None:
-    """After a failed append, also readers that ignore the root's summary see the old store."""
+    """Restores the files that a failed append overwrote, unless the append did commit.
+
+    Otherwise a reader that ignores consolidated metadata would see some arrays at their new length.
+    Errors are dropped, so that the caller reports the first one.
+    """
     with contextlib.suppress(BeamIOError):
         stored = Published.open(claimed.folder) if earlier else None
         if stored is not None and stored.version == base:
@@ -160,14 +181,21 @@ def _roll_back(claimed: ClaimedFolder, base: str | None, earlier: dict[str, byte
 
 
 def settle(guarded: Fence, stored: Published) -> None:
-    """Leaves the manifest that counts under its final name, and no other."""
+    """Moves an append's manifest to the final name, or discards it if the append never committed.
+
+    `stored.manifest` is the one that matches the root, so both cases take the same two steps.
+    """
     if guarded.folder.get(pending := manifest_key(stored.home, NEXT)) is not None:
         guarded.put(manifest_key(stored.home), to_bytes(stored.manifest))
         guarded.delete_unique(pending)
 
 
 def clean_up(location: Location, swapped: Iterable[str] = ()) -> bool:
-    """Removes the traces of the job that committed the store. False if another is under way."""
+    """Removes the working files of the job that committed the store, and says whether it could.
+
+    It returns False if the claim is that of a job that has not committed. `swapped` names the Zarr
+    2 chunks whose waiting copies and backups are to go.
+    """
     folder = open_folder(location, durable=True)
     fence.stop_earlier_changes(folder)
     found = claim.read(folder)
@@ -191,7 +219,12 @@ def clean_up(location: Location, swapped: Iterable[str] = ()) -> bool:
 
 
 def release(folder: Folder, held: Claim | None) -> None:
-    """Empties the work folder. The claim goes last, so that a later job can finish this."""
+    """Empties `.beam_io/` and gives up the claim.
+
+    The claim goes last, so that a later job finishes the cleaning if this one is killed. Stores
+    that were built aside lose their roots first, so that a half-deleted one is never taken for
+    complete.
+    """
     guarded = claim.while_it_is(folder, held)
     for prefix in swap.new_stores(folder):
         guarded.delete(swap.root_keys(folder, prefix))

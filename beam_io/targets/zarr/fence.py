@@ -1,16 +1,19 @@
-"""Overwriting and deleting, so that a request which arrives late cannot harm a later job's store.
+"""Overwrites and deletes objects so that a request which arrives late cannot harm a later store.
 
-A bucket has no locks, and a precondition alone is not enough: it also holds if the later job has
-not touched the object yet, or, in S3, has written the same bytes. So a change takes three steps.
-Its bytes are put in a waiting folder, the job checks that it may still act, and the service copies
-them into place if the object is still the version that was seen. A job that takes the target over
-first empties the waiting folder, after which no earlier job's copy can succeed.
+A job may check that it holds the claim, stall, and have its request arrive after another job has
+taken over. A bucket has no locks, and a precondition on the object's version is not enough: it also
+holds if the later job has not touched the object yet, or, in S3, has written the same bytes.
 
-A deletion first overwrites the object in that way, with bytes that no store holds. It then deletes
-just that version.
+So a change takes three steps. The job uploads the bytes to a waiting folder, checks that it may
+still act, and has the service copy them into place if the object is still the version that it saw.
+A job that takes the target over first empties the waiting folder, so every earlier job's copy fails
+for lack of a source.
 
-On a disk, the folder's lock and the job's own folder for new files do the same work. Storage
-that can do only a part of this, or none, makes a later job wait: see `storage/marks.py`.
+A deletion first overwrites the object in that way, with a placeholder that no store holds, and then
+deletes just that version.
+
+On a disk, the folder's lock and `claim.temporary_folder` give the same protection. Storage that
+offers neither makes a later job wait instead: see `storage/marks.py`.
 """
 
 import contextlib
@@ -29,6 +32,7 @@ T = TypeVar("T")
 WORK = ".beam_io"
 """The folder in a target for all that is no part of the store. The commit removes it."""
 WAITING = f"{WORK}/waiting"
+"""The folder in a bucket where new bytes lie until the service copies them into place."""
 _PLACEHOLDER = b"beam_io is replacing or deleting this object. "
 _TRIES = 5
 _BATCH = 1000
@@ -36,17 +40,25 @@ _THREADS = 64
 
 
 def has_preconditions(folder: Folder) -> bool:
+    """Says whether the storage can make a change depend on an object's version."""
     return isinstance(conditional(folder), InBucket)
 
 
 def stop_earlier_changes(folder: Folder) -> None:
-    """No change that passed its check before now takes effect later. Its job may check again."""
+    """Empties the waiting folder, so that each fenced change that is under way fails.
+
+    A job that still passes its check simply makes its change again.
+    """
     if has_preconditions(folder):
         each(folder, folder.delete, folder.entries(WAITING))
 
 
 def placeholder() -> bytes:
-    """Bytes that no reader takes for metadata, and whose ETag no other object has."""
+    """Returns unique bytes that no reader takes for metadata.
+
+    Being unique, they get an ETag that no other object has, so a deletion of that version can hit
+    nothing else.
+    """
     return _PLACEHOLDER + uuid.uuid4().hex.encode()
 
 
@@ -60,13 +72,21 @@ def _batches(keys: Iterable[str]) -> Iterator[list[str]]:
 
 
 class Fence:
-    """Changes a folder for as long as `check` does not raise."""
+    """Changes a folder's objects only while the job is allowed to.
+
+    `check` raises once the job may no longer act. The module's docstring says how a change that
+    passed the check is kept from landing much later.
+    """
 
     def __init__(self, folder: Folder, check: Callable[[], None]) -> None:
         self.folder, self.check, self._objects = folder, check, conditional(folder)
 
     def put(self, key: str, data: bytes) -> None:
-        """Creates or overwrites the object, and reads it back."""
+        """Creates or overwrites an object, and reads it back.
+
+        In a bucket it tries several times, since another try of the same step may cancel the copy
+        or change the object's version.
+        """
         for _ in range(_TRIES if isinstance(self._objects, InBucket) else 1):
             self._put_once(key, data)
             if self.folder.get(key) == data:
@@ -75,6 +95,10 @@ class Fence:
         raise not_kept(self.folder, key)
 
     def _put_once(self, key: str, data: bytes) -> None:
+        """Makes one attempt to write.
+
+        In a bucket it may have no effect, and then raises nothing.
+        """
         if not isinstance(objects := self._objects, InBucket):
             self.check()
             self.folder.put(key, data)
@@ -86,7 +110,7 @@ class Fence:
             )
 
     def delete(self, keys: Iterable[str]) -> None:
-        """For objects that a later store may have too, even with the same bytes."""
+        """Deletes objects that a later store may have too, even with the same bytes."""
         for batch in _batches(keys):
             if isinstance(self._objects, InBucket):
                 self._delete_from_bucket(self._objects, batch)
@@ -95,6 +119,12 @@ class Fence:
                 each(self.folder, self.folder.delete, batch, _THREADS)
 
     def _delete_from_bucket(self, objects: InBucket, keys: list[str]) -> None:
+        """Overwrites each object with a placeholder, and deletes the version that this made.
+
+        A late deletion therefore cannot match a later job's object. Keys whose copy or deletion
+        failed are tried again.
+        """
+
         def delete(source: str, found: tuple[str, str]) -> bool:
             key, version = found
             doomed = _copy_or(lambda: objects.copy(source, key, version), lambda: version)
@@ -111,18 +141,25 @@ class Fence:
         raise not_kept(self.folder, f"the deletion of {keys[0]}")
 
     def delete_unique(self, key: str) -> None:
-        """For an object whose bytes name their job, so that its version tells it from others."""
+        """Deletes an object whose bytes name their job, such as a manifest.
+
+        No later job writes the same bytes, so a condition on the version is enough and no
+        placeholder is needed.
+        """
         if (version := self._objects.version(key)) is not None:
             self.check()
             self._objects.delete(key, version)
 
     def clear_work(self, keep: Callable[[str], bool]) -> None:
-        """Deletes the entries of the work folder that are not kept. No later job needs them."""
+        """Deletes the entries of `.beam_io/` for whose path `keep` is false.
+
+        No later job relies on these keys, so a plain deletion after the check will do.
+        """
         folder = self.folder
         names = [f"{WORK}/{name}" for name in folder.names(WORK)]
         for name in sorted(itertools.filterfalse(keep, names)):
             if has_preconditions(folder):
-                # Only what was there before the check, since a later job may be writing by now.
+                # Each batch is listed before the check, so it has nothing that a later job wrote.
                 for batch in _batches(itertools.chain(folder.keys(name), [name])):
                     self.check()
                     each(folder, folder.delete, batch, _THREADS)
@@ -132,6 +169,11 @@ class Fence:
 
     @contextlib.contextmanager
     def _put_aside_and_check(self, data: bytes) -> Iterator[str]:
+        """Uploads the bytes to the waiting folder, runs the check, and yields their key.
+
+        The order matters: a job that takes over after the check is sure to find the upload and
+        delete it.
+        """
         self.folder.put(key := f"{WAITING}/{uuid.uuid4().hex}", data)
         try:
             self.check()
@@ -141,7 +183,10 @@ class Fence:
 
 
 def _copy_or(copy: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """Where a bucket refuses to copy, the precondition and the job's mark protect the object."""
+    """Calls `copy`, or `otherwise` if the bucket refuses copies on the server.
+
+    In such a bucket only the precondition and the job's marker file protect the object.
+    """
     try:
         return copy()
     except Fault as fault:
@@ -151,6 +196,7 @@ def _copy_or(copy: Callable[[], T], otherwise: Callable[[], T]) -> T:
 
 
 def not_kept(folder: Folder, what: str) -> DamagedStore:
+    """Returns the error for a change that the storage acknowledged but does not show."""
     return DamagedStore(
         f"{folder.location.name} accepted {what} but did not keep it.\n"
         'Check the storage, and run the job again with if_exists="resume".'

@@ -22,6 +22,7 @@ from beam_io.text import listed
 from beam_io.values import digest
 
 LISTS = f"{WORK}/nodes"
+"""The folder in which unfinished jobs list the groups and arrays that they found or planned."""
 _DOCUMENT = r"zarr\.json|\.z(group|array|attrs)|\.ncz(arr|group|array|attrs?)"
 _MANIFEST = r"beam_io_manifest(\.next)?\.json"
 _SUFFIX = r"(\.next|\.old)?"
@@ -33,6 +34,7 @@ _SYSTEM_FILE = re.compile(
     r"\.DS_Store|\._.*|Icon\r|Thumbs\.db|desktop\.ini|\.directory|\.(nfs|fuse_hidden)[0-9a-f]+",
     re.IGNORECASE,
 )
+"""Files that file managers and network filesystems leave in any folder. They go with the store."""
 _LEFT_BY_WRITERS = re.compile(
     r"\.[0-9a-f]{32}\.(tmp|partial)$|\.__lock$|(^|/)beam-io-v[0-9]+-[0-9a-f]{12}/|(^|/)$"
 )
@@ -41,28 +43,29 @@ VOLUME = re.compile(
     r"lost\+found|\.Trash(es|-[0-9]+)?|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.snapshots?"
     r"|\$RECYCLE\.BIN|System Volume Information"
 )
-"""Folders that a system keeps at the top of a disk. They are no obstacle, and they stay."""
+"""Folders that a system keeps at the top of a disk. A job ignores them and never deletes them."""
 
 
 def contents(folder: Folder) -> list[str]:
-    """What the target holds at its top level, apart from the traces of jobs and systems."""
+    """Lists the names at the top of the target, except working files and the system's."""
     return sorted(n for n in folder.names() if not (is_aside(n) or _SYSTEM_FILE.fullmatch(n)))
 
 
 def is_aside(name: str) -> bool:
-    """Whether an entry at the top of the target is neither the store's nor in its way."""
+    """Says whether a name at the top of the target is a working file of beam_io, or in `VOLUME`."""
     return name == WORK or name.startswith(PROBE_PREFIX) or bool(VOLUME.fullmatch(name))
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """The paths of a store's groups and arrays."""
+    """The paths of a store's groups and arrays, which tell the store's files from all others."""
 
     groups: frozenset[str] = frozenset()
     arrays: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, groups: Iterable[str], arrays: Iterable[str]) -> "Inventory":
+        """Makes an inventory of these nodes and of every group above them."""
         groups, arrays = set(groups), frozenset(arrays)
         above = {parent for path in groups | arrays for parent, _ in _ancestors(path)}
         return cls(frozenset(groups | above), arrays)
@@ -73,7 +76,7 @@ class Inventory:
 
     @classmethod
     def recorded(cls, folder: Folder) -> "Inventory":
-        """What unfinished jobs found in the target, or set out to write there."""
+        """Reads the nodes that unfinished jobs found in the target, or set out to write there."""
         found = cls()
         for key in folder.keys(LISTS):
             saved = _document(folder, key)
@@ -82,6 +85,7 @@ class Inventory:
 
     @classmethod
     def found(cls, folder: Folder) -> "Inventory":
+        """Collects the nodes in the target, from its metadata and from unfinished jobs' lists."""
         if known := _from_metadata(folder) | cls.recorded(folder):
             return known
         # A job of an earlier release kept a record of its sources, but no list.
@@ -95,12 +99,20 @@ class Inventory:
         return Inventory(self.groups | other.groups, self.arrays | other.arrays)
 
     def record(self, job: str) -> tuple[str, bytes]:
-        """The key and the bytes of a list. It vouches for files while no metadata does."""
+        """Returns the key and the bytes of a file that lists these nodes.
+
+        A job saves it before it writes chunks or removes metadata. If the job is then killed, the
+        next one can still tell which files it may delete.
+        """
         data = json.dumps({"groups": sorted(self.groups), "arrays": sorted(self.arrays)}).encode()
         return f"{LISTS}/{digest(job, data)}.json", data
 
     def owns(self, key: str) -> bool:
-        """Whether the file goes with the store, as droppings and half-written files do too."""
+        """Says whether a file may be deleted with the store.
+
+        That is true of its nodes' metadata and chunks, and of what systems and interrupted writers
+        leave behind.
+        """
         parent, _, name = key.rpartition("/")
         return bool(
             any(path in self.arrays and _IN_ARRAY.fullmatch(rest) for path, rest in _ancestors(key))
@@ -110,10 +122,15 @@ class Inventory:
         )
 
     def own_keys(self, folder: Folder) -> Iterator[str]:
+        """Yields the files in the target that may be deleted with the store."""
         return (k for k in folder.keys(skip=is_aside) if self.owns(k) and not k.endswith("/"))
 
     def other_keys(self, folder: Folder) -> Iterator[str]:
-        """Also those that only look like a chunk of their array, which a whole store can tell."""
+        """Yields the files in the target that are no part of the store.
+
+        If the store is complete, that includes files whose names look like chunks but do not fit
+        their array, such as `tas/2020.01`.
+        """
         whole = any(_node_type(folder, "", zarr_format) for zarr_format in (3, 2))
         chunk_names = functools.cache(functools.partial(_chunk_names, folder))
 
@@ -137,7 +154,10 @@ class Inventory:
             )
 
     def _name_to_report(self, key: str) -> str:
-        """The outermost folder that holds the file and is no part of the store, or the file."""
+        """Returns the outermost folder above a file that is no part of the store, or else the file.
+
+        An error then names one folder instead of all the files in it.
+        """
         for path, _ in _ancestors(key):
             if path in self.arrays:
                 break
@@ -147,7 +167,7 @@ class Inventory:
 
 
 def _ancestors(key: str) -> Iterator[tuple[str, str]]:
-    """Each folder above the key, from the root down, with the key's path from there."""
+    """Yields each folder above the key, from the root down, with the key's path from there."""
     yield "", key
     at = -1
     while (at := key.find("/", at + 1)) >= 0:
@@ -155,6 +175,7 @@ def _ancestors(key: str) -> Iterator[tuple[str, str]]:
 
 
 def _document(folder: Folder, key: str) -> dict[str, Any]:
+    """Reads a JSON object. A file that is absent or holds anything else gives an empty one."""
     with contextlib.suppress(ValueError):
         if isinstance(found := json.loads(folder.get(key.lstrip("/")) or b""), dict):
             return found
@@ -162,6 +183,7 @@ def _document(folder: Folder, key: str) -> dict[str, Any]:
 
 
 def _node_type(folder: Folder, path: str, zarr_format: int) -> str | None:
+    """Returns "group" or "array" by the path's metadata in that format, or None if it has none."""
     if zarr_format == 3:
         return _document(folder, f"{path}/zarr.json").get("node_type")
     kinds = ("group", "array")
@@ -169,7 +191,10 @@ def _node_type(folder: Folder, path: str, zarr_format: int) -> str | None:
 
 
 def _chunk_names(folder: Folder, path: str) -> re.Pattern[str]:
-    """What the array's own document calls its chunks. Without one, they may have any such name."""
+    """Returns a pattern for an array's chunk keys, from its dimensions and its key encoding.
+
+    If the array has no metadata, the pattern matches any numbered name.
+    """
     document = _document(folder, f"{path}/zarr.json") or _document(folder, f"{path}/.zarray")
     if not isinstance(shape := document.get("shape"), list):
         return _NUMBERED
@@ -180,7 +205,7 @@ def _chunk_names(folder: Folder, path: str) -> re.Pattern[str]:
 
 
 def _from_metadata(folder: Folder) -> Inventory:
-    """By its consolidated metadata if it has that, or else by the documents of its members."""
+    """Lists a store's nodes from its consolidated metadata, or else from each node's own."""
     with contextlib.suppress(DamagedStore):
         nodes, arrays = read_consolidated(folder) or ({}, {})
         if nodes.keys() - {""}:
@@ -191,6 +216,11 @@ def _from_metadata(folder: Folder) -> Inventory:
 
 
 def _from_node_documents(folder: Folder, path: str, zarr_format: int) -> Inventory:
+    """Lists the node at `path` and all below it, by reading each one's metadata.
+
+    It skips other stores that someone has put inside this one, so that they are not deleted with
+    it.
+    """
     kind = None if path.endswith(".zarr") else _node_type(folder, path, zarr_format)
     if kind == "array":
         return Inventory.of((), [path])
@@ -206,7 +236,10 @@ def _from_node_documents(folder: Folder, path: str, zarr_format: int) -> Invento
 
 
 def _from_file_names(folder: Folder) -> Inventory:
-    """From the names of the files, in a folder that was empty when a job claimed it."""
+    """Infers the arrays from the names of the files, for an unfinished job that kept no list.
+
+    That is safe because the folder was empty when the job claimed it.
+    """
     splits = (
         next((path for path, rest in _ancestors(key) if path and _IN_ARRAY.fullmatch(rest)), None)
         for key in folder.keys(skip=is_aside)
@@ -215,13 +248,14 @@ def _from_file_names(folder: Folder) -> Inventory:
 
 
 def _is_nested_store(folder: Folder, path: str) -> bool:
-    """Whether a group has consolidated metadata of its own, as the root of a store has."""
+    """Says whether a group has consolidated metadata of its own, as the root of a store has."""
     own = _document(folder, f"{path}/zarr.json").get("consolidated_metadata")
     own = own if isinstance(own, dict) else _document(folder, f"{path}/.zmetadata")
     return bool(own.get("metadata"))
 
 
 def _without_nested_stores(folder: Folder, found: Inventory) -> Inventory:
+    """Leaves out the nodes of other stores that lie inside this one, which must not be deleted."""
     groups = sorted(found.groups - {""})
     verdicts = each(folder, lambda path: _is_nested_store(folder, path), groups)
     stores = tuple(f"{path}/" for path, is_store in zip(groups, verdicts, strict=True) if is_store)

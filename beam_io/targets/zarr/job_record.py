@@ -1,7 +1,7 @@
-"""The recipe of an unfinished job, so that a resume can say what has changed since.
+"""Saves the recipe of an unfinished job, so that a resume can say what has changed since.
 
-It is JSON Lines under gzip: all else, and then each source. As one document, a million sources
-would take a sixth of the planner's memory.
+The file is JSON Lines under gzip: one line for the recipe without its sources, and one for each
+source. As one document, a million sources would take a sixth of the planner's memory.
 """
 
 import gzip
@@ -22,7 +22,7 @@ KEY = f"{WORK}/job.jsonl.gz"
 
 
 def write(claimed: ClaimedFolder, recipe: Recipe) -> None:
-    """The same bytes on every try, since two tries at once read each other's back."""
+    """Saves the recipe. Every try writes the same bytes, since each may read back another's."""
     head = as_json(msgspec.structs.replace(recipe, sources=[])) | {"version": VERSION}
     lines, buffer = itertools.chain([head], map(as_json, recipe.sources)), io.BytesIO()
     with io.TextIOWrapper(gzip.GzipFile(None, "wb", 1, buffer, mtime=0), "ascii") as file:
@@ -31,7 +31,7 @@ def write(claimed: ClaimedFolder, recipe: Recipe) -> None:
 
 
 def read(folder: Folder) -> Recipe | None:
-    """None if it is lost or damaged, and so cannot vouch for the job's work."""
+    """Reads the recipe, or returns None if it is lost or damaged."""
     try:
         if (data := folder.get(KEY)) is None:
             saved = migration.first_job_record(lambda name: folder.get(f"{WORK}/{name}"))

@@ -32,5 +32,6 @@ def swapped_keys(base: CommittedStore, proposal: Proposal) -> tuple[str, ...]:
 
 
 def _written_anew(base: CommittedStore, proposal: Proposal) -> list[ArrayGroup]:
+    """Lists the array groups that the store has, and that the job writes again from the start."""
     groups = proposal.layout.array_groups
     return [group for group in groups if group.continuation is None and group.path in base.arrays]

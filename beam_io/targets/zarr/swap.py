@@ -1,7 +1,8 @@
-"""Putting a new store in the place of an old one.
+"""Puts a new store in the place of an old one, for `if_exists="replace"`.
 
-The new store is first written whole inside `.beam_io/`, with its root last. From then on every
-step here can be taken again, so a later job can finish what a killed one began.
+The new store is first written completely inside `.beam_io/`, with its root last. On a disk the two
+folders are then swapped atomically, or else their entries are moved one by one. Remote objects are
+copied. Every step can be repeated, so a later job can finish what a killed one began.
 """
 
 import contextlib
@@ -20,27 +21,35 @@ from beam_io.targets.zarr.claim import ROOT_KEYS, ClaimedFolder
 from beam_io.targets.zarr.inventory import Inventory
 
 _LEAVING, _LEFT = f"{claim.WORK}/leaving", f"{claim.WORK}/left"
-"""On a disk, the old store's entries move to the first, which then becomes the second."""
+"""The folder that receives the old store's entries on a disk, and its name once it has them all."""
 
 
 def is_whole(location: Location, prefix: str) -> bool:
+    """Says whether the store under `prefix` is complete, which its having a root proves."""
     return claim.holds_store(open_folder(location / prefix))
 
 
 def new_stores(folder: Folder) -> list[str]:
-    """The prefixes under which jobs have written stores that were to replace the target's."""
+    """Lists the prefixes under which jobs have built stores to replace the target's."""
     entries = (f"{claim.WORK}/{name}/" for name in sorted(folder.names(claim.WORK)))
     return [prefix for prefix in entries if prefix.startswith(claim.NEXT)]
 
 
 def root_keys(folder: Folder, prefix: str) -> list[str]:
-    """In the order of deleting. They go first, so that a store with a root is always whole."""
+    """Lists the root metadata files under `prefix`, in the order in which to delete them.
+
+    They are deleted before anything else, so that a store with a root is always complete.
+    """
     names = folder.names(prefix)
     return [prefix + key for key in reversed(ROOT_KEYS) if key in names]
 
 
 def swap(claimed: ClaimedFolder, prefix: str) -> None:
-    """Makes the store under `prefix` the target's own."""
+    """Replaces the target's store with the complete store under `prefix`.
+
+    It refuses if files that are no part of the old store have appeared in the target, since they
+    would be lost with it.
+    """
     claimed.check()
     folder, location = claimed.folder, claimed.folder.location
     old = Inventory.found(folder)
@@ -83,13 +92,14 @@ def recover(location: Location) -> None:
 
 
 def remove_leftover(location: Location) -> None:
-    """Deletes the folder that a swap on a disk has moved the old store to."""
+    """Deletes the old store that a swap on a disk has moved aside, but saves other files in it."""
     if location.remote:
         return
     target = Path(location.url).resolve()
     beside, left = _sibling_folder(target), target / _LEFT
     for old, listed_in in ((beside, beside), (left, target)):
-        # Renaming it first keeps it from being exchanged, or taken for whole when half deleted.
+        # It is renamed before it is deleted, so that a stalled try cannot swap in a half-deleted
+        # folder.
         shutil.rmtree(doomed := f"{old}-old", ignore_errors=True)
         if old.is_dir():
             _return_other_files(
@@ -100,7 +110,11 @@ def remove_leftover(location: Location) -> None:
 
 
 def _return_other_files(old: Path, target: Path, store: Inventory) -> None:
-    """Moves back the files that came after the last check, and so left with the old store."""
+    """Moves the files in `old` that are no part of the old store back into the target.
+
+    Someone may have added them between the last check and the swap, and a job must not delete them.
+    A name that is taken gets a "~".
+    """
     if not store:  # No swap has put the old store here.
         return
     folder = open_folder(Location.of(old))
@@ -119,11 +133,17 @@ def _return_other_files(old: Path, target: Path, store: Inventory) -> None:
 
 
 def _sibling_folder(target: Path) -> Path:
+    """Returns the hidden path beside the target through which an atomic swap passes both stores."""
     return target.parent / f".{target.name}.beam_io"
 
 
 def _swap_atomically(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
-    """Swaps the two folders in one step. False where the system cannot, or it would do harm."""
+    """Swaps the new store with the target in one step, and says whether it did.
+
+    It returns False if the system cannot, if the target's owner cannot be kept, or if the working
+    directory is in the target and would be deleted with the old store. The caller then moves the
+    entries one by one.
+    """
     if (target / _LEAVING).exists() or (target / _LEFT).exists():
         return False  # An earlier try has begun to move the entries one by one.
     with contextlib.suppress(FileNotFoundError):
@@ -149,7 +169,12 @@ def _swap_atomically(claimed: ClaimedFolder, target: Path, new: Path) -> bool:
 
 
 def _swap_by_moving(target: Path, new: Path) -> None:
-    """One rename for each entry at the top of either store. No data is copied."""
+    """Moves the old store's top-level entries out of the target, and the new store's in.
+
+    The old root leaves first and the new root arrives last, so a mixture of the two never opens. If
+    an old entry cannot be moved, the others are put back. Once `_LEFT` exists, a repeated try knows
+    that the target holds only new entries.
+    """
     if not (target / _LEFT).exists():
         (leaving := target / _LEAVING).mkdir(exist_ok=True)
         old = [name for name in os.listdir(target) if not inventory.is_aside(name)]
@@ -164,6 +189,7 @@ def _swap_by_moving(target: Path, new: Path) -> None:
 
 
 def _root_last(names: Iterable[str]) -> list[str]:
+    """Sorts names so that the root metadata comes last, in the order of `ROOT_KEYS`."""
     return sorted(names, key=lambda name: ROOT_KEYS.index(name) if name in ROOT_KEYS else -1)
 
 
@@ -173,12 +199,18 @@ def _move(names: Iterable[str], source: Path, destination: Path) -> None:
 
 
 def _swap_by_copying(claimed: ClaimedFolder, prefix: str, old: Inventory) -> None:
-    """A bucket cannot rename, so the objects are copied on the server while there is no root."""
+    """Copies the new store over the old one on the server, since a bucket cannot rename.
+
+    It makes the old store unreadable, copies the objects, checks the copies against a listing,
+    deletes the old store's remaining objects, and writes the new root last. So a mixture of the two
+    never opens.
+    """
     folder = claimed.folder
     new = {key.removeprefix(prefix): entry for key, entry in folder.scan(prefix)}
     root = {key: folder.get(prefix + key) or b"" for key in ROOT_KEYS if new.pop(key, None)}
     stored = Published.open(open_folder(folder.location / prefix))
-    # The root is deleted first, so while it is there the listing was complete.
+    # A job that deletes the new store deletes its root first. If the root is still there, the
+    # listing above was therefore complete.
     if stored is None or not is_whole(folder.location, prefix):
         claimed.check()
         raise _incomplete(folder, "its root")
@@ -202,7 +234,7 @@ def _swap_by_copying(claimed: ClaimedFolder, prefix: str, old: Inventory) -> Non
 
 
 def _make_unreadable(guarded: fence.Fence, old: Inventory) -> None:
-    """From here on the old store does not open."""
+    """Takes the old store's root away, so that no reader opens it while its chunks change."""
     folder = guarded.folder
     if fence.has_preconditions(folder):
         # The root is overwritten, since some services would carry out a late deletion of it.
@@ -210,7 +242,8 @@ def _make_unreadable(guarded: fence.Fence, old: Inventory) -> None:
             if not fence.is_placeholder(folder.get(key)):
                 guarded.put(key, fence.placeholder())
         return
-    # Here a new file's name could clash with an old folder's, so the whole store goes first.
+    # This storage may have real folders, and a new file's name could clash with an old folder's. So
+    # the whole old store goes first.
     guarded.delete(root_keys(folder, ""))
     guarded.delete(old.own_keys(folder))
     each(folder, folder.prune, inventory.contents(folder))

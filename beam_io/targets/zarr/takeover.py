@@ -23,17 +23,25 @@ def take_over(
     recipe: Recipe,
     marked: marks.Marked,
 ) -> None:
-    """Puts `mine` in the place of the claim that was found. Each step can be taken again."""
+    """Replaces the claim that was `found` with `mine`, and prepares the target for the job's tasks.
+
+    It first shuts the earlier job out, then deletes the unfinished work that this job does not
+    resume, and marks the claim as begun only at the end. A try that is killed anywhere between can
+    therefore be repeated. The later changes are fenced by the claim, so a try that stalls cannot
+    delete chunks that tasks have written since.
+    """
     folder, job = open_folder(location, durable=True), mine.job
     if marked.tasks:
-        marks.wait_for_tasks(folder)  # So that a refusal leaves the earlier job running.
+        # It waits before it takes the claim, so that a refusal leaves the earlier job running.
+        marks.wait_for_tasks(folder)
     if not claim.change(folder, found, mine):
         raise unfinished(location.name)
     if marked.tasks:
         marks.wait_for_tasks(folder)
     guarded = claim.while_it_is(folder, mine)
     fence.stop_earlier_changes(folder)
-    swap.recover(location)  # The earlier job may have begun to swap since this one looked.
+    # The earlier job may have begun to swap its store in since this job last looked.
+    swap.recover(location)
     swap.remove_leftover(location)
     in_place = not mine.replaces and proposal.base is None
     if claim.has_published(location, job) or (
@@ -48,7 +56,7 @@ def take_over(
     earlier = Inventory.found(folder) if wipes else Inventory()
     guarded.put(*(earlier | Inventory.planned(proposal.layout)).record(job))
     for prefix in swap.new_stores(folder):
-        # That store is about to be changed, and must not pass for whole.
+        # That store is about to change. Without a root, `recover` will not swap it in.
         guarded.delete(swap.root_keys(folder, prefix))
     keep = {claim.KEY, inventory.LISTS, fence.WAITING, job_record.KEY, claim.SCRATCH}
     keep |= {claim.temporary_folder(job), claim.receipts(mine.work), mine.prefix.rstrip("/")}
@@ -67,4 +75,5 @@ def take_over(
     if not claim.change(folder, mine, replace(mine, ready=True, begun=True)):
         guarded.check()
         raise fence.not_kept(folder, claim.KEY)
-    fence.stop_earlier_changes(folder)  # Those of another try of this step.
+    # This cancels what another try of this step still has under way.
+    fence.stop_earlier_changes(folder)

@@ -22,7 +22,10 @@ from beam_io.values import digest
 
 @dataclass(frozen=True)
 class ZarrTarget(StoreTarget):
+    """A folder on a disk or in a bucket that holds a plain Zarr store, or is to hold one."""
+
     marked: Marked = field(default=Marked(), kw_only=True)
+    """The steps that must leave marker files, since this storage cannot stop late requests."""
 
     def _as_found(self) -> StoreTarget:
         published = self._check_at_launch(claim.read(open_folder(self.location)) is not None)
@@ -43,12 +46,13 @@ class ZarrTarget(StoreTarget):
         return replace(self, marked=checks.needed_marks(self.location))
 
     def _check_storage_can_commit(self, replaces: bool) -> None:
-        """Proves all that the commit will ask of the storage."""
+        """Tries the operations that the commit will need, so that a job fails before its work."""
         checks.check_conditional(self.location)
         if replaces:
             checks.check_copies(self.location)
 
     def _check_alone(self) -> None:
+        """Refuses a target that holds files besides a store, which a replace would delete."""
         folder = open_folder(self.location)
         before = claim.read(folder)
         try:
@@ -73,6 +77,7 @@ class ZarrTarget(StoreTarget):
         return Published.open(open_folder(self.location))
 
     def existing(self, format: str) -> CommittedStore | None:
+        """Finishes a swap that a killed job left half done, and then opens the store."""
         if not self.dry_run:
             with open_folder(self.location).exclusive(marked=self.marked.commits):
                 swap.recover(self.location)
@@ -81,7 +86,8 @@ class ZarrTarget(StoreTarget):
     def _begin(self, proposal: Proposal) -> ZarrTransaction:
         if self.dry_run:
             return self._try_to_begin(proposal)
-        # Or a try that stalls after its checks could go on to delete what others write meanwhile.
+        # Hold the lock from the checks to the deletions. Otherwise a stalled try could delete a
+        # newer job's chunks.
         with open_folder(self.location).exclusive(create=True, marked=self.marked.commits):
             try:
                 return self._try_to_begin(proposal)
@@ -94,6 +100,7 @@ class ZarrTarget(StoreTarget):
                 return self._try_to_begin(proposal)
 
     def _try_to_begin(self, proposal: Proposal) -> ZarrTransaction:
+        """Looks at the target, decides what to do, and takes it over unless an earlier try has."""
         folder = open_folder(self.location)
         found = claim.read(folder)
         if self.if_exists == "replace" and found and found.job != proposal.job and not self.dry_run:
@@ -127,6 +134,7 @@ class ZarrTarget(StoreTarget):
         return transaction.continuing(base, proposal.layout) if base else transaction
 
     def _check_no_source_inside(self, proposal: Proposal) -> None:
+        """Refuses to clear a target in which some of the job's own sources lie."""
         names = (source.name for source in proposal.layout.inputs if not source.anonymous)
         if doomed := list(filter(self.location.contains, names)):
             raise TargetConflict(
@@ -136,6 +144,7 @@ class ZarrTarget(StoreTarget):
 
 
 def _unfinished_work(folder: Folder, found: Claim, job: str, fingerprint: str) -> Work:
+    """Describes, for `decide`, the work of the job that holds the claim `found`."""
     if found.job == job:
         return Work(job, found.fingerprint, replaces=found.replaces)
     # Until a claim is ready, the record may be an earlier job's.
@@ -144,7 +153,11 @@ def _unfinished_work(folder: Folder, found: Claim, job: str, fingerprint: str) -
 
 
 def _own_claim(transaction: ZarrTransaction, resumed: Claim | None, appends: bool) -> Claim:
-    """The job's claim as it is, or as it will be while the job takes the target over."""
+    """Returns the claim under which the job takes the target over, or that it holds already.
+
+    A job that resumes another inherits its claim, and with it the folders of its chunks and
+    receipts. Any other job gets a new `origin`.
+    """
     job, replaces = transaction.job, transaction.replaces
     if resumed is not None and resumed.job == job:
         return resumed

@@ -20,8 +20,10 @@ from beam_io.targets.zarr.claim import ClaimedFolder
 
 @dataclass(frozen=True)
 class ZarrTransaction(ChunkTransaction):
+    """Writes a job's chunks to a plain store, which stay unseen until the commit's metadata."""
+
     work: str = field(default="", kw_only=True)
-    """That of the job's claim."""
+    """The suffix of the job's folders, from `Claim.work`."""
     marked: Marked = field(default=Marked(), kw_only=True)
     swapped: tuple[str, ...] = field(default=(), kw_only=True)
     """The keys of the store's chunks that the commit swaps for new ones."""
@@ -35,10 +37,12 @@ class ZarrTransaction(ChunkTransaction):
         return claim.prefix(self.work, self.replaces)
 
     def key(self, array: ArraySpec, index: ChunkIndex) -> str:
+        """Returns where a chunk is written, which may be aside until the commit."""
         key = super().key(array, index)
         return self.prefix + key + (rewritten.WAITING if key in self.swapped else "")
 
     def finished(self) -> Receipt:
+        """Returns the chunks that earlier receipts name and that the storage still holds intact."""
         folder = open_folder(self.location)
         promised = Receipt.total(self.saved_receipts(folder)).objects
         there = commit.present(folder, self.prefix, promised) if promised else ()
@@ -73,6 +77,8 @@ class ZarrTransaction(ChunkTransaction):
 
 
 class _Writer(ObjectWriter):
+    """Writes chunks straight into the target, and checks the claim before each task."""
+
     def __init__(self, transaction: ZarrTransaction, pool: ThreadPoolExecutor | None) -> None:
         super().__init__(transaction, pool)
         self._claimed = ClaimedFolder(transaction.location, transaction.job)

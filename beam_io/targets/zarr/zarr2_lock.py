@@ -11,7 +11,10 @@ from beam_io.storage.folder import Folder
 KEY = ".zgroup"
 OPEN = json.dumps({"zarr_format": 2}).encode()
 CLOSED = json.dumps({"zarr_format": "closed until beam_io has finished an append"}).encode()
-"""Zarr refuses it and quotes the reason, while beam_io still sees a store that it must keep."""
+"""The root of a closed store.
+
+Zarr refuses it and quotes the reason, while beam_io still sees a store that it must keep.
+"""
 
 
 def is_closed(folder: Folder) -> bool:
