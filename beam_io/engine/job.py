@@ -17,10 +17,7 @@ from beam_io.engine.grid import Region
 from beam_io.engine.layout import Note, Piece
 from beam_io.engine.lazy_arrays import Buffers
 from beam_io.engine.plan import Plan, Task
-from beam_io.engine.routes.route import Reader as Reader
-from beam_io.engine.routes.route import Work
-from beam_io.engine.routes.route import check_covered as check_covered
-from beam_io.engine.routes.route import views as views
+from beam_io.engine.routes.route import Reader, Work
 from beam_io.engine.target import Receipt, Target, WriteResult
 from beam_io.errors import TooLarge
 from beam_io.storage import machine, memory_turns

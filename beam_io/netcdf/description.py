@@ -36,8 +36,6 @@ GRIB_STATISTIC = (
     *("scaledValueOfLowerLimit", "scaledValueOfUpperLimit", "constituentType"),
 )
 """GRIB keys that tell apart quantities of one parameter, such as an ensemble's mean and spread."""
-FROM_NAME = "beam_io_from_name"
-"""The key in a coordinate's encoding that says that its value came from the file's name."""
 
 
 def as_attrs(attrs: Mapping[str, JSON]) -> Attrs:

@@ -20,7 +20,7 @@ from beam_io.netcdf.combine.chunking import (
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
-from beam_io.netcdf.combine.store_attrs import AttrsByName, CommittedStore, changed
+from beam_io.netcdf.combine.store_attrs import AttrsByName, StoreVariables, changed
 from beam_io.netcdf.description import base_name
 from beam_io.text import MiB
 from beam_io.values import JSON, item_bytes
@@ -31,7 +31,7 @@ ChunkRule = Callable[[xr.Dataset], Mapping[str, int]]
 
 def new_arrays(
     draft: DatasetDraft,
-    stored: CommittedStore,
+    stored: StoreVariables,
     attrs: AttrsByName,
     root: dict[str, JSON],
     chunk_rule: ChunkRule | None,

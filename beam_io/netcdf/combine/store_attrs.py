@@ -15,7 +15,6 @@ from beam_io.text import count, listed
 from beam_io.values import JSON, digest
 
 StoreVariables = Mapping[str, StoreVariable]
-CommittedStore = StoreVariables
 AttrsByName = dict[str, dict[str, JSON]]
 
 

@@ -21,10 +21,11 @@ from beam_io.engine.combiner import Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.inputs import Offsets
-from beam_io.engine.job import Assignment, Begun, Finish, Job, Reader, check_covered, views
+from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.lazy_arrays import InMemory, Joined
 from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
+from beam_io.engine.routes.route import Reader, check_covered, views
 from beam_io.engine.target import Receipt, WriteResult
 from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.limits import LIMITS
