@@ -37,6 +37,8 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """The global attributes that name each model run in the store, if its own have lost some."""
     inherited: list[str] = []
     """Digests of the attributes that came from the files, and not from the user."""
+    before_steps: dict[str, dict[str, str]] = {}
+    """For each variable, the attributes that a step took from it, with their values as JSON."""
 
 
 class SavedSample(Struct, frozen=True):

@@ -173,6 +173,21 @@ def test_arithmetic_does_not_hide_that_units_differ(tmp_path, target):
     assert stored(target).tas.units == "K"
 
 
+@pytest.mark.parametrize("way", ["apply", "map"])
+def test_arithmetic_does_not_hide_from_an_append_that_units_differ(tmp_path, target, way):
+    def shifted(ds):
+        return ds.assign(tas=ds.tas - 273.15)
+
+    celsius = cf("2001-01-05")
+    celsius.tas.attrs["units"] = "degC"
+    first, wrong, right = climate.save_all([cf(), celsius, cf("2001-01-05")], tmp_path)
+    convert([first], target, shifted, way=way)
+    with pytest.raises(SchemaConflict, match="had units 'K' in the store but 'degC'"):
+        convert([wrong], target, shifted, way=way, if_exists="append")
+    convert([right], target, shifted, way=way, if_exists="append")
+    np.testing.assert_allclose(stored(target).tas, climate.joined([first, right]).tas - 273.15)
+
+
 def test_an_opened_dataset_is_plain_to_other_libraries(file, tmp_path):
     opened = pickle.loads(pickle.dumps(serial.open_one(str(file))))
     for engine in ("netcdf4", "h5netcdf"):

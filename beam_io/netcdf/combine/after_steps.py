@@ -24,11 +24,12 @@ _WORD = "per-file-reduction"
 
 
 def without_untrue_attrs(
-    files: list[DatasetDescription], findings: Findings
+    files: list[DatasetDescription], findings: Findings, stored: Sequence[DatasetDescription] = ()
 ) -> list[DatasetDescription]:
     """Takes from all files each attribute that a step has made untrue in any of them.
 
-    The step may well have left the others as they were: zeros stay zeros in any unit.
+    The step may well have left the others as they were: zeros stay zeros in any unit. In an
+    append, `stored` are the store and its unchanged files, which say what its values meant before.
     """
     untrue: dict[str, set[str]] = collections.defaultdict(set)
     for variable in (v for v in distinct_variables(files) if v.left_out):
@@ -36,7 +37,8 @@ def without_untrue_attrs(
     if not untrue:
         return files
     for name, keys in untrue.items():
-        _check_alike_before(name, files, findings)
+        knowing = [file for file in stored if (own := file.variable(name)) and own.left_out]
+        _check_alike_before(name, [*knowing, *files], findings)
         findings.note(
             f"Left out {listed(sorted(keys), 20)} of {name!r}, which may not hold after a step "
             "before the writer. To keep one, set it in that step."

@@ -39,7 +39,7 @@ from beam_io.netcdf.combine.variants import (
     undecoded_times,
     without_empty_variables,
 )
-from beam_io.netcdf.description import DatasetDescription, base_name
+from beam_io.netcdf.description import DatasetDescription, base_name, distinct_variables
 from beam_io.netcdf.options import Options
 from beam_io.text import listed, one_slip_apart, unknown_name
 from beam_io.values import JSON
@@ -72,6 +72,8 @@ class DatasetDraft:
     """The question on each variable whose values the planner must know about."""
     sampled: frozenset[str] = frozenset()
     """The inputs of which a few values are computed ahead, for `Layout.evidence`."""
+    before_steps: dict[str, dict[str, str]] = field(default_factory=dict)
+    """What the files said of each variable before a step changed it, as `DatasetState` has it."""
     agreed: dict[str, dict[str, JSON]] = field(default_factory=dict)
     """The attributes that all of a continued store's files agree on, by variable or "group/".
 
@@ -214,7 +216,10 @@ def make_draft(
     for refusal in sorted({refusal for file in files for refusal in file.refusals}):
         findings.refuse(refusal)
     check_reductions(files, findings)
-    files = without_untrue_attrs(files, findings)
+    draft.before_steps = {v.name: dict(v.left_out) for v in distinct_variables(files) if v.left_out}
+    unchanged = [file for file in every if file.input.id not in update.drafted] if update else []
+    stored = [existing.as_file(), *unchanged] if existing else []
+    files = without_untrue_attrs(files, findings, stored)
     if existing is not None:
         files = without_support_that_the_store_lacks(files, existing, findings)
     _check_not_emptied(every, findings)

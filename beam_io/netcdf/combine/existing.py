@@ -59,7 +59,9 @@ class ExistingDataset:
                 # Floats from another epoch seldom decode to the very same nanosecond.
                 coding = replace(coding, lossy=True)
             own = {key: value for key, value in array.attrs.items() if key not in coding.attrs}
-            variables[name] = variable = Variable(name, dims, coding, as_attrs(own), saved.role)
+            before = tuple(state.before_steps.get(name, {}).items())
+            variable = Variable(name, dims, coding, as_attrs(own), saved.role, left_out=before)
+            variables[name] = variable
             sizes |= dict(zip(dims, array.shape, strict=True))
             grows = any(dim in state.axes for dim in dims)
             if grows and variable.is_index:

@@ -88,6 +88,7 @@ def make_schema(
             findings.note("The store keeps its encodings, whatever the encoding option says.")
     state = structs.replace(
         state,
+        before_steps=draft.before_steps | state.before_steps,
         simulations=recorded_simulations(draft.files, draft.axes, existing) or state.simulations,
         overlap=state.overlap if draft.options.overlap == "error" else draft.options.overlap,
     )
