@@ -135,11 +135,6 @@ class _StepFn(beam.DoFn):
         self._function, self._setup, self._split = function, setup, split
         self._running: Generator[object, None, None] | None = None
 
-    def __dir__(self) -> list[str]:
-        """Beam looks for state and timers in the signature of each method listed, five times for
-        each step and again on each worker. With those of DoFn, that is a third of start-up."""
-        return ["process"]
-
     def start_bundle(self) -> None:
         if self._setup is not None:
             self._setup()
