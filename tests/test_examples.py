@@ -181,4 +181,7 @@ def test_the_docs_link_only_to_what_exists():
 def test_the_reference_explains_every_word_for_accept():
     words = {*get_args(netcdf_words), *get_args(h5ad_words)}
     section = (ROOT / "docs/reference.md").read_text().partition("## Accepting a refusal")[2]
-    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", section, re.M)) == sorted(words)
+    explained = re.findall(r"^\| `([a-z-]+)` \|", section, re.M)
+    assert sorted(explained) == sorted(words), (
+        'Give each word of `Acceptable` one row under "Accepting a refusal" in docs/reference.md.'
+    )

@@ -1,12 +1,14 @@
 """An option is a field of its format's `Options` and a keyword of the writer.
 
-This holds all else to those two, and says what is missing where.
+This checks that the other transforms, the manifest, the command, the Flex Template and the
+reference have it too, and says what is missing where.
 """
 
 import dataclasses
 import inspect
 import json
 import re
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -72,7 +74,8 @@ def in_signatures(kind):
             if name in EXEMPT.get(transform, ()):
                 continue
             if keyword is None:
-                unless = "" if transform is writer else " If it does not apply, list it in EXEMPT."
+                exempt = " If it does not apply, list it in EXEMPT in tests/test_options.py."
+                unless = "" if transform is writer else exempt
                 yield f"Add the keyword {name} to {home(transform)}, and pass it on.{unless}"
             elif plain and keyword.default != field.default:
                 yield f"Give {name} the default {field.default!r} in {home(transform)}."
@@ -104,7 +107,9 @@ def in_the_command(kind):
     for name, keyword in (dict(keywords(opener)) | dict(keywords(writer))).items():
         choices, flag = choices_of(keyword.annotation), flags(kind).get(name)
         switch = ", **_SWITCH" if keyword.annotation is bool else ""
-        details = f", choices={json.dumps(choices)}" if choices else switch
+        # Without `_NAMES`, the flag for a list of names would pass on one string.
+        names = ", **_NAMES" if keyword.annotation in (Sequence[str], Iterable[str]) else ""
+        details = f", choices={json.dumps(choices)}" if choices else switch or names
         line = f'add("--{name.replace("_", "-")}"{details}, help="...")'
         # Both formats share the flag --materialize, though only netCDF has "ranges".
         offered = flag and (

@@ -181,17 +181,20 @@ def _table(lines: Sequence[str], first: int, mark: str, name: str) -> pd.DataFra
     return pd.concat(columns, axis=1) if columns else pd.DataFrame(columns=heads)
 
 
-def _typed(cells: pd.Series, mark: str, what: str) -> pd.Series:
+def _typed(cells: pd.Series, separator: str, what: str) -> pd.Series:
     """Returns a column as numbers or truth values if all its cells are such, and otherwise as text.
-    It refuses ambiguous numbers and a spreadsheet's error marks."""
+
+    It refuses ambiguous numbers and a spreadsheet's error marks. `separator` is the character
+    between the sheet's columns, and `what` names the column in messages.
+    """
     given = cells[~cells.str.lower().isin(_MISSING)].str.replace("\u2212", "-")
     given = given.str.replace("[\u00a0\u202f]", "", regex=True)  # Between thousands.
     # Spreadsheets write semicolons where the comma is the decimal mark.
-    plain = given.str.replace(",", ".") if mark == ";" else given
-    other = r"\." if mark == ";" else ","
+    plain = given.str.replace(",", ".") if separator == ";" else given
+    other = r"\." if separator == ";" else ","
     marked = given[given.str.contains(other)]
     digits = given.str.replace("[.,]", "", regex=True).str.fullmatch(r"[+-]?\d+").all()
-    if digits and marked.size and (mark != ";" or marked.str.fullmatch(_GROUPED).all()):
+    if digits and marked.size and (separator != ";" or marked.str.fullmatch(_GROUPED).all()):
         raise InvalidArgument(
             f"{what} has {marked.iloc[0]!r} in line {marked.index[0]}, which can be read in "
             "several ways.\nWrite numbers like 1234 or 1.5, or give the sheet as a DataFrame."

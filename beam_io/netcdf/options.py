@@ -2,6 +2,7 @@
 
 To add one, give `Options` a field and `WriteToZarr` a keyword of the same name. Then run
 tests/test_options.py, which says what to add where for the command, the templates and the recipes.
+The code in combine/ reads the option as `draft.options`, or in a rule as `datasets.options`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -68,7 +68,7 @@ class Child:
 
 
 @dataclass(frozen=True)
-class Route:
+class ClientSettings:
     """What a client other than fsspec must be told to reach a bucket, apart from credentials."""
 
     endpoint: str = ""
@@ -160,8 +160,8 @@ class Backend:
         """Says whether a request made at `since`, and refused with `detail`, should be repeated."""
         return False
 
-    def route(self) -> Route:
-        return Route()
+    def client_settings(self) -> ClientSettings:
+        return ClientSettings()
 
     def stat(self) -> Pin:
         """Returns the file's current version, without reading its body."""

@@ -20,11 +20,11 @@ from beam_io.storage import faults, http, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
+    ClientSettings,
     Entry,
     Mode,
     Options,
     Pin,
-    Route,
     Span,
     changed,
     timeout,
@@ -37,6 +37,7 @@ _ARCHIVES = ("GLACIER", "DEEP_ARCHIVE", "ARCHIVE_ACCESS", "DEEP_ARCHIVE_ACCESS")
 """The storage classes in which S3 answers HEAD for an object, but not GET."""
 _connecting = threading.RLock()
 _failed: dict[type, tuple[float, Options, Exception]] = {}
+"""The last failure to open each service's filesystem: its time, the options and the error."""
 
 
 @dataclass(frozen=True)
@@ -174,9 +175,9 @@ class GCS(Bucket):
                 self.location, fault.kind, fault.detail, fault.pause, fault.remedy
             ) from None
 
-    def route(self) -> Route:
+    def client_settings(self) -> ClientSettings:
         endpoint = str(self.location.options.get("endpoint_url") or "")
-        return Route(endpoint, anonymous=self.fs.credentials.credentials is None)
+        return ClientSettings(endpoint, anonymous=self.fs.credentials.credentials is None)
 
     def write(self, path: str, data: bytes, mode: Mode) -> None:
         # gcsfs checks an upload only when asked. botocore always does.
@@ -243,11 +244,11 @@ class S3(Bucket):
             raise changed(self.location, f"version {pin.version} became {answer['ETag']}")
         yield sync(fs.loop, answer["Body"].read)
 
-    def route(self) -> Route:
+    def client_settings(self) -> ClientSettings:
         fs, path = self.open()
         endpoint = fs.s3.meta.endpoint_url
         region = _region(fs, fs.split_path(path)[0]) or fs.s3.meta.region_name
-        return Route(
+        return ClientSettings(
             "" if re.search(r"//s3[.\w-]*\.amazonaws\.com$", endpoint) else endpoint,
             "us-east-1" if region in (None, "aws-global") else region,
             anonymous=bool(fs.anon),

@@ -25,7 +25,7 @@ class ReferencedFile(Struct, frozen=True, omit_defaults=True):
     guarded: bool = False
     """Whether the server refuses this URL without the credentials that the source's own had."""
     endpoint: str = ""
-    """This field and those after it are the `Route` by which the job read the file's bucket."""
+    """This field and those after it are the `ClientSettings` of the file's bucket."""
     region: str = ""
     anonymous: bool = False
     requester_pays: bool = False
@@ -74,8 +74,8 @@ def referenced_file(source: Source) -> ReferencedFile:
     found = ReferencedFile(without_hidden(origin.name), origin.version, origin.size)
     if found.url != (location.full_url if is_web else origin.name):
         return structs.replace(found, guarded=_is_guarded(found, location.options))
-    route = faults.with_retries(location, location.backend.route)
-    return structs.replace(found, **asdict(replace(route, endpoint=redact(route.endpoint))))
+    settings = faults.with_retries(location, location.backend.client_settings)
+    return structs.replace(found, **asdict(replace(settings, endpoint=redact(settings.endpoint))))
 
 
 def _ranges(source: Source) -> bool:

@@ -44,7 +44,8 @@ def keeping_open() -> Iterator[None]:
 def peek(source: Source, read: Callable[[BinaryIO], T], whole: bool) -> tuple[T, Source]:
     """Runs `read` on the file, and returns its result with a source bound to the bytes read.
 
-    `read` may run several times. Only a whole copy can be checked against the store's checksum,
+    `read` may run several times. Unless `whole` is set, it may be given ranges of the file in place
+    of a copy. Only a whole copy can be checked against the checksum that the storage service keeps,
     so the digests of the ranges go with the source, and each copy is compared with them.
     """
     if not whole and range_reader.by_range(source):

@@ -21,6 +21,7 @@ def positions(index: object, size: int, names: Callable[[], pd.Index], what: str
 
 
 def _positions(index: object, every: np.ndarray, names: Callable[[], pd.Index]) -> np.ndarray:
+    """Selects from `every` position of the axis. The caller completes the errors' messages."""
     if isinstance(index, slice):
         if isinstance(index.start, str) or isinstance(index.stop, str):
             return every[names().slice_indexer(index.start, index.stop, index.step)]

@@ -74,6 +74,8 @@ def _common_type(codings: Sequence[Coding]) -> str:
     """Returns the type that holds the decoded values of all these encodings."""
     types = {coding.decoded for coding in codings}
     if len(types) > 1 and codings[0].timed:
+        # Times are cftime objects if any file's are. Otherwise microseconds are used, since they
+        # reach further than nanoseconds.
         return "|O" if "|O" in types else f"<{np.dtype(min(types)).kind}8[us]"
     return np.result_type(*sorted(types)).str
 

@@ -18,7 +18,7 @@ from beam_io.netcdf.cf.epochs import misread
 from beam_io.netcdf.cf.valid_range import VALID
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.update.constraints import Update
-from beam_io.netcdf.combine.update.positions import Footprint
+from beam_io.netcdf.combine.update.positions import Holding
 from beam_io.netcdf.description import (
     DatasetDescription,
     Variable,
@@ -118,7 +118,7 @@ def has_range_of_packed_values(stored: Variable, new: Variable) -> bool:
 
 
 def counted_starts(
-    records: Sequence[SourceRecord], files: Mapping[str, Footprint], like: Footprint
+    records: Sequence[SourceRecord], files: Mapping[str, Holding], like: Holding
 ) -> Iterator[tuple[dict[str, int], bool]]:
     """Yields each source's start, which the store does not record, and whether it is certain.
 

@@ -7,9 +7,15 @@ To add one, write a function like `_check_global_projection` and put it at the e
         if len({text for text, _ in given}) > 1:
             findings.conflict(f"The license is {by_value(given)}.", "Write each to its own store.")
 
+The values in `attrs` are JSON text, so the example takes 1 and 1.0 for different values.
+
 `datasets.files` and `datasets.variables` include the store of an append as one more file, so the
-rule holds for appends too. If users may want what it refuses, give `conflict` a word for `accept`
-as a third argument, and add the word to `Acceptable` in netcdf/options.py.
+rule runs in appends too. That file has the attributes that the store has now: it lacks those on
+which earlier files differed, and has those that the user set with `attrs`. So the example lets any
+licence join a store that has none, and compares new files with one that the user has set.
+
+If users may want what the rule refuses, give `conflict` a word for `accept` as a third argument.
+Add the word to `Acceptable` in netcdf/options.py, and to the table in docs/reference.md.
 
 Three kinds of rule go elsewhere. An attribute of variables on which files must agree is one line in
 `_MEANINGS` (meanings.py). A rule that needs to know where the files lie is called after

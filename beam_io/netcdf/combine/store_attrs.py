@@ -1,4 +1,8 @@
-"""The attributes of a store, with the CF links from variables to their coordinates."""
+"""The attributes of a store, with the CF links from variables to their coordinates.
+
+A new store gets them from `variable_attrs` and `group_attrs`, and an append or update from
+`continued_attrs`. The global attributes are those of the group whose name is "".
+"""
 
 import json
 from collections.abc import Collection, Iterable, Mapping

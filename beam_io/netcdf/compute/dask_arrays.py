@@ -121,6 +121,7 @@ class Computed(LazyArray):
 
 @functools.lru_cache(maxsize=2)
 def _unpickled(graph: bytes) -> "dask.array.Array":
+    """Unpickles a dask array once for all the regions of it that a worker computes in a row."""
     return pickle.loads(graph)
 
 

@@ -109,6 +109,7 @@ def support_names(
 
 
 def _support_words(key: str, text: str) -> list[str]:
+    """Returns the names of the variables in `text`, which is the value of the attribute `key`."""
     if key in BOUNDS:
         return re.findall(r"[^\s:]+", text)
     # In the long form, "crs: x y", only what stands before a colon is a grid mapping.

@@ -67,7 +67,8 @@ class _Describer:
         self.dataset = dataset = reviewed.dataset
         self.values = values = VariableValues(key, dataset, concat_dims)
         self.given, self.lazy = values.given, values.lazy
-        # Verbatim, since stores record the role "data" for a grid mapping named as "crs: x y".
+        # A grid mapping named as "crs: x y" has the role "data" in existing stores. Taking the
+        # attribute verbatim keeps that role.
         self.support = support_names(self.given, verbatim=True)
         self.notes: list[Note] = list(reviewed.notes)
         self.misread: list[str] = []

@@ -13,7 +13,7 @@ from fsspec.asyn import sync
 
 from beam_io.errors import InvalidArgument
 from beam_io.storage import faults
-from beam_io.storage.backend import Route, timeout
+from beam_io.storage.backend import ClientSettings, timeout
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.referenced_files import ReferencedFile
@@ -65,37 +65,40 @@ def settings(
     return icechunk.RepositoryConfig(storage=storage, manifest=manifests)
 
 
-def s3_settings(route: Route | ReferencedFile) -> dict[str, Any]:
+def s3_settings(settings: ClientSettings | ReferencedFile) -> dict[str, Any]:
     """Returns Icechunk's options for an S3 bucket.
 
     They name its region, since Icechunk does not follow a redirect there as botocore does.
     """
     return {
-        "region": route.region or "us-east-1",
-        "endpoint_url": route.endpoint or None,
-        "allow_http": route.endpoint.startswith("http://"),
-        "force_path_style": bool(route.endpoint),
-        "anonymous": route.anonymous,
-        "requester_pays": route.requester_pays,
+        "region": settings.region or "us-east-1",
+        "endpoint_url": settings.endpoint or None,
+        "allow_http": settings.endpoint.startswith("http://"),
+        "force_path_style": bool(settings.endpoint),
+        "anonymous": settings.anonymous,
+        "requester_pays": settings.requester_pays,
         "network_stream_timeout_seconds": max(round(timeout()), 1),
     }
 
 
 def _s3(location: Location, bucket: str, prefix: str) -> icechunk.Storage:
-    route = location.backend.route()
+    settings = location.backend.client_settings()
+    credentials = functools.partial(_s3_credentials, location)
     return icechunk.s3_storage(
         bucket=bucket,
         prefix=prefix,
-        get_credentials=None if route.anonymous else functools.partial(_s3_credentials, location),
-        scatter_initial_credentials=not route.anonymous,
-        **s3_settings(route),
+        get_credentials=None
+        if settings.anonymous
+        else credentials,
+        scatter_initial_credentials=not settings.anonymous,
+        **s3_settings(settings),
     )
 
 
 def bucket_access(location: Location) -> icechunk.AnyS3Credential | icechunk.AnyGcsCredential:
     """Returns the credentials with which Icechunk reads virtual chunks in that bucket."""
     if not location.url.startswith("s3"):
-        if location.backend.route().anonymous:
+        if location.backend.client_settings().anonymous:
             return icechunk.gcs_credentials(anonymous=True)
         token = functools.partial(_gcs_credentials, location)
         return icechunk.gcs_refreshable_credentials(token, scatter_initial_credentials=True)

@@ -16,7 +16,7 @@ from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, step_range
-from beam_io.netcdf.combine.update.positions import Footprint, StepCounts, StoredAxis
+from beam_io.netcdf.combine.update.positions import Holding, StepCounts, StoredAxis
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.text import count, listed
 
@@ -44,7 +44,7 @@ class Update:
     """For an input and a variable, a mask of the steps at which the store has other values."""
     starts: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """For an input and a dimension that no coordinate orders, where the store has its values."""
-    must_supply: Sequence[Footprint] = ()
+    must_supply: Sequence[Holding] = ()
     """The steps that the store took from listed files, which some listed file must still give."""
 
     kept: Mapping[int, SourceRecord] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import Input
 from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.combine.update.positions import Footprint, StepCounts, StoredAxis
+from beam_io.netcdf.combine.update.positions import Holding, StepCounts, StoredAxis
 from beam_io.netcdf.combine.update.unordered import Place
 from beam_io.netcdf.description import DatasetDescription
 
@@ -19,7 +19,7 @@ class ListedFile:
     """One of the job's files, and how it relates to the store. Each phase fills in more."""
 
     description: DatasetDescription
-    footprint: Footprint
+    holding: Holding
     source: int | None = None
     """The number of the store's source that this file is, or None if it is new or changed."""
     earlier: Sequence[int] = ()
@@ -62,7 +62,7 @@ class Matches:
     reverses_overlap: bool
     """Whether `overlap` has gone from "first" to "last" or back, so that other files win."""
     axes: Mapping[str, StoredAxis] = field(default_factory=dict)
-    unmatched: Mapping[int, Footprint] = field(default_factory=dict)
+    unmatched: Mapping[int, Holding] = field(default_factory=dict)
     """The store's sources that no listed file is unchanged, by their numbers."""
     stored_steps: StepCounts = field(default_factory=lambda: StepCounts({}))
     """How many of the store's sources hold each step."""

@@ -66,7 +66,7 @@ class StoredAxis:
 
 
 @dataclass(frozen=True, eq=False)
-class Footprint:
+class Holding:
     """The variables and the steps of the store that a listed file or a recorded source holds."""
 
     name: str
@@ -96,17 +96,17 @@ class Footprint:
         """Whether the store has any of its steps."""
         return any(axes[dim].has(at).any() for dim, at in self.positions.items())
 
-    def start_at(self, starts: Mapping[str, int]) -> "Footprint":
+    def start_at(self, starts: Mapping[str, int]) -> "Holding":
         """Returns it placed at these starts along the dimensions that no coordinate orders."""
         own = {dim: starts[dim] + np.arange(length) for dim, length in self.lengths.items()}
         return replace(self, positions=self.positions | own)
 
-    def within(self, axes: Mapping[str, StoredAxis]) -> "Footprint":
+    def within(self, axes: Mapping[str, StoredAxis]) -> "Holding":
         """Returns it with only the steps that the store has."""
         own = {dim: at[axes[dim].has(at)] for dim, at in self.positions.items()}
         return replace(self, positions=own)
 
-    def from_start_of(self, later: "Footprint") -> "Footprint | None":
+    def from_start_of(self, later: "Holding") -> "Holding | None":
         """Returns its steps from where `later` begins, if that both begins and ends later."""
         for dim in self.positions.keys() & later.positions.keys():
             old, new = self.positions[dim], later.positions[dim]
@@ -114,7 +114,7 @@ class Footprint:
                 return replace(self, positions={dim: old[old >= new[0]]})
         return None
 
-    def narrowed_to(self, equal: "Footprint", extent: Extent) -> "Footprint":
+    def narrowed_to(self, equal: "Holding", extent: Extent) -> "Holding":
         """Returns a source with only the steps that it really had, if an `equal` file shows them.
 
         Its extent gives only its first and last step, and may span those of other files.
@@ -134,11 +134,11 @@ class Footprint:
 
 def locate_files(
     files: Sequence[DatasetDescription], existing: ExistingDataset
-) -> tuple[dict[str, StoredAxis], list[Footprint]]:
+) -> tuple[dict[str, StoredAxis], list[Holding]]:
     """Returns the store's axes, and each file with the positions that its coordinates give it."""
     state, axes = existing.state, {}
     growing = map_variables(existing.growing_in, files)
-    located = [Footprint(file.input.name, own) for file, own in zip(files, growing, strict=True)]
+    located = [Holding(file.input.name, own) for file, own in zip(files, growing, strict=True)]
     for dim in state.axes:
         having = [
             i for i, f in enumerate(files) if located[i].variables or f.size(dim) or f.index(dim)
@@ -167,13 +167,13 @@ def locate_sources(
     matched: Container[int],
     axes: Mapping[str, StoredAxis],
     existing: ExistingDataset,
-) -> dict[int, Footprint]:
+) -> dict[int, Holding]:
     """Returns the sources that are not `matched`, by number, placed by their extents."""
     extents = {i: record.extent for i, record in enumerate(records) if i not in matched}
     growing, located = existing.growing_in(existing.variables.values()), {}
     for i, own in extents.items():
         variables = growing if own is None or own.variables is None else frozenset(own.variables)
-        located[i] = Footprint(records[i].name, variables)
+        located[i] = Holding(records[i].name, variables)
     for dim, axis in axes.items():
         along = {i: own for i, own in extents.items() if own and own.dim == dim}
         labelled = {i: own for i, own in along.items() if axis.sign and not own.by_position}
@@ -191,7 +191,7 @@ class StepCounts:
     It is false if they hold none.
     """
 
-    def __init__(self, axes: Mapping[str, StoredAxis], files: Sequence[Footprint] = ()) -> None:
+    def __init__(self, axes: Mapping[str, StoredAxis], files: Sequence[Holding] = ()) -> None:
         self._axes = axes
         self._counts: dict[str, dict[frozenset[str], np.ndarray]] = collections.defaultdict(dict)
         self.add_files(files)
@@ -199,7 +199,7 @@ class StepCounts:
     def __bool__(self) -> bool:
         return any(own[:-1].any() for counts in self._counts.values() for own in counts.values())
 
-    def add_files(self, files: Iterable[Footprint]) -> None:
+    def add_files(self, files: Iterable[Holding]) -> None:
         for file in files:
             for dim, positions in file.positions.items():
                 self.add(dim, file.variables, positions)
@@ -216,22 +216,22 @@ class StepCounts:
         total = sum((own[positions] for own in counts), np.zeros(len(positions), np.int32))
         return total * self._axes[dim].has(positions)
 
-    def meets(self, file: Footprint, variables: Collection[str | None] = (None,)) -> bool:
+    def meets(self, file: Holding, variables: Collection[str | None] = (None,)) -> bool:
         """Whether a counted file holds any of this one's steps, of the `variables` if given."""
         spans = file.positions.items()
         return any(self.count(*span, name).any() for span in spans for name in variables)
 
-    def has_rival_of(self, file: Footprint) -> bool:
+    def has_rival_of(self, file: Holding) -> bool:
         """Whether this file, which is counted, shares a step of a variable with another."""
         spans = file.positions.items()
         return any((self.count(*span, n) > 1).any() for span in spans for n in file.variables)
 
-    def has_step_only_of(self, file: Footprint) -> bool:
+    def has_step_only_of(self, file: Holding) -> bool:
         """Whether this file, which is counted, alone holds some step, or has no variables."""
         spans, names = file.positions.items(), file.variables
         return not names or any((self.count(*span, n) == 1).any() for span in spans for n in names)
 
-    def covers(self, file: Footprint) -> bool:
+    def covers(self, file: Holding) -> bool:
         """Whether the counted files hold all of this one's steps, of all its variables."""
         spans, names = file.positions.items(), file.variables or (None,)
         return bool(spans) and all(self.count(*span, n).all() for span in spans for n in names)

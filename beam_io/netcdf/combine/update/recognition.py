@@ -1,7 +1,7 @@
-"""The first phase: which listed files the store has, and which must be compared with it.
+"""Finds which listed files the store has already, and which must be compared with it.
 
 A name and a version settle most files at no cost. The values of the others are asked for wherever
-the store has steps of theirs.
+the store has steps of theirs. This is the first phase of an append, an update or a resume.
 """
 
 import collections
@@ -21,7 +21,7 @@ from beam_io.netcdf.combine.update.comparison import ComparisonBuilder
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
 from beam_io.netcdf.combine.update.partial_periods import check_in_phase, lacks_reduced_steps
 from beam_io.netcdf.combine.update.positions import (
-    Footprint,
+    Holding,
     StepCounts,
     StoredAxis,
     locate_files,
@@ -44,8 +44,9 @@ def recognise(
 ) -> Recognised:
     """Matches the files with the store's sources, and asks for the values that must be compared.
 
-    A job that neither appends nor updates (`continues`) is a resume, which only wants to know
-    whether the store is its finished work, and so refuses nothing.
+    `continues` is true in an append or an update, and `overwrites` only in an update. Any other job
+    is a resume, which only wants to know whether the store is its finished work, and so refuses
+    nothing.
     """
     known = KnownSources(stored.sources)
     if (existing := _load(stored, options, files, continues)) is None:
@@ -75,7 +76,10 @@ def recognise(
 def _load(
     stored: ExistingStore, options: Options, files: Sequence[DatasetDescription], continues: bool
 ) -> ExistingDataset | None:
-    """Returns None for a store of references, and in a resume for one that is refused."""
+    """Reads the store, or returns None if the files cannot be compared with its values.
+
+    That is so for a store of references, and in a resume for one that an append would refuse.
+    """
     if any(array.virtual for array in stored.arrays.values()):
         return None
     try:
@@ -108,32 +112,32 @@ def _lists_same_versions(files: Sequence[DatasetDescription], known: KnownSource
 
 def _matched_by_version(file: DatasetDescription, known: KnownSources) -> ListedFile:
     source = known.unchanged(file.input.record())
-    return ListedFile(file, Footprint(file.input.name, frozenset()), source, drafted=source is None)
+    return ListedFile(file, Holding(file.input.name, frozenset()), source, drafted=source is None)
 
 
 def _match_unchanged(
     matches: Matches, files: Sequence[DatasetDescription], is_other_method: bool
 ) -> tuple[Matches, PlaceFinder]:
     """Locates the files and the store's sources, and pairs off those that are the same."""
-    known, (axes, footprints) = matches.known, locate_files(files, matches.existing)
+    known, (axes, holdings) = matches.known, locate_files(files, matches.existing)
     sources = [
-        _unchanged_source(file, footprint, known, axes, is_other_method)
-        for file, footprint in zip(files, footprints, strict=True)
+        _unchanged_source(file, holding, known, axes, is_other_method)
+        for file, holding in zip(files, holdings, strict=True)
     ]
     matched = {at for at in sources if at is not None}
     unmatched = locate_sources(known.records, matched, axes, matches.existing)
-    finder = PlaceFinder(known.records, axes, footprints, matched)
+    finder = PlaceFinder(known.records, axes, holdings, matched)
     listed = [
-        ListedFile(file, footprint if at is None else finder.of_unchanged(footprint, at), at)
-        for file, footprint, at in zip(files, footprints, sources, strict=True)
+        ListedFile(file, holding if at is None else finder.of_unchanged(holding, at), at)
+        for file, holding, at in zip(files, holdings, sources, strict=True)
     ]
-    held = StepCounts(axes, [*(o.footprint for o in listed if o.is_unchanged), *unmatched.values()])
+    held = StepCounts(axes, [*(o.holding for o in listed if o.is_unchanged), *unmatched.values()])
     return replace(matches, files=listed, axes=axes, unmatched=unmatched, stored_steps=held), finder
 
 
 def _unchanged_source(
     file: DatasetDescription,
-    footprint: Footprint,
+    holding: Holding,
     known: KnownSources,
     axes: Mapping[str, StoredAxis],
     is_other_method: bool,
@@ -146,7 +150,7 @@ def _unchanged_source(
     if at is None and is_other_method:
         # A few witnesses tell soon what comparing every file would.
         at = next((at for at in known.named(now.name) if records[at].is_same_file(now)), None)
-    return at if footprint.lies_within(axes) else None
+    return at if holding.lies_within(axes) else None
 
 
 def _draft_changed(matches: Matches, finder: PlaceFinder, store_wins: bool) -> Matches:
@@ -156,27 +160,27 @@ def _draft_changed(matches: Matches, finder: PlaceFinder, store_wins: bool) -> M
     left_out = _reduced_from_fewer_steps(changed, matches)
 
     def drafted(one: ListedFile) -> ListedFile:
-        one = replace(one, drafted=True, earlier=_earlier_versions(one.footprint, matches))
+        one = replace(one, drafted=True, earlier=_earlier_versions(one.holding, matches))
         if store_wins and _continues_the_last_file(one, matches):
             return replace(one, only_later_steps=True)
-        return replace(one, places=finder.candidates(one.footprint, one.input.record()))
+        return replace(one, places=finder.candidates(one.holding, one.input.record()))
 
     files = [one if one.is_unchanged or one in left_out else drafted(one) for one in matches.files]
     return replace(matches, files=files)
 
 
 def _reduced_from_fewer_steps(changed: Sequence[ListedFile], matches: Matches) -> set[ListedFile]:
-    """Finds the inputs, such as monthly means, that the store has from more steps than are left."""
+    """Finds the inputs, such as monthly means, that are made from fewer steps than the store's."""
     if not any(one.description.reductions for one in changed):
         return set()
     sources_at = collections.defaultdict(list)
     for at, old in matches.unmatched.items():
         for step in old.steps():
             sources_at[step].append(at)
-    latest = max((end for one in matches.files for end in one.footprint.ends()), default=None)
+    latest = max((end for one in matches.files for end in one.holding.ends()), default=None)
 
     def has_fewer(one: ListedFile) -> bool:
-        own = one.footprint
+        own = one.holding
         met = sorted({at for step in own.steps() for at in sources_at[step]})
         shared = (at for at in met if matches.unmatched[at].variables & own.variables)
         extents = [extent for at in shared if (extent := matches.known.records[at].extent)]
@@ -185,13 +189,13 @@ def _reduced_from_fewer_steps(changed: Sequence[ListedFile], matches: Matches) -
     return set(filter(has_fewer, changed))
 
 
-def _earlier_versions(file: Footprint, matches: Matches) -> list[int]:
+def _earlier_versions(file: Holding, matches: Matches) -> list[int]:
     """Finds the sources of the file's name with which it shares steps.
 
-    One whose steps are all others now, as with latest.nc, is another file.
+    A source that shares only the name, like yesterday's latest.nc, is another file.
     """
 
-    def shares_steps(old: Footprint) -> bool:
+    def shares_steps(old: Holding) -> bool:
         dims = old.positions.keys() & file.positions.keys()
         return all(np.intersect1d(old.positions[dim], file.positions[dim]).size for dim in dims)
 
@@ -204,10 +208,10 @@ def _continues_the_last_file(one: ListedFile, matches: Matches) -> bool:
 
     With overlap="first", it then loses all the steps that the store has, even to unlisted files.
     """
-    spans = one.footprint.positions.items()
+    spans = one.holding.positions.items()
     if not (spans and all(0 <= at[0] < at[-1] == matches.axes[dim].size for dim, at in spans)):
         return False
-    others = [other.footprint for other in matches.files if other.is_unchanged]
+    others = [other.holding for other in matches.files if other.is_unchanged]
     others += [matches.unmatched[at] for at in one.earlier]
     return all(
         at[0] > other.positions[dim][:1].max(initial=-1)
@@ -222,16 +226,16 @@ def _draft_neighbours(matches: Matches) -> Matches:
     steps = StepCounts(matches.axes)
     for one in matches.files:
         if one.drafted and not one.only_later_steps:
-            steps.add_files([one.footprint, *(matches.unmatched[at] for at in one.earlier)])
+            steps.add_files([one.holding, *(matches.unmatched[at] for at in one.earlier)])
     if matches.reverses_overlap:
-        unchanged = (one.footprint for one in matches.files if one.is_unchanged)
+        unchanged = (one.holding for one in matches.files if one.is_unchanged)
         steps.add_files(filter(matches.stored_steps.has_rival_of, unchanged))
 
     def drafted(one: ListedFile) -> ListedFile:
-        if not (one.is_unchanged and steps.meets(one.footprint)):
+        if not (one.is_unchanged and steps.meets(one.holding)):
             return one
-        competes = steps.meets(one.footprint, one.footprint.variables)
-        return replace(one, drafted=True, places=[Place(one.footprint)] if competes else ())
+        competes = steps.meets(one.holding, one.holding.variables)
+        return replace(one, drafted=True, places=[Place(one.holding)] if competes else ())
 
     files = list(map(drafted, matches.files)) if steps else matches.files
     return replace(matches, files=files, changed_steps=steps)
@@ -247,8 +251,8 @@ def _compared(
     if not one.places:
         return one
     existing, axes, compared = matches.existing, matches.axes, {}
-    places = [place.footprint.positions for place in one.places]
-    has_stored_steps = one.places[0].footprint.reaches_into(axes)
+    places = [place.holding.positions for place in one.places]
+    has_stored_steps = one.places[0].holding.reaches_into(axes)
     for name in (variable.name for variable in one.description.variables):
         if name in existing.variables and name not in existing.raw_steps:
             grows = bool(axes.keys() & existing.variables[name].dims)

@@ -11,7 +11,7 @@ from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
 from beam_io.netcdf.combine.update.partial_periods import reduced_from
-from beam_io.netcdf.combine.update.positions import Footprint, StepCounts
+from beam_io.netcdf.combine.update.positions import Holding, StepCounts
 from beam_io.netcdf.description import Variable, map_variables
 from beam_io.values import Packed
 
@@ -28,7 +28,7 @@ class RecordEditor:
         self.kept = dict(enumerate(matches.known.records))
         self.already_recorded: set[str] = set()
         self.equal: dict[str, int] = {}
-        self.must_supply: list[Footprint] = []
+        self.must_supply: list[Holding] = []
 
     def renew(self, files: Sequence[ListedFile], even_if_read_otherwise: bool) -> None:
         """Brings the records of unchanged files up to date with what this job knows of them."""
@@ -40,7 +40,7 @@ class RecordEditor:
 
     def enter(self, one: ListedFile) -> None:
         """Decides whether a drafted file needs a new record, and drops those that it replaces."""
-        key, own = one.input.id, one.footprint
+        key, own = one.input.id, one.holding
         if one.is_unchanged:
             self.already_recorded.add(key)
             return
@@ -55,12 +55,12 @@ class RecordEditor:
         key, now = one.input.id, one.input.record()
         record, old = self._known.records[at], self._unmatched[at]
         if record.extent and not one.differing:
-            old = self._unmatched[at] = old.narrowed_to(one.footprint, record.extent)
+            old = self._unmatched[at] = old.narrowed_to(one.holding, record.extent)
         if key in self.equal and record.seen_as(now) == record and not record.outdated:
             self.already_recorded.add(key)
             return
         # A rolling window that has moved on leaves its past behind, like a file off the list.
-        still_covered = old.from_start_of(one.footprint)
+        still_covered = old.from_start_of(one.holding)
         if still_covered is None and at in self.kept:
             del self.kept[at]
             if key in self.equal:
@@ -79,9 +79,9 @@ class RecordEditor:
         for one in drafted:
             supplies_all = not one.only_later_steps and (overwrites or not one.differing)
             if supplies_all and one.input.id not in self.already_recorded:
-                supplied.add_files([one.footprint])
+                supplied.add_files([one.holding])
             if overwrites and one.differing:
-                overwritten.add_files([replace(one.footprint, variables=frozenset(one.differing))])
+                overwritten.add_files([replace(one.holding, variables=frozenset(one.differing))])
         for at, old in self._unmatched.items() if supplied or overwritten else ():
             if at in self.kept and supplied.covers(old):
                 del self.kept[at]
@@ -92,7 +92,7 @@ class RecordEditor:
         """Whether the files give every step and variable that the store took from any source."""
         if {record.name for record in self.kept.values()} - {one.input.name for one in files}:
             return False
-        given = StepCounts(self._matches.axes, [one.footprint for one in files])
+        given = StepCounts(self._matches.axes, [one.holding for one in files])
         return all(given.covers(old) for old in self._unmatched.values() if old.positions)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from beam_io.manifest.sources import SourceRecord
 from beam_io.netcdf.combine.older_stores import counted_starts
-from beam_io.netcdf.combine.update.positions import Footprint, StoredAxis
+from beam_io.netcdf.combine.update.positions import Holding, StoredAxis
 
 _MOST_PLACES = 16
 
@@ -21,7 +21,7 @@ _MOST_PLACES = 16
 class Place(NamedTuple):
     """Somewhere that the store may have a file's values."""
 
-    footprint: Footprint
+    holding: Holding
     """The file, with the positions that it would have there."""
     source: int | None = None
     """The number of the source that lies there, if the place was taken from its record."""
@@ -36,7 +36,7 @@ class PlaceFinder:
         self,
         records: Sequence[SourceRecord],
         axes: Mapping[str, StoredAxis],
-        listed: Sequence[Footprint],
+        listed: Sequence[Holding],
         matched: Collection[int],
     ) -> None:
         self._records, self._axes = records, axes
@@ -47,7 +47,7 @@ class PlaceFinder:
                 self._by_trait[trait].append(at)
         self._counted: dict[Hashable, list[tuple[dict[str, int], bool]]] = {}
 
-    def of_unchanged(self, file: Footprint, source: int) -> Footprint:
+    def of_unchanged(self, file: Holding, source: int) -> Holding:
         """Returns an unchanged file with the positions of its source, if those are certain."""
         if not file.lengths:
             return file
@@ -56,7 +56,7 @@ class PlaceFinder:
         starts, certain = self._starts(file, source)
         return (self._placed(file, starts) if certain else None) or file
 
-    def candidates(self, file: Footprint, listed: SourceRecord) -> list[Place]:
+    def candidates(self, file: Holding, listed: SourceRecord) -> list[Place]:
         """Lists where the store may have a new or changed file, the likeliest place first.
 
         If nothing suggests a place, the only one is where the file's coordinates put it.
@@ -75,7 +75,7 @@ class PlaceFinder:
             ]
         return found or [Place(file)]
 
-    def _by_labels(self, file: Footprint) -> Iterator[Footprint]:
+    def _by_labels(self, file: Holding) -> Iterator[Holding]:
         """Yields the file at each place where the store has its labels, in the same order."""
         dim, labels = next(iter(file.labels.items()))
         stored = self._axes[dim].labels
@@ -85,12 +85,12 @@ class PlaceFinder:
             if same and (there := self._placed(file, dict.fromkeys(file.lengths, start))):
                 yield there
 
-    def _placed(self, file: Footprint, starts: Mapping[str, int]) -> Footprint | None:
+    def _placed(self, file: Holding, starts: Mapping[str, int]) -> Holding | None:
         """Returns the file at these starts, or None if it would reach beyond the store's end."""
         ends = ((dim, starts[dim] + length) for dim, length in file.lengths.items())
         return file.start_at(starts) if all(n <= self._axes[d].size for d, n in ends) else None
 
-    def _starts(self, file: Footprint, source: int) -> tuple[dict[str, int], bool]:
+    def _starts(self, file: Holding, source: int) -> tuple[dict[str, int], bool]:
         """Returns where a source like the file starts in the store, and whether that is certain."""
         extent = self._records[source].extent
         if extent and extent.starts.keys() >= file.lengths.keys():

@@ -12,7 +12,7 @@ from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.update.comparison import Answer, Outcome, StoreComparison
 from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_STORE, Update
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
-from beam_io.netcdf.combine.update.positions import Footprint
+from beam_io.netcdf.combine.update.positions import Holding
 from beam_io.netcdf.combine.update.records import RecordEditor
 from beam_io.text import count, listed
 
@@ -66,7 +66,7 @@ def _judge(matches: Matches, outcome: Outcome) -> Update:
     differing = {(o.input.id, name): mask for o in drafted for name, mask in o.differing.items()}
     must_supply = records.must_supply
     if matches.overwrites and differing:
-        must_supply = must_supply + [one.footprint.within(matches.axes) for one in drafted]
+        must_supply = must_supply + [one.holding.within(matches.axes) for one in drafted]
     renamed = records.equal.keys() - records.already_recorded
     if names := [one.input.name for one in drafted if one.input.id in renamed]:
         findings.note(
@@ -96,8 +96,8 @@ def _with_differences(one: ListedFile, matches: Matches, outcome: Outcome) -> Li
     """Returns the file with the steps at which it differs, or the place where it is equal."""
     if not one.places:
         return one
-    if not one.footprint.lengths:
-        return replace(one, differing=dict(_differences(one, one.footprint, matches, outcome)))
+    if not one.holding.lengths:
+        return replace(one, differing=dict(_differences(one, one.holding, matches, outcome)))
     if found := _at_equal_place(one, matches, outcome):
         return found
     _check_is_new(one, matches)
@@ -105,7 +105,7 @@ def _with_differences(one: ListedFile, matches: Matches, outcome: Outcome) -> Li
 
 
 def _differences(
-    one: ListedFile, place: Footprint, matches: Matches, outcome: Outcome
+    one: ListedFile, place: Holding, matches: Matches, outcome: Outcome
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each variable that differs from the store at that place, with a mask of the steps."""
     for name, may_be_equal in one.compared.items():
@@ -125,8 +125,8 @@ def _differences(
 
 def _at_equal_place(one: ListedFile, matches: Matches, outcome: Outcome) -> ListedFile | None:
     """Finds a file that no coordinate places: at the first place that has all its values."""
-    for place in (place for place in one.places if place.footprint.is_placed):
-        if any(_differences(one, place.footprint, matches, outcome)):
+    for place in (place for place in one.places if place.holding.is_placed):
+        if any(_differences(one, place.holding, matches, outcome)):
             continue
         if not place.likely and place.source is not None:
             matches.findings.conflict(
@@ -137,19 +137,19 @@ def _at_equal_place(one: ListedFile, matches: Matches, outcome: Outcome) -> List
                 _REPEATED,
             )
             return None
-        starts = {dim: int(place.footprint.positions[dim][0]) for dim in one.footprint.lengths}
+        starts = {dim: int(place.holding.positions[dim][0]) for dim in one.holding.lengths}
         earlier = () if place.source is None else (place.source,)
-        return replace(one, footprint=place.footprint, earlier=earlier, starts=starts)
+        return replace(one, holding=place.holding, earlier=earlier, starts=starts)
     return None
 
 
 def _check_is_new(one: ListedFile, matches: Matches) -> None:
     """Refuses to append a changed file whose earlier steps cannot be found to overwrite them."""
-    overlaps = one.footprint.reaches_into(matches.axes)
+    overlaps = one.holding.reaches_into(matches.axes)
     if overlaps or (one.earlier and not one.input.anonymous):
         matches.findings.conflict(
             f"The store already has steps from {one.input.name}, with other values. No rising or "
-            f"falling coordinate along {next(iter(one.footprint.lengths))!r} tells which they are, "
+            f"falling coordinate along {next(iter(one.holding.lengths))!r} tells which they are, "
             "so these would be added after those.",
             f"To keep the store's values, take the file off the list. {OR_REPLACE_STORE}",
             None if overlaps else _REPEATED,
@@ -177,7 +177,7 @@ def _with_unreproduced(
 
 def _made_otherwise(one: ListedFile, matches: Matches) -> list[str]:
     """Names the variables that differ at steps which can only have come from this very file."""
-    own, now = one.footprint, one.input.record()
+    own, now = one.holding, one.input.record()
     earlier = (matches.known.records[at] for at in one.earlier)
     if not any(record.is_same_file(now) and not record.outdated for record in earlier):
         return []
@@ -227,8 +227,8 @@ def _check_method(
 def _check_order(files: Sequence[ListedFile], findings: Findings) -> None:
     """Refuses a new file that sorts before a stored one, where only keys or names order them."""
     first_new: dict[frozenset[str], str] = {}
-    for one in (one for one in files if one.footprint.lengths and not one.footprint.labels):
-        own = one.footprint
+    for one in (one for one in files if one.holding.lengths and not one.holding.labels):
+        own = one.holding
         if not one.is_unchanged and not own.positions.keys() & own.lengths.keys():
             first_new.setdefault(own.variables, own.name)
         elif own.variables in first_new:

@@ -32,7 +32,7 @@ def with_witnesses(
     """
 
     def is_candidate(one: ListedFile) -> bool:
-        if one.source is None or one.compared or not one.footprint.is_placed:
+        if one.source is None or one.compared or not one.holding.is_placed:
             return False
         record = matches.known.records[one.source]
         # A view covers all that is loaded or only selected, so such a file needs no sample.
@@ -54,14 +54,14 @@ def _choose(candidates: Iterable[ListedFile], held: StepCounts, many: bool) -> I
         names = frozenset(v.name for v in one.description.variables if v.role == "data")
         by_variables[names].append(one)
     for files in by_variables.values():
-        usable = (one for one in reversed(files) if held.has_step_only_of(one.footprint))
+        usable = (one for one in reversed(files) if held.has_step_only_of(one.holding))
         found = list(itertools.islice(usable, None if many else 1))
         yield from found[:: max(-(-len(found) // _MOST_WITNESSES), 1)]
 
 
 def _ask_for_samples(one: ListedFile, matches: Matches, builder: ComparisonBuilder) -> list[str]:
     """Asks for a sample of each data variable. Returns the variables that need none to differ."""
-    file, place, existing = one.description, one.footprint, matches.existing
+    file, place, existing = one.description, one.holding, matches.existing
     differing = [index.name for index in file.indexes if not _is_on_grid(index, existing)]
     for name in (variable.name for variable in file.variables if variable.role == "data"):
         dims = existing.variables[name].dims if name in existing.variables else ()
