@@ -112,3 +112,8 @@ def natural(name: str) -> str:
         return f"{len(digits):03}{digits}"
 
     return re.sub(r"[0-9]+", sortable, name)
+
+
+def as_utf8(name: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, so that a store can hold it."""
+    return name.encode(errors="backslashreplace").decode()

@@ -144,8 +144,3 @@ class Converted(LazyArray):
     def read_into(self, outs: Buffers) -> None:
         for out, values in zip(outs, self.conversion.apply(*self.own.read()), strict=True):
             out[...] = values + self.suffix if self.suffix else values
-
-
-def as_utf8(name: str) -> str:
-    """Escapes the bytes of a file's name that are not UTF-8, so that a store can hold it."""
-    return name.encode(errors="backslashreplace").decode()

@@ -13,11 +13,10 @@ import pandas as pd
 
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.from_name import NamePattern
-from beam_io.h5ad.column_conversion import as_utf8
 from beam_io.storage.backend import Options
 from beam_io.storage.listing import read_text
 from beam_io.storage.location import Location
-from beam_io.text import listed
+from beam_io.text import as_utf8, listed
 
 Constants = Mapping[str, pd.api.extensions.ExtensionArray]
 """Columns of obs that have one value for all cells of a file, each as an array of that value."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from beam_io.engine.inputs import Input
-from beam_io.h5ad.column_conversion import as_utf8
+from beam_io.text import as_utf8
 
 
 def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence[str]) -> list[str]:
