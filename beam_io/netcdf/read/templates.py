@@ -6,6 +6,7 @@ not yet read. The dataset of such a file is a copy of another's, with those put 
 
 import io
 import pickle
+import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ _MOST_TEMPLATES = 8
 """The most templates that are made. They are wasted on an archive whose headers all differ."""
 _MOST_STEPS = 2**18
 """The longest axis for which a template is made, since it holds several copies of each."""
+_SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number)
+"""The kinds of value that copies share, since no step changes them."""
 _FEW_TIMES = 64
 _NANOSECONDS_AROUND_1970 = 9 * 10**18
 
@@ -67,14 +70,16 @@ class _Template:
 
     pickled: bytes
     """The dataset without its source. Unpickled copies share nothing that can be changed."""
+    shared: list[object]
+    """The classes, functions, dtypes and scalars that the pickle refers to by number."""
     preloaded: dict[str, bytes]
     """The bytes of each preloaded variable, by which a later file's are seen to differ."""
 
     @classmethod
     def of(cls, dataset: xr.Dataset, contents: Contents) -> "_Template":
-        _WithoutSource(stream := io.BytesIO()).dump(dataset)
+        (pickler := _Emptying(stream := io.BytesIO())).dump(dataset)
         values = {name: _as_bytes(raw) for (_, name), raw in contents.preloaded.items()}
-        return cls(stream.getvalue(), values)
+        return cls(stream.getvalue(), pickler.shared, values)
 
     def fill(self, source: Source, contents: Contents, new_times: bool) -> xr.Dataset | None:
         """Returns a copy with another file's source, times and global attributes.
@@ -82,7 +87,7 @@ class _Template:
         It returns None if any other preloaded values differ, or if times do and `new_times` is
         false.
         """
-        dataset: xr.Dataset = _WithSource(self.pickled, source).load()
+        dataset: xr.Dataset = _Filling(self.pickled, source, self.shared).load()
         variables = dataset.variables
         indexes: dict[Hashable, xr.Index] = {}
         for (_, name), raw in contents.preloaded.items():
@@ -144,19 +149,31 @@ def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | Non
     return np.array(counts, "M8[ns]").reshape(raw.shape)
 
 
-class _WithoutSource(pickle.Pickler):
-    """A pickler that leaves a placeholder for every `Source`."""
+class _Emptying(pickle.Pickler):
+    """A pickler that writes numbers in place of each `Source` and of what copies can share.
 
-    def persistent_id(self, value: object) -> str | None:
-        return "source" if isinstance(value, Source) else None
+    Looking up classes and rebuilding dtypes would be a third of the work of unpickling.
+    """
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.shared: list[object] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, Source):
+            return 0
+        if not isinstance(value, _SHARED):
+            return None
+        self.shared.append(value)
+        return len(self.shared)
 
 
-class _WithSource(pickle.Unpickler):
-    """An unpickler that puts one `Source` in each placeholder of `_WithoutSource`."""
+class _Filling(pickle.Unpickler):
+    """An unpickler that puts a source and the shared values in the places that `_Emptying` left."""
 
-    def __init__(self, pickled: bytes, source: Source) -> None:
+    def __init__(self, pickled: bytes, source: Source, shared: list[object]) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._source = source
+        self._values = [source, *shared]
 
-    def persistent_load(self, _: object) -> Source:
-        return self._source
+    def persistent_load(self, place: int) -> object:
+        return self._values[place]
