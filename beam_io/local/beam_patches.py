@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import grpc
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from apache_beam.runners.worker import sdk_worker
+from apache_beam.runners.worker import sdk_worker, statesampler
 
 
 def runner_for(workers: int) -> FnApiRunner:
@@ -66,3 +66,16 @@ def watch_bundles(before: Callable[[], None], failed: Callable[[str], None]) -> 
                 raise
 
     sdk_worker.SdkWorker = WatchedWorker
+
+
+def end_bundles_promptly() -> None:
+    """Makes this worker end a bundle within 5 ms of its last element.
+
+    Beam waits there for the thread that times its steps, which sleeps for up to 200 ms.
+    """
+
+    class PromptSampler(statesampler.StateSampler):
+        def __init__(self, prefix: str, counter_factory: object) -> None:
+            super().__init__(prefix, counter_factory, sampling_period_ms=5)
+
+    statesampler.StateSampler = PromptSampler

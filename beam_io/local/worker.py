@@ -74,6 +74,7 @@ def _serve(run: Run, name: str, address: str, send: Callable[[Message | str], No
             threading.Event().wait()
 
     beam_patches.watch_bundles(_trim_heap, failed)
+    beam_patches.end_bundles_promptly()
     events.listen(lambda kind, detail: send((kind, detail)))
     logging.disable(logging.CRITICAL)
     _, harness, _ = sdk_worker_main.create_harness(

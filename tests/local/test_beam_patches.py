@@ -11,7 +11,7 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcServer
-from apache_beam.runners.worker import sdk_worker
+from apache_beam.runners.worker import bundle_processor, sdk_worker, statesampler
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment
 
 from beam_io.local import beam_patches
@@ -65,3 +65,11 @@ def test_a_worker_reports_its_failed_bundle_at_once(monkeypatch):
         worker.do_instruction(request)
     assert heard[:1] == ["before"], f"Bundles no longer pass SdkWorker.process_bundle. {MEND}"
     assert "ZeroDivisionError" in heard[1]
+
+
+def test_a_bundle_waits_only_briefly_for_the_thread_that_times_it(monkeypatch):
+    monkeypatch.setattr(statesampler, "StateSampler", statesampler.StateSampler)
+    beam_patches.end_bundles_promptly()
+    descriptor = beam_fn_api_pb2.ProcessBundleDescriptor()
+    processor = bundle_processor.BundleProcessor(frozenset(), descriptor, Mock(), Mock())
+    assert processor.state_sampler.sampling_period_ms == 5, f"Beam has its own sampler. {MEND}"

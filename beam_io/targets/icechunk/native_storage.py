@@ -87,9 +87,7 @@ def _s3(location: Location, bucket: str, prefix: str) -> icechunk.Storage:
     return icechunk.s3_storage(
         bucket=bucket,
         prefix=prefix,
-        get_credentials=None
-        if settings.anonymous
-        else credentials,
+        get_credentials=None if settings.anonymous else credentials,
         scatter_initial_credentials=not settings.anonymous,
         **s3_settings(settings),
     )
