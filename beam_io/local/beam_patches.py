@@ -4,6 +4,7 @@ The changes last as long as the process, so they are made only in a host or a wo
 tests/local/test_beam_patches.py has a test for each, which fails if Beam no longer heeds it.
 """
 
+import functools
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from concurrent.futures import Executor
 from urllib.parse import quote
 
 import grpc
+from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.worker import sdk_worker, statesampler
 
@@ -23,6 +25,11 @@ def runner_for(workers: int) -> FnApiRunner:
     runner = FnApiRunner()
     runner._num_workers = workers
     return runner
+
+
+def parse_options_once() -> None:
+    """Makes Beam keep its views of the options, which it would parse anew for each transform."""
+    PipelineOptions.view_as = functools.cache(PipelineOptions.view_as)
 
 
 def serve_on_unix_sockets(folder: str) -> Callable[[int], str]:

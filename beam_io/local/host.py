@@ -70,6 +70,7 @@ def started(workers: int) -> Iterator["Host"]:
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with _private_folder(None) as folder, _private_folder(None if short else "/tmp") as sockets:
         worker.settle_in(folder)
+        beam_patches.parse_options_once()
         with _workers(workers, folder, sockets) as idle:
             yield Host(idle, sockets)
 

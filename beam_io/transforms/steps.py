@@ -135,6 +135,14 @@ class _StepFn(beam.DoFn):
         self._function, self._setup, self._split = function, setup, split
         self._running: Generator[object, None, None] | None = None
 
+    def __dir__(self) -> list[str]:
+        """Lists `process` alone, which shortens the start of every job.
+
+        Beam looks for state and timers in the signature of each method that is listed, five times
+        for each step and again on each worker.
+        """
+        return ["process"]
+
     def start_bundle(self) -> None:
         if self._setup is not None:
             self._setup()

@@ -8,7 +8,7 @@ import apache_beam as beam
 import grpc
 import psutil
 import pytest
-from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcServer
 from apache_beam.runners.worker import bundle_processor, sdk_worker, statesampler
@@ -73,3 +73,13 @@ def test_a_bundle_waits_only_briefly_for_the_thread_that_times_it(monkeypatch):
     descriptor = beam_fn_api_pb2.ProcessBundleDescriptor()
     processor = bundle_processor.BundleProcessor(frozenset(), descriptor, Mock(), Mock())
     assert processor.state_sampler.sampling_period_ms == 5, f"Beam has its own sampler. {MEND}"
+
+
+def test_a_kept_view_of_the_options_shows_later_changes(monkeypatch):
+    monkeypatch.setattr(PipelineOptions, "view_as", PipelineOptions.view_as)
+    beam_patches.parse_options_once()
+    options = PipelineOptions([])
+    view = options.view_as(StandardOptions)
+    view.view_as(StandardOptions).runner = "FnApiRunner"
+    assert options.view_as(StandardOptions) is view
+    assert view.runner == "FnApiRunner", f"Views no longer share their values. {MEND}"
