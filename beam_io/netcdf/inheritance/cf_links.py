@@ -101,8 +101,9 @@ def support_names(
     """
     found: dict[str, str | None] = {}
     for name, variable in variables.items():
+        attrs, encoding = variable.attrs, variable.encoding
         for key in SUPPORT:
-            if isinstance(text := variable.attrs.get(key, variable.encoding.get(key)), str):
+            if isinstance(text := attrs.get(key, encoding.get(key)), str):
                 for word in [text] if verbatim else _support_words(key, text):
                     found[in_group_of(name, word)] = name if key in BOUNDS else None
     return found

@@ -26,8 +26,8 @@ _MOST_TEMPLATES = 8
 """The most templates that are made. They are wasted on an archive whose headers all differ."""
 _MOST_STEPS = 2**18
 """The longest axis for which a template is made, since it holds several copies of each."""
-_SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number)
-"""The kinds of value that copies share, since no step changes them."""
+_SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number, pd.Index)
+"""The kinds of value that stay out of the pickle. Copies share all of them but the indexes."""
 _FEW_TIMES = 64
 _NANOSECONDS_AROUND_1970 = 9 * 10**18
 
@@ -71,7 +71,7 @@ class _Template:
     pickled: bytes
     """The dataset without its source. Unpickled copies share nothing that can be changed."""
     shared: list[object]
-    """The classes, functions, dtypes and scalars that the pickle refers to by number."""
+    """The classes, functions, dtypes, scalars and indexes that the pickle refers to by number."""
     preloaded: dict[str, bytes]
     """The bytes of each preloaded variable, by which a later file's are seen to differ."""
 
@@ -79,7 +79,7 @@ class _Template:
     def of(cls, dataset: xr.Dataset, contents: Contents) -> "_Template":
         (pickler := _Emptying(stream := io.BytesIO())).dump(dataset)
         values = {name: _as_bytes(raw) for (_, name), raw in contents.preloaded.items()}
-        return cls(stream.getvalue(), pickler.shared, values)
+        return cls(stream.getvalue(), _own_indexes(pickler.shared), values)
 
     def fill(self, source: Source, contents: Contents, new_times: bool) -> xr.Dataset | None:
         """Returns a copy with another file's source, times and global attributes.
@@ -149,23 +149,29 @@ def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | Non
     return np.array(counts, "M8[ns]").reshape(raw.shape)
 
 
-class _Emptying(pickle.Pickler):
-    """A pickler that writes numbers in place of each `Source` and of what copies can share.
+def _own_indexes(values: list[object]) -> list[object]:
+    """Returns the values with a copy of each index, whose labels a step may change in place."""
+    return [value.copy(deep=True) if isinstance(value, pd.Index) else value for value in values]
 
-    Looking up classes and rebuilding dtypes would be a third of the work of unpickling.
+
+class _Emptying(pickle.Pickler):
+    """A pickler that writes numbers in place of each `Source` and of each `_SHARED` value.
+
+    Looking up classes and rebuilding dtypes and indexes would be much of the work of unpickling.
     """
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
         self.shared: list[object] = []
+        self._places: dict[int, int] = {}
 
     def persistent_id(self, value: object) -> int | None:
         if isinstance(value, Source):
             return 0
-        if not isinstance(value, _SHARED):
-            return None
-        self.shared.append(value)
-        return len(self.shared)
+        if isinstance(value, _SHARED) and id(value) not in self._places:
+            self.shared.append(value)
+            self._places[id(value)] = len(self.shared)
+        return self._places.get(id(value))
 
 
 class _Filling(pickle.Unpickler):
@@ -173,7 +179,7 @@ class _Filling(pickle.Unpickler):
 
     def __init__(self, pickled: bytes, source: Source, shared: list[object]) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._values = [source, *shared]
+        self._values = [source, *_own_indexes(shared)]
 
     def persistent_load(self, place: int) -> object:
         return self._values[place]
