@@ -1,13 +1,18 @@
 """A user's function: finding it by name, and telling whether it has changed."""
 
+import contextlib
+import dis
+import functools
 import importlib
+import importlib.util
 import os
+import pickle
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard
 
 import cloudpickle
 import xxhash
@@ -16,6 +21,10 @@ from beam_io.errors import InvalidArgument
 from beam_io.text import did_you_mean
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_CACHED = type(functools.cache(len))
+"""The type of a function under `functools.cache`, which would be pickled by its name alone."""
+_DEFINITIONS = (int, float, str, property, classmethod, functools.cached_property)
+"""The kinds of private member of a class that count, besides callables. Others may be its state."""
 
 
 def load(name: str) -> Callable[..., Any]:
@@ -66,6 +75,14 @@ class _Hasher(cloudpickle.Pickler):
         super().__init__(file, protocol=4)
         self._seen: set[int] = set()
 
+    def reducer_override(self, part: object) -> object:
+        """Lets what cannot be pickled, such as a lock or a connection, count by its type."""
+        reduce = self.dispatch_table.get(type(part))
+        try:
+            return reduce(part) if reduce else part.__reduce_ex__(4)
+        except (TypeError, RuntimeError, pickle.PicklingError):
+            return str, (type(part).__qualname__,)
+
     def persistent_id(self, part: object) -> object:
         """What stands for a part whose pickle would vary from run to run, or would be its name."""
         if isinstance(part, set | frozenset):
@@ -74,6 +91,8 @@ class _Hasher(cloudpickle.Pickler):
             return part.co_code, part.co_consts, part.co_names
         if isinstance(part, types.ModuleType):
             return part.__name__
+        if isinstance(part, _CACHED) and _is_users(sys.modules.get(part.__module__)):
+            return (part.__wrapped__,)
         if not isinstance(part, types.FunctionType | type):
             return None
         if id(part) in self._seen or not _is_users(sys.modules.get(part.__module__)):
@@ -82,13 +101,40 @@ class _Hasher(cloudpickle.Pickler):
             return part.__module__, part.__qualname__, closure
         self._seen.add(id(part))
         if isinstance(part, type):
-            members = {k: v for k, v in vars(part).items() if callable(v) or not k.startswith("_")}
-            return part.__bases__, members
-        names = sorted(set(_names(part.__code__)))
-        used = [part.__globals__[name] for name in names if name in part.__globals__]
-        for module in [m for m in used if isinstance(m, types.ModuleType) and _is_users(m)]:
-            used += [vars(module)[name] for name in names if name in vars(module)]
-        return part.__code__, part.__defaults__, part.__kwdefaults__, _captured(part), used
+            return part.__bases__, {k: v for k, v in vars(part).items() if _counts(k, v)}
+        return part.__code__, part.__defaults__, part.__kwdefaults__, _captured(part), _used(part)
+
+
+def _counts(name: str, member: object) -> bool:
+    """Whether a member of a class is part of what the class does."""
+    if callable(member) or not name.startswith("_"):
+        return True
+    return not name.endswith("_") and isinstance(member, _DEFINITIONS)
+
+
+def _used(function: types.FunctionType) -> list[object]:
+    """The values that a function may name, among its globals and in the user's own modules."""
+    codes = list(_with_nested(function.__code__))
+    names = sorted({name for code in codes for name in code.co_names})
+    used = [function.__globals__[name] for name in names if name in function.__globals__]
+    used += [module for code in codes for module in _imported(code, function.__globals__)]
+    used += [value for value in _captured(function) if _is_users_module(value)]
+    visited = set()
+    for value in used:  # It grows meanwhile, so that the modules within a package are visited too.
+        if _is_users_module(value) and value not in visited:
+            visited.add(value)
+            used += [vars(value)[name] for name in names if name in vars(value)]
+    return used
+
+
+def _imported(code: types.CodeType, scope: dict[str, Any]) -> Iterator[types.ModuleType]:
+    """Imports and yields the user's own modules that the code imports as it runs."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (level.argval or _is_users_package(step.argval)):
+            # A module that only workers can import cannot be seen into from here.
+            with contextlib.suppress(Exception):
+                yield __import__(step.argval, scope, None, members.argval or (), level.argval)
 
 
 def _captured(part: object) -> list[object]:
@@ -98,17 +144,35 @@ def _captured(part: object) -> list[object]:
     return [cell.cell_contents for cell in cells if cell != types.CellType()]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    """The global and attribute names that the code, or code nested in it, refers to."""
-    yield from code.co_names
+def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields the code, and that of the functions and classes which are defined within it."""
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+            yield from _with_nested(inner)
+
+
+def _is_users_package(name: str) -> bool:
+    """Whether importing the name would run the user's own code. This imports nothing."""
+    if (top := name.partition(".")[0]) in sys.modules:
+        return _is_users_module(sys.modules[top])
+    if (spec := importlib.util.find_spec(top)) is None:
+        return False
+    return _any_is_users([spec.origin] if spec.has_location else spec.submodule_search_locations)
+
+
+def _is_users_module(value: object) -> TypeGuard[types.ModuleType]:
+    return isinstance(value, types.ModuleType) and _is_users(value)
 
 
 def _is_users(module: types.ModuleType | None) -> bool:
     """Whether the module is the user's own, and not of the standard or an installed library."""
     if module is None or module.__name__ == "__main__":
         return True
+    # A folder without __init__.py is a package that has no file.
     path = getattr(module, "__file__", None)
-    return path is not None and not path.startswith(_LIBRARIES)
+    return _any_is_users([path] if path else getattr(module, "__path__", None))
+
+
+def _any_is_users(paths: Iterable[str | None] | None) -> bool:
+    return any(path and not path.startswith(_LIBRARIES) for path in paths or ())
