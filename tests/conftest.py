@@ -21,6 +21,7 @@ from pathlib import Path
 import google.auth
 import hypothesis
 import pytest
+from apache_beam.runners.portability import prism_runner
 
 from tests.support import ROOT, require
 from tests.support.server import Server
@@ -55,6 +56,14 @@ def no_credentials(monkeypatch):
         raise LookedForCredentials
 
     monkeypatch.setattr(google.auth, "default", tripwire)
+
+
+@pytest.fixture(autouse=True)
+def no_prism_download(monkeypatch):
+    def tripwire(url):
+        pytest.fail(f"Beam's default runner would download {url}. Name FnApiRunner.")
+
+    monkeypatch.setattr(prism_runner, "urlopen", tripwire)
 
 
 @pytest.fixture(autouse=True)

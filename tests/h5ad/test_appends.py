@@ -153,7 +153,7 @@ def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server,
 
     monkeypatch.setattr(Access, "ready", spy)
     server.requests.clear()
-    with beam.Pipeline() as p:
+    with beam.Pipeline("FnApiRunner") as p:
         opened = p | beam.Create(urls, reshuffle=False) | OpenH5AD(staging_dir=tmp_path / "second")
         _ = opened | WriteToAnnDataZarr(target, if_exists="append")
     assert sorted(get.name for get in server.gets() if get.sent > 1000) == sorted(

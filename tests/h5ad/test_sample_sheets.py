@@ -57,7 +57,7 @@ def test_a_sheet_lists_the_files_in_order_and_annotates_them(tmp_path, files, ta
 
 @pytest.mark.slow
 def test_a_sheet_on_a_server_starts_a_real_pipeline(tmp_path, files, target, server):
-    with beam.Pipeline() as p:
+    with beam.Pipeline("FnApiRunner") as p:
         p | OpenH5AD(samples=server.url(sheet_at(tmp_path))) | WriteToAnnDataZarr(target)
     assert_annotated(stored(target).obs)
 
