@@ -113,6 +113,22 @@ def test_a_touched_or_moved_file_is_not_stored_twice(tmp_path, target, move, add
     assert result.files == 1
 
 
+@MOVES
+@ADDING
+def test_a_moved_file_is_not_stored_again_once_a_step_gives_other_values(
+    tmp_path, target, move, adding
+):
+    (offset := tmp_path / "offset").write_text("1")
+
+    def calibrate(dataset):
+        return warmer(dataset, int(offset.read_text()))
+
+    files = climate.save_all([maps(3 * n, 3).drop_vars("time") for n in range(3)], tmp_path / "in")
+    convert(files[:2], target, calibrate, concat_dim="time", **adding)
+    offset.write_text("2")
+    assert "other values" in refusal(move(files), target, calibrate, concat_dim="time", **adding)
+
+
 def test_a_copy_beside_a_touched_file_without_times_is_refused(tmp_path, target):
     files = climate.save_all([maps(3 * n, 3).drop_vars("time") for n in range(2)], tmp_path / "in")
     convert(files, target, concat_dim="time")

@@ -116,5 +116,12 @@ def _is_likely(stored: SourceRecord, listed: SourceRecord) -> bool:
     return same_version or _base_name(stored) == _base_name(listed)
 
 
+def seems_moved(stored: SourceRecord, listed: SourceRecord) -> bool:
+    """Whether a file has a source's size, and two of its base name, version and view."""
+    traits = (_base_name, lambda record: record.version, lambda record: record.view)
+    same = sum(bool(trait(listed)) and trait(stored) == trait(listed) for trait in traits)
+    return listed.size is not None and stored.size == listed.size and same >= 2
+
+
 def _base_name(record: SourceRecord) -> str:
     return record.name.rpartition("/")[2]

@@ -14,6 +14,7 @@ from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
 from beam_io.netcdf.combine.update.positions import Holding
 from beam_io.netcdf.combine.update.records import RecordEditor
+from beam_io.netcdf.combine.update.unordered import seems_moved
 from beam_io.text import count, listed
 
 _REPEATED = "repeated-steps"
@@ -153,6 +154,16 @@ def _check_is_new(one: ListedFile, matches: Matches) -> None:
             "so these would be added after those.",
             f"To keep the store's values, take the file off the list. {OR_REPLACE_STORE}",
             None if overlaps else _REPEATED,
+        )
+        return
+    stored = (matches.known.records[p.source] for p in one.places if p.source is not None)
+    if twin := next((r for r in stored if seems_moved(r, one.input.record())), None):
+        matches.findings.conflict(
+            f"{one.input.name} seems to be {twin.name} under a new name, but this job makes other "
+            "values from it than the store has. No coordinate tells whether they are the same "
+            "steps, so they would be added again.",
+            f"If it is that file, use the steps that made the store. {OR_REPLACE_STORE}",
+            _REPEATED,
         )
 
 
