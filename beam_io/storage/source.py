@@ -59,6 +59,8 @@ class Source:
     """Whether a large remote file is read by range, however many requests that takes."""
     uncached: Location | None = field(default=None, compare=False)
     """The location of the file that the user named, if `location` is in a cache."""
+    is_store: bool = False
+    """Whether it is a Zarr store or an Icechunk repository, which is read in place by key."""
 
     @property
     def name(self) -> str:
