@@ -19,11 +19,13 @@ from benchmarks import (
     reporting,
     speed,
 )
+from benchmarks.everyday import jobs as everyday
 from benchmarks.measure import WORK, measure
 
 PARTS = (
     "speed",
     "variations",
+    "everyday",
     "overheads",
     "scaling",
     "network",
@@ -34,7 +36,7 @@ PARTS = (
     "growing",
     "reports",
 )
-JOBS = (*speed.JOBS, *cells.GOALS)
+JOBS = (*speed.JOBS, *cells.GOALS, *everyday.JOBS)
 
 
 def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
@@ -57,12 +59,17 @@ def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     elif part == "cells":
         for name in chosen(cells.GOALS):
             yield name, cells.compare(name, args.scale, args.runs, args.time_cap)
+    elif part == "everyday":
+        for name in chosen(everyday.JOBS):
+            print(name, flush=True)
+            yield name, everyday.compare(name, args.scale, args.runs, args.time_cap)
     elif part == "planning":
         for name in ("files", "million", "era5", "atlas"):
             run = measure([sys.executable, "-m", "benchmarks.planning", name])
             yield name, speed.summary([run]) | json.loads(run.output)
     elif part == "scaling":
         yield from ((name, speed.scaling(name, (1, 10))) for name in chosen(speed.COPIES))
+        yield from ((name, everyday.scaling(name, (1, 10))) for name in chosen(everyday.SCALED))
     else:
         for name in chosen(speed.COPIES if part == "speed" else speed.VARIATIONS):
             print(name, flush=True)

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import cells, references, reporting
+from benchmarks.everyday import jobs as everyday
 from benchmarks.speed import JOBS, OURS, fastest
 
 # The least lead over the fastest peer, by job.
-LEADS = cells.GOALS | {"references": references.GOAL} | {n: job.goal for n, job in JOBS.items()}
+LEADS = cells.GOALS | {"references": references.GOAL}
+LEADS |= {name: job.goal for name, job in (JOBS | everyday.JOBS).items()}
 
 # All others are upper limits, in seconds, bytes or as a ratio.
 MEMORY = 1.5e9

@@ -32,10 +32,10 @@ class Measurement:
     output: str = ""
 
 
-def measure(command: Sequence[Any], time_cap: float = 3600) -> Measurement:
+def measure(command: Sequence[Any], time_cap: float = 3600, target: Path = TARGET) -> Measurement:
     """Runs the command on an empty target, after earlier output has reached the disk."""
-    shutil.rmtree(TARGET.parent, ignore_errors=True)
-    TARGET.parent.mkdir(parents=True)
+    shutil.rmtree(target.parent, ignore_errors=True)
+    target.parent.mkdir(parents=True)
     os.sync()
     peak, stopped, family = 0, None, []
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:

@@ -180,7 +180,7 @@ def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None
         table.__name__: table
         for table in (speed, overheads, scaling, network, planning, atlas, growing, reports)
     }
-    tables |= dict.fromkeys(("variations", "cells", "references"), against_one_peer)
+    tables |= dict.fromkeys(("variations", "everyday", "cells", "references"), against_one_peer)
     table = f"{tables[part](results)}\n\n{_measured_at(results, commits)}"
     print(table, *goals.missed(part, results), sep="\n")
     page = DOCS / "performance.md"

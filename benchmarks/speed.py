@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import statistics
 import sys
@@ -139,10 +140,11 @@ def take_turns(
     folder: Path,
     runs: int,
     time_cap: float,
-    digest: Callable[[], str],
+    digest: Callable[[], Any],
     before: Callable[[], None] = lambda: None,
+    same: Callable[[Any, Any], bool] = operator.eq,
 ) -> dict[str, Any]:
-    """Each tool's median time and peak memory. They must write stores with equal digests.
+    """Each tool's median time and peak memory. They must write stores with the `same` digest.
 
     After the first round, only the peer that leads so far is run again. If its median falls
     behind another's single run, that run counts. A peer that finished once keeps that time,
@@ -167,7 +169,7 @@ def take_turns(
             )
             if not run and not result.stopped and tool != LIMIT:
                 digests[tool] = digest()
-                if digests[tool] != digests[OURS]:
+                if not same(digests[OURS], digests[tool]):
                     raise RuntimeError(f"The stores of {tool} and {OURS} differ.")
     return {tool: summary(results) for tool, results in found.items()}
 

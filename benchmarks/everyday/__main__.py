@@ -1,0 +1,28 @@
+"""Runs one side of an everyday job once, and prints its processor time. It is for profiling."""
+
+import argparse
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.everyday.jobs import JOBS
+from benchmarks.measure import WORK, measure
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.everyday", description=__doc__)
+parser.add_argument("job", choices=JOBS)
+parser.add_argument("--scale", type=float, default=3)
+parser.add_argument("--only", choices=("beam_io", "peer"), default="beam_io")
+args = parser.parse_args()
+
+folder = JOBS[args.job].inputs(args.scale)
+with tempfile.TemporaryDirectory(dir=WORK) as out:
+    target = Path(out, "store.zarr")
+    peer = [sys.executable, "-m", "benchmarks.everyday.peers", args.job, folder, target]
+    command = peer if args.only == "peer" else JOBS[args.job].command(folder, target)
+    print(shlex.join(map(str, command)))
+    before = sum(os.times()[2:4])
+    run = measure(command, target=target)
+    used = sum(os.times()[2:4]) - before
+print(f"{run.seconds:.1f} s, {used:.1f} s of processor time, {run.memory / 1e9:.2f} GB")

@@ -1,0 +1,113 @@
+"""The table of everyday jobs, and how the stores of two tools are compared."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anndata
+import numpy as np
+import xarray as xr
+import zarr
+
+from benchmarks.everyday import inputs
+from benchmarks.measure import BEAM_IO, TARGET, WORK, measure, warm
+from benchmarks.speed import OURS, summary, take_turns
+
+_STEPS = "benchmarks.everyday.steps"
+
+
+@dataclass(frozen=True)
+class Job:
+    make_inputs: Callable[[Path, float], None]
+    arguments: str
+    """Those of the command, with SOURCES for the folder of inputs, and TARGET."""
+    goal: float
+    peer: str = "xarray + dask"
+
+    def inputs(self, scale: float) -> Path:
+        """Returns the folder of inputs, which is written on first use."""
+        folder = WORK / f"{self.make_inputs.__name__}-{scale:g}"
+        if not folder.exists():
+            shutil.rmtree(partial := folder.with_name(f"{folder.name}.partial"), ignore_errors=True)
+            partial.mkdir(parents=True)
+            self.make_inputs(partial, scale)
+            partial.rename(folder)
+        return folder
+
+    def command(self, folder: Path, target: Path = TARGET) -> list[Any]:
+        words = [*self.arguments.split(), "--zarr-format", "2", "--compressor", "lz4"]
+        words += [] if "--target" in words else ["--target", "TARGET"]
+        given = (w.replace("SOURCES", str(folder)).replace("TARGET", str(target)) for w in words)
+        return [*BEAM_IO, *given]
+
+
+JOBS = {
+    "grib": Job(inputs.grib, "netcdf SOURCES --concat-dim time --chunks time=4", 2),
+    "rezarr": Job(inputs.maps_store, "netcdf SOURCES/maps.zarr --chunks lat=10,lon=10", 2),
+    "monthly": Job(inputs.yearly, "netcdf SOURCES --reduce MS:mean --chunks time=120", 2),
+    "climatology": Job(
+        inputs.yearly, "netcdf SOURCES --reduce time.month:mean,std --chunks month=12", 2
+    ),
+    "anomaly": Job(inputs.yearly, f"netcdf SOURCES --apply {_STEPS}:anomaly --chunks time=30", 1.5),
+    "rolling": Job(
+        inputs.yearly, f"netcdf SOURCES --apply-combined {_STEPS}:rolling --chunks time=30", 1.5
+    ),
+    "lognorm": Job(inputs.ranger, "h5ad SOURCES --normalize 1e4 --log1p", 2.5, "scanpy"),
+    "catalogue": Job(
+        inputs.catalogue,
+        "netcdf SOURCES --from-name {variable}_{table}_{model}_{}.nc "
+        "--target TARGET/{model}/{variable}.zarr",
+        3,
+        "xarray",
+    ),
+}
+
+SCALED = ("monthly", "climatology", "anomaly", "rolling")
+"""The jobs that are also timed at two scales."""
+
+
+def scaling(name: str, scales: tuple[float, float]) -> dict[str, Any]:
+    results = {}
+    for scale in scales:
+        warm(folder := JOBS[name].inputs(scale))
+        results[f"{scale:g}"] = summary([measure(JOBS[name].command(folder))])
+    return results
+
+
+def compare(name: str, scale: float, runs: int, time_cap: float) -> dict[str, Any]:
+    """Times the job through the command and through its peer, with and without zarrs."""
+    job = JOBS[name]
+    folder = job.inputs(scale)
+    peer = [sys.executable, "-m", "benchmarks.everyday.peers", name, folder, TARGET]
+    commands = {OURS: job.command(folder), job.peer: peer, f"{job.peer}, zarrs": [*peer, "zarrs"]}
+    return take_turns(commands, folder, runs, time_cap, _sample, same=_close)
+
+
+def _sample() -> dict[str, np.ndarray]:
+    """Returns some values from all over each store in the target, and sums of the rest."""
+    if (TARGET / "X").exists():
+        matrix = anndata.io.sparse_dataset(zarr.open_group(TARGET, mode="r")["X"])
+        weights = np.random.default_rng(0).random(matrix.shape[1])
+        rows = range(0, matrix.shape[0], 10_000)
+        return {"X": np.concatenate([matrix[at : at + 10_000] @ weights for at in rows])}
+    found = {}
+    for store in sorted(TARGET.glob("*/*.zarr")) or [TARGET]:
+        with xr.open_zarr(store, consolidated=False, decode_coords="all") as dataset:
+            for name, field in dataset.data_vars.items():
+                grid = field.dims[-2:]
+                points = field.isel(dict.fromkeys(grid, slice(None, None, 17)))
+                parts = xr.Dataset({"sum": abs(field).astype("f8").mean(grid), "points": points})
+                found |= {f"{store}/{name}/{key}": v.values for key, v in parts.compute().items()}
+    return found
+
+
+def _close(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> bool:
+    """Whether two samples agree as far as the peers' sums in float32 allow."""
+    return ours.keys() == theirs.keys() and all(
+        ours[name].shape == values.shape
+        and np.allclose(ours[name], values, rtol=1e-4, atol=1e-3, equal_nan=True)
+        for name, values in theirs.items()
+    )
