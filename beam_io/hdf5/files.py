@@ -3,10 +3,9 @@
 import contextlib
 import io
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import BinaryIO, Literal, TypeVar
+from typing import BinaryIO, TypeVar
 
 import h5py
 
@@ -18,8 +17,6 @@ from beam_io.storage.source import Source
 T = TypeVar("T")
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_GRIB_BULLETIN = re.compile(rb"[\0-\x04\r\n -~]+GRIB...[\x01\x02]", re.DOTALL)
-"""A GRIB message after the text with which weather services head a bulletin."""
 _FETCH_AGAIN = "Fetch or write the file again, or take it off the list."
 _OTHER_KINDS = {
     b"\x0e\x03\x13\x01": "an HDF4 file",
@@ -64,19 +61,24 @@ class File:
         return self.datasets[path]
 
     @cached_property
-    def kind(self) -> Literal["hdf5", "classic", "grib", "gzip"]:
-        """The file's format, judged by its first bytes. `classic` is netCDF-3."""
-        head = self.read(0, 4096)
+    def head(self) -> bytes:
+        """The first bytes, by which a reader recognises its own files."""
+        return self.read(0, 4096)
+
+    @cached_property
+    def is_hdf5(self) -> bool:
         # HDF5 allows a user block before its signature.
-        if any(head.startswith(_HDF5_MAGIC, at) for at in (0, 512, 1024, 2048)):
-            return "hdf5"
-        if head[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):
-            return "classic"
-        if head.startswith(copies.GZIP_MAGIC):
-            return "gzip"
-        if head.startswith(b"GRIB") or _GRIB_BULLETIN.match(head):
-            return "grib"
-        raise UnreadableFile(f"{self.name} {_what_instead(head)}")
+        return any(self.head.startswith(_HDF5_MAGIC, at) for at in (0, 512, 1024, 2048))
+
+    def of_no_known_kind(self) -> UnreadableFile:
+        """Returns the error for a file that no reader recognises."""
+        return UnreadableFile(f"{self.name} {_what_instead(self.head)}")
+
+    @property
+    def kind(self) -> str:
+        if self.is_hdf5 or self.head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05", b"GRIB")):
+            return "hdf5" if self.is_hdf5 else "other"
+        raise self.of_no_known_kind()
 
     def close(self) -> None:
         if "hdf5" not in self.__dict__:
@@ -139,9 +141,10 @@ def peek_file(source: Source, read: Callable[[File], T], whole: bool = False) ->
 
     def unless_gzipped(stream: BinaryIO) -> list[T]:
         with contextlib.closing(File(stream, source.name)) as file:
-            if file.kind == "gzip" and source.gzipped:
+            is_gzip = file.head.startswith(copies.GZIP_MAGIC) and not file.is_hdf5
+            if is_gzip and source.gzipped:
                 raise UnreadableFile(f"{source.name} is gzipped twice.\nUnpack it first.")
-            return [] if file.kind == "gzip" else [read(file)]
+            return [] if is_gzip else [read(file)]
 
     with _naming_damage(source):
         found, source = streams.peek(source, unless_gzipped, whole)

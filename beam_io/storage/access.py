@@ -68,7 +68,7 @@ class Access:
         ]
         if self.ranged:
             found = [replace(s, ranged=True) if isinstance(s, Source) else s for s in found]
-        remote = [source for source in found if isinstance(source, Source) and source.remote]
+        remote = [s for s in found if isinstance(s, Source) and s.remote and not s.is_store]
         if self.cache is None:
             remote = [source for source in remote if not range_reader.stays_remote(source)]
         if remote and stages:
@@ -90,6 +90,8 @@ class Access:
         """
 
         def fetch(source: Source) -> Source:
+            if source.is_store:
+                return source
             if self.cache is not None and source.remote:
                 copy = cache.cached(source, self._cache_for(source))
                 source = replace(copy, uncached=source.uncached or source.location)

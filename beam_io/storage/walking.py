@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from beam_io.storage import cache, checks, faults
+from beam_io.storage import cache, faults
 from beam_io.storage.backend import Backend, Child
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import DATA_SUFFIX
@@ -17,7 +17,8 @@ Reason = Literal["hidden", "document", "Zarr store", "working folder", "duplicat
 _Positions = frozenset[int]
 """The parts of the pattern that a name could match next. Under `**` there are several."""
 
-_STORE_FILES = {"zarr.json", ".zgroup", ".zarray", ".zmetadata", ".beam_io"}
+_ZARR_ROOTS = {"zarr.json", ".zgroup", ".zarray", ".zmetadata"}
+_STORE_SUFFIX = re.compile(r"\.(zarr|icechunk)/?$", re.IGNORECASE)
 _HIDDEN = re.compile(r"\..*|__MACOSX|lost\+found|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _DOCUMENT = re.compile(
     r"^(readme|licen[cs]e|md5sums|sha\d*sums)(?![a-z])"
@@ -53,16 +54,20 @@ class _Walk:
         self._parts = [part for part in (glob or backend.folder_pattern).split("/") if part]
         self._parts += ["*"] * (self._parts[-1] == "**")
         self._files: list[Child] = []
+        self._matched_folders: list[Child] = []
         self._folders: list[tuple[Child, _Positions]] = []
         self._skipped: dict[str, Reason] = {}
 
     def run(self) -> tuple[list[str], list[Skipped]]:
         start = re.split(r"[*?\[]", self._parts[0])[0]
         top = faults.unless_missing(lambda: self._backend.children(self._root, start)) or []
-        if not self._is_glob and _is_store(top):
-            raise checks.zarr_source(self._backend.location)
+        url = self._backend.location.url
+        # A web server may have a store's keys, and no index of them.
+        if not self._is_glob and (_is_store(top) or (not top and _STORE_SUFFIX.search(url))):
+            return [url.rstrip("/")], []
         self._sort(top, self._widened({0}))
         self._descend()
+        self._take_stores()
         paths: dict[str, str] = {}
         for file in sorted(self._files, key=lambda file: (file.is_link, natural(file.path))):
             if paths.setdefault(file.real, file.path) != file.path:
@@ -97,6 +102,24 @@ class _Walk:
                     else:
                         self._sort(children, positions, folder.is_link)
 
+    def _take_stores(self) -> None:
+        """Adds the stores that the last part of a glob asks for.
+
+        A job's target often lies among its files. So a bare wildcard asks for no store, and a
+        pattern that matches files asks for stores only if it ends as their names do.
+        """
+        last = self._parts[-1]
+        if not last.strip("*") or (self._files and not _STORE_SUFFIX.search(last)):
+            return
+        folders = [f for f in self._matched_folders if last[0] == "." or f.name[0] != "."]
+        with ThreadPoolExecutor(self._backend.threads) as pool:
+            each = pool.map if self._backend.threads > 1 else map
+            listings = each(self._backend.children, [folder.path for folder in folders])
+            for folder, children in zip(folders, listings, strict=True):
+                if _is_store(children):
+                    self._skipped.pop(folder.path, None)
+                    self._files.append(replace(folder, path=folder.path.rstrip("/")))
+
     def _sort(self, children: list[Child], at: _Positions, linked: bool = False) -> None:
         """Sorts the children that the pattern reaches into files, folders to list, and skipped."""
         end = frozenset({len(self._parts)})
@@ -104,6 +127,8 @@ class _Walk:
             positions = at
             for name in child.name.split("/"):
                 positions = self._after(positions, name)
+            if child.is_folder and positions & end:
+                self._matched_folders.append(_via(child, linked))
             if child.is_folder and not positions - end:
                 if positions:
                     self._skipped[child.path] = "subfolder"
@@ -162,7 +187,12 @@ def _via(child: Child, linked: bool) -> Child:
 
 
 def _is_store(children: list[Child]) -> bool:
-    """Says whether a folder is a Zarr store. A stray zarr.json beside data files makes it none."""
-    return any(child.name in _STORE_FILES for child in children) and not any(
+    """Says whether a folder is a Zarr store or an Icechunk repository, or a job has begun one.
+
+    A stray zarr.json beside data files makes it none.
+    """
+    names = {child.name for child in children}
+    is_repository = "snapshots" in names and not names.isdisjoint({"repo", "refs"})
+    return (is_repository or not names.isdisjoint({*_ZARR_ROOTS, ".beam_io"})) and not any(
         DATA_SUFFIX.search(child.name) and not child.is_folder for child in children
     )

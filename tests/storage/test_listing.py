@@ -9,7 +9,6 @@ import pytest
 from beam_io import BeamIOError
 from beam_io.storage.listing import absolute, list_files, read_text
 from beam_io.text import parse_size
-from tests.support import serial
 from tests.support.formats import Archive
 
 NAMES = ["f9.nc", "f10.nc", "run #2 [é].nc"]
@@ -235,14 +234,32 @@ def test_what_a_job_writes_among_its_sources_is_no_source(tmp_path, server, patt
     assert list(skipped.values()).count("working folder") == 3
 
 
-@pytest.mark.parametrize("mark", ["zarr.json", ".zgroup"])
-def test_a_zarr_store_given_as_a_source_is_called_one(tmp_path, server, mark):
-    make(tmp_path, f"store/{mark}", "store/tas/0")
-    for url in (str(tmp_path / "store"), server.url("store/")):
-        with pytest.raises(BeamIOError, match="it is a Zarr store"):
-            list_files([url])
-    with pytest.raises(BeamIOError, match="it is a Zarr store"):
-        serial.pinned([tmp_path / "store"])
+@pytest.mark.parametrize("marks", [["zarr.json"], [".zgroup"], ["repo", "snapshots/A"]])
+def test_a_store_that_is_named_is_one_source(tmp_path, server, marks):
+    make(tmp_path, *(f"store/{mark}" for mark in marks), "store/tas/0")
+    assert list_files([str(tmp_path / "store")]) == [str(tmp_path / "store")]
+    assert list_files([server.url("store/")]) == [server.url("store")]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*.zarr", ["run1.zarr", "tas_all.zarr"]),
+        ("**/*.zarr", ["old/run0.zarr", "run1.zarr", "tas_all.zarr"]),
+        ("run*", ["run1.zarr", "run2"]),
+        ("tas_*", ["tas_1.nc"]),
+        ("*", ["tas_1.nc"]),
+        ("**", ["tas_1.nc"]),
+        ("", ["tas_1.nc"]),
+    ],
+)
+def test_a_glob_gives_the_stores_that_it_asks_for(tmp_path, server, pattern, expected):
+    stores = "run1.zarr/zarr.json", "old/run0.zarr/.zgroup", "run2/repo", "run2/snapshots/A"
+    make(tmp_path, *stores, "tas_1.nc", "tas_all.zarr/zarr.json", "runs/.keep")
+    for root in (tmp_path, server.url()):
+        files, skipped = found(root, pattern)
+        assert files == expected
+        assert skipped.keys().isdisjoint(files)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_io.errors import InvalidArgument, SchemaConflict
+from beam_io.errors import SchemaConflict
 from beam_io.hdf5.files import File
 from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.axis_memory import check_opening_fits
 from beam_io.netcdf.cf.epochs import respelled
-from beam_io.netcdf.read import classic, netcdf4
 from beam_io.netcdf.read.header import Group, RawVariable, SourceArray, read_whole
 from beam_io.netcdf.virtual.chunk_index import remember_indexes
 from beam_io.storage.source import Source
@@ -51,24 +50,19 @@ class Contents:
         return max((values.size for values in self.preloaded.values()), default=0)
 
 
-def read_contents(
-    file: File, source: Source, kwargs: Mapping[str, Any], drop: frozenset[str], traces: Traces
-) -> Contents | None:
-    """Reads a netCDF file's contents without the variables in `drop`, or returns None for GRIB.
+def contents_of(
+    groups: dict[str, Group],
+    file: File,
+    source: Source,
+    kwargs: Mapping[str, Any],
+    drop: frozenset[str],
+    traces: Traces,
+) -> Contents:
+    """Completes a header's groups to the file's contents, without the variables in `drop`.
 
     It repairs packing attributes that are text and respells time units. A variable that Zarr or
     xarray cannot carry is refused.
     """
-    if file.kind == "grib":
-        return None
-    if "filter_by_keys" in kwargs:
-        raise InvalidArgument(
-            f"open_kwargs has filter_by_keys, which is for GRIB, and {file.name} is netCDF.\n"
-            "Choose its variables with drop_variables (--drop-variables) instead."
-        )
-    groups = (
-        classic.read_header(file) if file.kind == "classic" else netcdf4.read_header(file, traces)
-    )
     if (chosen := kwargs.get("group")) is not None:
         if chosen.strip("/") not in groups:
             valid = [group or "/" for group in groups]

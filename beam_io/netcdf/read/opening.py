@@ -1,37 +1,29 @@
 """Opens pinned sources as xarray datasets.
 
-A netCDF file's header is read by `contents` and decoded by `decoding`, unless `templates` has the
-dataset of an equal header to copy. GRIB and other formats go through their xarray backends.
+`readers` knows the kinds of source. This module batches them, and finishes their datasets.
 """
 
 import collections
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from beam_io.cached import cached_property
-from beam_io.engine.layout import Note
 from beam_io.engine.plan import check_loadable
 from beam_io.errors import InvalidArgument
-from beam_io.hdf5.files import peek_file
-from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.inheritance.lineage import record
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import DatasetProvenance
-from beam_io.netcdf.read.contents import PRELOADED_ELEMENTS, Contents, read_contents
-from beam_io.netcdf.read.decoding import DECODERS, as_opened, decode_contents
-from beam_io.netcdf.read.grib import open_grib
-from beam_io.netcdf.read.other_backends import open_with_engine
-from beam_io.netcdf.read.templates import Templates
+from beam_io.netcdf.read.contents import PRELOADED_ELEMENTS
+from beam_io.netcdf.read.decoding import DECODERS
+from beam_io.netcdf.read.readers import NETCDF_ENGINES, Reading, Recognised, recognise
 from beam_io.storage.prefetch import may_run_ahead
 from beam_io.storage.source import Source
 from beam_io.text import did_you_mean
 
-_NETCDF_ENGINES = (None, "netcdf4", "h5netcdf", "scipy")
 _BATCH_FILES = 32
 """The most files that are opened together."""
 _WORTH_TRACING = 4
@@ -59,7 +51,7 @@ class OpenOptions:
             for name in ([given] if isinstance(given, str) else given or ())
         ]
         known = (*DECODERS, "decode_cf", "engine", "group", "chunks", "filter_by_keys")
-        if kwargs.get("engine") in _NETCDF_ENGINES:
+        if kwargs.get("engine") in NETCDF_ENGINES:
             for name in kwargs.keys() - known:
                 raise InvalidArgument(
                     f"open_kwargs has {name!r}, which does not apply to netCDF files here."
@@ -89,31 +81,26 @@ def open_netcdf(sources: Iterable[Source], options: OpenOptions) -> Iterator[xr.
     Files are opened in batches, one phase at a time, so that the code of h5py and of xarray stays
     in the processor's cache. Where files are alike, both libraries work on the first alone.
     """
-    traces = Traces()
-    templates = Templates(not options.kwargs.keys() & {"decode_times", "use_cftime"})
+    reading = Reading(options.kwargs, options.drop_variables)
     for some in _batches(sources):
-        traces.worthwhile |= len(some) >= _WORTH_TRACING
-        for headers in _read_batch(some, options, traces):
-            waiting = collections.deque(
-                _open_lazily(source, found, options, templates) for found, source in headers
-            )
+        reading.traces.worthwhile |= len(some) >= _WORTH_TRACING
+        for headers in _read_batch(some, reading):
+            waiting = collections.deque(_open_lazily(found, options) for found in headers)
             headers.clear()
             while waiting:
                 # Off the queue first, so that no loaded dataset is held beyond its turn.
                 yield _finished(waiting.popleft(), options)
 
 
-def _read_batch(
-    sources: Iterable[Source], options: OpenOptions, traces: Traces
-) -> Iterator[list[tuple[Contents | None, Source]]]:
+def _read_batch(sources: Iterable[Source], reading: Reading) -> Iterator[list[Recognised]]:
     """Reads the sources' headers, and yields them in lists that may be decoded together.
 
     A list ends early once its axes are long, or their decoded times would all be held at once.
     """
     some, held = [], 0
     for source in sources:
-        some.append(_peek(source, options, traces))
-        held += some[-1][0].steps if some[-1][0] else 0
+        some.append(recognise(source, reading))
+        held += some[-1].contents.steps if some[-1].contents else 0
         if held > PRELOADED_ELEMENTS:
             yield some
             some, held = [], 0
@@ -135,34 +122,10 @@ def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:
     yield some
 
 
-def _peek(source: Source, options: OpenOptions, traces: Traces) -> tuple[Contents | None, Source]:
-    """Reads a source's header, or gives None if another backend must open it.
-
-    The source that comes with it remembers the bytes that were read, so that later copies must
-    agree.
-    """
-    if options.kwargs.get("engine") not in _NETCDF_ENGINES:
-        return None, source
-    return peek_file(
-        source,
-        lambda file: read_contents(file, source, options.kwargs, options.drop_variables, traces),
-    )
-
-
-def _open_lazily(
-    source: Source, contents: Contents | None, options: OpenOptions, templates: Templates
-) -> xr.Dataset:
-    """Makes a source's lazy dataset with the reader for its format, and attaches its provenance."""
-    engine = options.kwargs.get("engine") or "cfgrib"
-    notes: tuple[Note, ...] = ()
-    if contents is not None:
-        decode = partial(decode_contents, source, contents, options.kwargs)
-        dataset = templates.open(source, contents, decode)
-    elif engine == "cfgrib" or getattr(engine, "__name__", None) == "CfGribBackend":
-        dataset, notes = open_grib(source, options.kwargs, options.drop_variables)
-        dataset = as_opened(dataset)
-    else:
-        dataset = as_opened(open_with_engine(source, options.kwargs, options.drop_variables))
+def _open_lazily(found: Recognised, options: OpenOptions) -> xr.Dataset:
+    """Makes a source's lazy dataset with its reader, and attaches its provenance."""
+    source, contents = found.source, found.contents
+    dataset, notes = found.open()
     dataset.encoding["source"] = source.name
     unmatched = tuple(sorted(contents.unmatched)) if contents else ()
     DatasetProvenance(source.origin, dict(dataset.sizes), unmatched, notes=notes).attach(dataset)

@@ -91,7 +91,7 @@ def remember_indexes(
     That usually runs in the same process. Only short indexes are read, since a step may yet drop
     the variable.
     """
-    if file.path is not None and file.kind == "hdf5":
+    if file.path is not None and file.is_hdf5:
         few = (a for a in arrays if not a.chunks or chunk_count(a.shape, a.chunks) <= _FEW_CHUNKS)
         found = _read_indexes([a for a in few if a.dtype.kind not in "OS"], traces, file)
         with _remembered_lock:

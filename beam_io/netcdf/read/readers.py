@@ -1,0 +1,150 @@
+"""The kinds of source that become datasets. `READERS` is the one place that lists them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+from beam_io.engine.layout import Note
+from beam_io.errors import InvalidArgument
+from beam_io.hdf5.files import File, peek_file
+from beam_io.hdf5.traces import Traces
+from beam_io.netcdf.read import classic, netcdf4
+from beam_io.netcdf.read.contents import Contents, contents_of
+from beam_io.netcdf.read.decoding import as_opened, decode_contents
+from beam_io.netcdf.read.grib import open_grib
+from beam_io.netcdf.read.header import Group
+from beam_io.netcdf.read.other_backends import open_with_engine
+from beam_io.netcdf.read.templates import Templates
+from beam_io.storage.source import Source
+
+NETCDF_ENGINES = (None, "netcdf4", "h5netcdf", "scipy")
+Opened = tuple[xr.Dataset, tuple[Note, ...]]
+"""A lazy dataset, and what the job's result should say about it."""
+
+
+class Reading:
+    """The user's options, and what readers keep from one source of a group to the next."""
+
+    def __init__(self, kwargs: Mapping[str, Any], drop: frozenset[str]) -> None:
+        self.kwargs, self.drop = kwargs, drop
+        self.traces = Traces()
+        self.templates = Templates(not kwargs.keys() & {"decode_times", "use_cftime"})
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Opens one kind of source. A subclass has `takes` or `recognises`, and `open`."""
+
+    reading: Reading
+
+    def takes(self, source: Source) -> bool:
+        """Says whether the source is this reader's own, whatever its bytes. None are then read."""
+        return False
+
+    def recognises(self, file: File) -> bool:
+        """Says whether the file is this reader's own, judging by `file.head`."""
+        return False
+
+    def read_contents(self, file: File, source: Source) -> Contents | None:
+        """Reads what `open` needs while the file is at hand, which may be by range."""
+        return None
+
+    def open(self, source: Source, contents: Contents | None) -> Opened:
+        """Returns a dataset that holds no path and no open file, so that any worker can read it."""
+        raise NotImplementedError
+
+
+class NetCDF4(Reader):
+    def recognises(self, file: File) -> bool:
+        return file.is_hdf5
+
+    def read_header(self, file: File) -> dict[str, Group]:
+        return netcdf4.read_header(file, self.reading.traces)
+
+    def read_contents(self, file: File, source: Source) -> Contents:
+        reading = self.reading
+        if "filter_by_keys" in reading.kwargs:
+            raise InvalidArgument(
+                f"open_kwargs has filter_by_keys, which is for GRIB, and {file.name} is netCDF.\n"
+                "Choose its variables with drop_variables (--drop-variables) instead."
+            )
+        groups = self.read_header(file)
+        return contents_of(groups, file, source, reading.kwargs, reading.drop, reading.traces)
+
+    def open(self, source: Source, contents: Contents | None) -> Opened:
+        assert contents is not None
+        decode = partial(decode_contents, source, contents, self.reading.kwargs)
+        return self.reading.templates.open(source, contents, decode), ()
+
+
+class NetCDF3(NetCDF4):
+    """The classic formats, which differ from netCDF-4 only in how their header is read."""
+
+    def recognises(self, file: File) -> bool:
+        return file.head[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+
+    def read_header(self, file: File) -> dict[str, Group]:
+        return classic.read_header(file)
+
+
+class GRIB(Reader):
+    _START = re.compile(rb"GRIB|[\0-\x04\r\n -~]+GRIB...[\x01\x02]", re.DOTALL)
+    """A message, perhaps after the text with which weather services head a bulletin."""
+
+    def takes(self, source: Source) -> bool:
+        engine = self.reading.kwargs.get("engine")
+        return engine == "cfgrib" or getattr(engine, "__name__", None) == "CfGribBackend"
+
+    def recognises(self, file: File) -> bool:
+        return bool(self._START.match(file.head))
+
+    def open(self, source: Source, contents: Contents | None) -> Opened:
+        dataset, notes = open_grib(source, self.reading.kwargs, self.reading.drop)
+        return as_opened(dataset), notes
+
+
+class OtherBackend(Reader):
+    """Whichever of xarray's engines the user names."""
+
+    def takes(self, source: Source) -> bool:
+        return self.reading.kwargs.get("engine") not in NETCDF_ENGINES
+
+    def open(self, source: Source, contents: Contents | None) -> Opened:
+        return as_opened(open_with_engine(source, self.reading.kwargs, self.reading.drop)), ()
+
+
+READERS: tuple[type[Reader], ...] = (NetCDF4, NetCDF3, GRIB, OtherBackend)
+"""The first that takes a source opens it, or else the first that recognises its bytes."""
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A source with its reader. It remembers the bytes that were read, so later copies agree."""
+
+    source: Source
+    reader: Reader
+    contents: Contents | None = None
+
+    def open(self) -> Opened:
+        return self.reader.open(self.source, self.contents)
+
+
+def recognise(source: Source, reading: Reading) -> Recognised:
+    """Finds the source's reader, and lets it read the header. It refuses a source with none."""
+    readers = [kind(reading) for kind in READERS]
+    for reader in readers:
+        if reader.takes(source):
+            return Recognised(source, reader)
+
+    def by_content(file: File) -> tuple[Reader, Contents | None]:
+        for reader in readers:
+            if reader.recognises(file):
+                return reader, reader.read_contents(file, source)
+        raise file.of_no_known_kind()
+
+    found, bound = peek_file(source, by_content)
+    return Recognised(bound, *found)
