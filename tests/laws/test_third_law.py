@@ -366,6 +366,10 @@ class History(RuleBasedStateMachine):
         if not self.unfinished and len(self.finished) > 1:
             return False
         earlier = self.unfinished or self.finished[0]
+        moved = [row.path for row in earlier.rows] != [row.path for row in attempt.rows]
+        versions = {(row.place, row.values) for row in attempt.rows}
+        if moved and self.overlap and len(versions) > len({place for place, _ in versions}):
+            return False  # The store lacks the values that lost, so they cannot show a moved file.
         contents = [[row.content for row in one.rows] for one in (earlier, attempt)]
         return contents[0] == contents[1] and earlier.function.factor == attempt.function.factor
 
