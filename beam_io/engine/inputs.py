@@ -74,6 +74,12 @@ class Input(Compact):
     """A digest of the functions that `Apply` ran on it, which are no part of `view`."""
     planning: int = 0
     """The bytes that the planner needs for its steps, beyond what it keeps about any input."""
+    made_from: tuple[Origin, ...] = ()
+    """The files behind its origin, if it is several of them combined."""
+
+    @property
+    def files(self) -> tuple[Origin, ...]:
+        return self.made_from or (self.origin,)
 
     @property
     def name(self) -> str:

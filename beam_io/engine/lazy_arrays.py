@@ -1,12 +1,14 @@
 """The lazy array: how values travel from a source to the task that writes them."""
 
+import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.storage.source import Source
@@ -14,6 +16,8 @@ from beam_io.values import item_bytes
 
 Buffers = Sequence[np.ndarray]
 """The arrays that a lazy array is read into, one for each of its types."""
+Carry = Callable[["InMemory"], "LazyArray"]
+"""Takes loaded values, and gives them as they are to travel, which may be through scratch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,29 @@ class LazyArray(ABC):
     def workspace(self) -> int:
         """The bytes that computing any part takes, beside the buffer. Reading takes none."""
         return 0
+
+    @property
+    def inner(self) -> Sequence["LazyArray"]:
+        """The lazy arrays that it is made of."""
+        return [value for value in vars(self).values() if isinstance(value, LazyArray)]
+
+    def _with_inner(self, change: Callable[["LazyArray"], "LazyArray"]) -> "LazyArray":
+        fields = vars(self).items()
+        inner: dict[str, Any] = {k: change(own) for k, own in fields if isinstance(own, LazyArray)}
+        return replace(self, **inner) if inner else self
+
+    def carried(self, carry: Carry) -> "LazyArray":
+        """Gives it with all the loaded values that it holds passed through `carry`."""
+        return self._with_inner(lambda part: part.carried(carry))
+
+    @property
+    def shares(self) -> bool:
+        """Whether many of its parts would each compute the same costly value, such as a mean."""
+        return any(part.shares for part in self.inner)
+
+    def shared(self, carry: Carry) -> "LazyArray":
+        """Computes the values that its parts share, and gives it with those in their place."""
+        return self._with_inner(lambda part: part.shared(carry))
 
     def cut(self, region: Region) -> Self:
         if region == grid.whole(self.shape):
@@ -82,6 +109,10 @@ class InMemory(LazyArray):
     def nbytes(self) -> int:
         return sum(array.size * item_bytes(array.dtype) for array in self.arrays)
 
+    def carried(self, carry: Carry) -> LazyArray:
+        repeats = any(array.shape != self.shape for array in self.arrays)
+        return self if repeats else carry(self)
+
     def _cut(self, region: Region) -> Self:
         def part(array: np.ndarray) -> np.ndarray:
             spans = zip(region, array.shape, strict=False)
@@ -108,10 +139,35 @@ class Joined(LazyArray):
     def workspace(self) -> int:
         return max((part.workspace for _, part in self.parts), default=0)
 
+    @property
+    def inner(self) -> Sequence[LazyArray]:
+        return [part for _, part in self.parts]
+
+    def _with_inner(self, change: Callable[[LazyArray], LazyArray]) -> Self:
+        return replace(self, parts=tuple((region, change(part)) for region, part in self.parts))
+
+    @cached_property
+    def _ordered(self) -> tuple[int, int, list[tuple[Region, LazyArray]]]:
+        """The axis that tells most parts apart, the longest part along it, and them in order."""
+        regions = [region for region, _ in self.parts]
+        axis = max(range(len(self.shape)), key=lambda a: len({own[a] for own in regions}))
+        longest = max((grid.shape_of(own)[axis] for own in regions), default=0)
+        return axis, longest, sorted(self.parts, key=lambda pair: pair[0][axis])
+
+    def _near(self, region: Region) -> list[tuple[Region, LazyArray]]:
+        """Finds the parts that may meet the region, without looking at all the others."""
+        axis, longest, ordered = self._ordered
+        start, stop = region[axis]
+        first, last = (
+            bisect.bisect_left(ordered, at, key=lambda pair: pair[0][axis][0])
+            for at in (start - longest + 1, stop)
+        )
+        return ordered[first:last]
+
     def _cut(self, region: Region) -> Self:
         parts = [
             (grid.relative(both, region), part.cut(grid.relative(both, own)))
-            for own, part in self.parts
+            for own, part in self._near(region)
             if grid.volume(both := grid.intersect(own, region))
         ]
         return replace(self, parts=tuple(parts))

@@ -27,6 +27,7 @@ from beam_io.netcdf.inheritance.value_sample import ValueSample
 from beam_io.netcdf.provenance import DatasetProvenance, VariableProvenance
 from beam_io.netcdf.read.lazy_variables import sample_of
 from beam_io.netcdf.xarray_internals import set_attrs_object
+from beam_io.storage.source import Origin
 
 AxisLabels: TypeAlias = pd.Index | np.ndarray
 """The values of a dimension coordinate."""
@@ -62,6 +63,15 @@ class Outline(_Shared):
     """The notes that the dataset had. Its provenance has them too, but arithmetic drops that."""
     directions: Mapping[str, tuple[Direction, ...]] = field(default_factory=dict)
     """The directions of each dimension coordinate, if any attribute states an extent."""
+    made_from: tuple[Origin, ...] = ()
+    """The files behind the dataset, if it is several of them combined."""
+    depends_on: Mapping[str, str] = field(default_factory=dict)
+    """What computed values depend on besides their own steps, as in `SourceRecord.depends_on`."""
+
+    @property
+    def is_combined(self) -> bool:
+        """Whether the dataset is a whole archive, from `CombineDatasets`."""
+        return "combined_from" in self.depends_on
 
 
 @dataclass(eq=False, repr=False)

@@ -14,7 +14,9 @@ from beam_io.netcdf.inheritance.lineage import Outline, axes_of, outline_of
 from beam_io.netcdf.inheritance.pointers import follow_names
 from beam_io.netcdf.inheritance.reductions import follow_reductions
 from beam_io.netcdf.inheritance.value_attrs import untrue
+from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import DatasetProvenance
+from beam_io.storage.source import Origin
 from beam_io.text import listed
 
 
@@ -31,6 +33,8 @@ class Reviewed:
     refusals: list[Refusal] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
     """The reductions along time that steps have made, which the planner must judge across files."""
+    made_from: tuple[Origin, ...] = ()
+    """The files behind the dataset, if it is several of them combined."""
 
 
 def review(key: object, dataset: xr.Dataset) -> Reviewed:
@@ -42,16 +46,18 @@ def review(key: object, dataset: xr.Dataset) -> Reviewed:
     outline = outline_of(dataset)
     notes = (*(outline.notes if outline else ()), *DatasetProvenance.of(dataset).notes)
     found = Reviewed(dataset, outline is not None, list(dict.fromkeys(notes)))
+    found.made_from = outline.made_from if outline else ()
     if not periods and (outline is None or _untouched(dataset, outline)):
         return found
     found.dataset = dataset = dataset.copy()
     for item in follow_reductions(dataset, outline, periods):
         if isinstance(item, Refusal):
             found.refusals.append(item)
-        else:
+        elif not (outline and outline.is_combined):  # A whole archive has no borders to judge.
             found.reductions.append(item)
     if outline is None:
         return found
+    with_method(dataset, "", **outline.depends_on)
     variables = {str(name): variable for name, variable in dataset.variables.items()}
     for name, replacement, note in list(restore_support(variables, outline)):
         found.notes.append(note)
