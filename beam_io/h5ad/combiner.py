@@ -13,7 +13,7 @@ from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.expression import Expression
-from beam_io.h5ad.combine.comparison import Same
+from beam_io.h5ad.combine.comparison import Verdict
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.element_rules import make_draft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
@@ -80,7 +80,7 @@ class AtlasCombiner:
         return KnownSamples.of(files, existing, self.options)
 
     def draft(
-        self, files: list[SampleDescription], known: KnownSamples | None, answers: Sequence[Same]
+        self, files: list[SampleDescription], known: KnownSamples | None, answers: Sequence[Verdict]
     ) -> AtlasDraft:
         return make_draft(files, self.options, known, answers)
 

@@ -480,9 +480,37 @@ def test_a_changed_sample_is_not_appended_in_silence(target):
     with pytest.raises(BeamIOError, match="The store has cells from donor"):
         serial.atlas([("donor", sample("a")[:3])], target, if_exists="append")
     changed = sample("b", var={"length": range(4)})[:3]
-    notes = " ".join(serial.atlas([(0, changed)], target, if_exists="append").notes)
-    assert "Warning: The store has other cells under key 0" in notes
+    with pytest.raises(BeamIOError, match="earlier version of the sample under key 0"):
+        serial.atlas([(0, changed)], target, if_exists="append")
+    result = serial.atlas([(0, changed)], target, if_exists="append", accept=["same-cells"])
+    notes = " ".join(result.notes)
+    assert "Warning: The store has an earlier version of the sample under key 0" in notes
     assert "keeps the store's var, not the new files' length" in notes
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"index_unique": "-", "shuffle": 1, "keep_cells": "n > 3"}]
+)
+def test_a_corrected_sample_under_an_integer_key_is_refused_until_a_rebuild(target, options):
+    first, second = (sample(name, obs={"n": range(5)}) for name in "ab")
+    serial.atlas([(0, first), (1, second)], target, **options)
+    second.X = second.X * 2 + sample("noise").X
+    with pytest.raises(BeamIOError, match=r"(?s)under key 1.*replace.*same-cells"):
+        serial.atlas([(0, first), (1, second)], target, if_exists="append")
+    serial.atlas([(0, first), (1, second)], target, if_exists="replace")
+    np.testing.assert_array_equal(dense(stored(target).X)[5:], dense(second.X))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "earlier"), [("{name}{n}", "a"), ("{n}", "a"), ("Cell_{n}", "a"), ("bead{n}", "ab")]
+)
+def test_new_samples_may_reuse_integer_keys_and_names_that_tell_nothing(target, pattern, earlier):
+    samples = [sample(name) for name in (*earlier, "z")]
+    for name, data in zip((*earlier, "z"), samples, strict=True):
+        data.obs_names = [pattern.format(name=name, n=n) for n in range(5)]
+    serial.atlas(list(enumerate(samples[:-1])), target, index_unique="-")
+    serial.atlas([(0, samples[-1])], target, if_exists="append")
+    np.testing.assert_array_equal(dense(stored(target).X), np.vstack([dense(s.X) for s in samples]))
 
 
 def test_a_handle_refuses_a_change_that_it_cannot_carry(tmp_path):

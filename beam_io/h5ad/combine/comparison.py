@@ -5,6 +5,7 @@ or shuffled sample is compared without lining up its rows, and a band at a time.
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,12 @@ from beam_io.values import Values
 _FIRST_CELLS, _CELLS_AT_ONCE = 64, 2**17
 """The number of stored cells that are compared first, and then at a time. A different sample shows
 in its first cells, so the rest need not be read."""
+_PLACE = re.compile(r"(?i:(cell|obs|spot|barcode)[ _.-]?)?\d+|[A-P]\d\d?")
+"""Matches a name that only says where a cell is: its number in a file, or its well on a plate."""
+_OTHER_SAMPLES = 3
+"""The number of other samples that are asked whether all samples name their cells alike."""
+_DROPLETS = 2**19
+"""Samples with so many cells may be unfiltered, and then both have every barcode there is."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,25 @@ class Same:
 
 
 @dataclass(frozen=True)
+class Reissued:
+    """The answer that an input is another version of the stored sample that has its key, since
+    `shared` of its cells have the names of that sample's."""
+
+    input_id: str
+    shared: int
+
+
+Verdict = Same | Reissued
+
+
+@dataclass(frozen=True)
 class Comparison:
-    """The question of whether inputs equal samples of the store that have no digest to go by."""
+    """The question of whether inputs are samples of the store, where no digest settles it."""
 
     possible: Mapping[str, Sequence[int]]
     """For each input ID, the positions of the samples that it may be, the likeliest first."""
+    reused: Mapping[str, Sequence[int]]
+    """For each input ID, the positions of the samples that were stored under its integer key."""
     samples: Sequence[SavedSample]
     jobs: Sequence[int]
     """The store's number of rows after each job, as in `AtlasState.rows_after_job`."""
@@ -64,7 +85,11 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, possible: Mapping[str, Sequence[int]], atlas: ExistingAtlas, stored: ExistingStore
+        cls,
+        possible: Mapping[str, Sequence[int]],
+        reused: Mapping[str, Sequence[int]],
+        atlas: ExistingAtlas,
+        stored: ExistingStore,
     ) -> "Comparison":
         """Gathers lazy arrays for all that the store holds of each cell and that can be
         compared."""
@@ -83,15 +108,52 @@ class Comparison:
         }
         order = state.samples, state.rows_after_job, state.shuffle, state.index_unique
         genes = {path: own.names for path, own in atlas.genes.items()}
-        return cls(possible, *order, atlas.cell_names, columns, matrices, genes)
+        return cls(possible, reused, *order, atlas.cell_names, columns, matrices, genes)
 
     def ask(self, block: Block) -> Iterator[tuple[str, Block]]:
-        if block.input_id in self.possible and (
-            isinstance(block, NamesBlock) or _path(block) in self.columns.keys() | self.matrices
-        ):
+        if isinstance(block, NamesBlock):
+            wanted = block.input_id in self.possible or block.input_id in self.reused
+        else:
+            stored = self.columns.keys() | self.matrices
+            wanted = block.input_id in self.possible and _path(block) in stored
+        if wanted:
             yield block.input_id, block
 
-    def answer(self, blocks: Sequence[RowsBlock]) -> Iterator[Same]:
+    def answer(self, blocks: Sequence[RowsBlock]) -> Iterator[Verdict]:
+        if blocks[0].input_id in self.possible:
+            yield from self._same(blocks)
+        if blocks[0].input_id in self.reused:
+            yield from self._reissued([block for block in blocks if isinstance(block, NamesBlock)])
+
+    def _reissued(self, blocks: Sequence[NamesBlock]) -> Iterator[Reissued]:
+        """Yields an answer if the input and a sample with its key share most names of the smaller
+        one. Names that any two samples would share are no evidence. That shows in their form, or in
+        the store's other samples having them too."""
+        blocks = sorted(blocks, key=lambda block: block.start)
+        names = np.concatenate([as_names(block.column, *block.values.read()) for block in blocks])
+        telling = {name for name in names if not _PLACE.fullmatch(name)}
+
+        def shared(at: int) -> int:
+            for rows in self._stored_positions(at, names[0], len(names)):
+                common = len(telling.intersection(self._stored_names(at, np.sort(rows))))
+                smaller = min(len(rows), len(names))
+                if smaller / 2 < common and smaller < _DROPLETS:
+                    return common
+            return 0
+
+        own = self.reused[blocks[0].input_id]
+        others = [at for at in range(len(self.samples)) if at not in own][:_OTHER_SAMPLES]
+        if (most := max(map(shared, own))) and not (others and all(map(shared, others))):
+            yield Reissued(blocks[0].input_id, most)
+
+    def _stored_names(self, at: int, rows: np.ndarray) -> np.ndarray:
+        """Reads the names in some rows of sample `at`, as they were before `index_unique`."""
+        (names,) = take_rows(self.names, rows).read()
+        ends = self._suffixes(at)
+        end = next((end for end in ends if all(name.endswith(end) for name in names)), "")
+        return np.array([name.removesuffix(end) for name in names], object)
+
+    def _same(self, blocks: Sequence[RowsBlock]) -> Iterator[Same]:
         """Hashes every cell of one input, and yields the first possible sample all of whose stored
         cells are among them."""
         hashes, first, places = np.zeros(max(block.stop for block in blocks), np.uint64), "", {}
@@ -159,12 +221,8 @@ class Comparison:
     ) -> Iterator[np.ndarray]:
         """Yields the hashes of the stored cells in the rows `sample`, a part at a time. `places`
         gives, for each matrix, the store's columns that the input has."""
-        ends, order = self._suffixes(at), sample.argsort()
-        for rows in np.split(sample[order], range(_FIRST_CELLS, len(sample), _CELLS_AT_ONCE)):
-            (names,) = take_rows(self.names, rows).read()
-            end = next((end for end in ends if all(name.endswith(end) for name in names)), "")
-            names = np.array([name.removesuffix(end) for name in names], object)
-            hashes = hash_array(names, categorize=False)
+        for rows in np.split(np.sort(sample), range(_FIRST_CELLS, len(sample), _CELLS_AT_ONCE)):
+            hashes = hash_array(self._stored_names(at, rows), categorize=False)
             for path, (column, arrays) in self.columns.items():
                 values = (take_rows(own, rows).read()[0] for own in arrays)
                 hashes += _tied_to_path(path, _hash_column(column, *values))

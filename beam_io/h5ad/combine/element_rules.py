@@ -11,7 +11,7 @@ from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.filter_checks import check_filters
 from beam_io.h5ad.combine import recognition, stale_annotations
 from beam_io.h5ad.combine.column_types import extend_column, merge_columns
-from beam_io.h5ad.combine.comparison import Same
+from beam_io.h5ad.combine.comparison import Verdict
 from beam_io.h5ad.combine.counts import common_scale
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.gene_names import check_ids
@@ -26,7 +26,7 @@ def make_draft(
     files: list[SampleDescription],
     options: Options,
     known: recognition.KnownSamples | None,
-    answers: Sequence[Same],
+    answers: Sequence[Verdict],
 ) -> AtlasDraft:
     """Sets aside the files that the store has, and applies every rule to the others. It raises the
     conflicts of each stage together, so that one refusal lists them all."""

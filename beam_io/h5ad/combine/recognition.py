@@ -13,13 +13,13 @@ from beam_io.engine.same_method import OTHER_FUNCTION, SAME_STEPS, other_method
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import TargetConflict
 from beam_io.h5ad.cells import metrics
-from beam_io.h5ad.combine.comparison import Comparison, Same
+from beam_io.h5ad.combine.comparison import Comparison, Reissued, Same, Verdict
 from beam_io.h5ad.combine.existing import ExistingAtlas
 from beam_io.h5ad.combine.sample_labels import keeps_label
 from beam_io.h5ad.description import SampleDescription, cells_of
 from beam_io.h5ad.options import Options
 from beam_io.manifest.sources import KnownSources, SourceRecord
-from beam_io.text import listed
+from beam_io.text import count, listed
 
 _OFF_THE_LIST = 'Take it off the list, or rebuild the store with if_exists="replace".'
 
@@ -48,9 +48,17 @@ class KnownSamples:
         atlas = ExistingAtlas.load(stored, options.new_genes == "add")
         self = cls(files, stored.sources, atlas)
         self._look_up()
-        if possible := self._possible_matches():
-            self.questions = Comparison.of(possible, atlas, stored)
+        possible, reused = self._possible_matches(), self._reused_keys()
+        if possible or reused:
+            self.questions = Comparison.of(possible, reused, atlas, stored)
         return self
+
+    def _reused_keys(self) -> dict[str, Sequence[int]]:
+        """Returns, by input ID, the records that have the integer key of an unknown input. Such a
+        key is only a position in one job, so it may stand for that sample or for a new one."""
+        known = KnownSources(self.records)
+        unknown = (f.input for f in self.files if f.rows and f.input.id not in self.found)
+        return {s.id: own for s in unknown if s.anonymous and (own := known.named(s.name))}
 
     def _look_up(self) -> None:
         """Fills `found` with the files that are unchanged, and then with those that have a record's
@@ -123,9 +131,9 @@ class KnownSamples:
         whole = state.join == "inner" or kept.issuperset([*own, *(m.path for m in file.matrices)])
         return whole and sample.cells_read == file.rows
 
-    def _matches(self, answers: Sequence[Same]) -> tuple[dict[str, int], bool]:
+    def _matches(self, answers: Sequence[Verdict]) -> tuple[dict[str, int], bool]:
         """Returns the record of each known input, and whether the witness agrees with the store."""
-        same = {answer.input_id: answer.sample for answer in answers}
+        same = {answer.input_id: answer.sample for answer in answers if isinstance(answer, Same)}
         return self.found | same, self.witness is None or self.witness.id in same
 
     def _relabelled(self, found: Mapping[str, int]) -> list[str]:
@@ -142,14 +150,14 @@ class KnownSamples:
                 stale[at] = f"{source.name} (as {sample.label!r})"
         return [text for at, text in stale.items() if at not in fitting]
 
-    def holds_all(self, answers: Sequence[Same]) -> bool:
+    def holds_all(self, answers: Sequence[Verdict]) -> bool:
         found, agrees = self._matches(answers)
         every = {file.input.id for file in self.files} == found.keys()
         whole = sorted(found.values()) == list(range(len(self.records)))
         return agrees and every and whole and not self._relabelled(found)
 
     def separate_new(
-        self, answers: Sequence[Same], findings: Findings
+        self, answers: Sequence[Verdict], findings: Findings
     ) -> tuple[list[SampleDescription], list[SourceRecord] | None]:
         """Returns the files that the store lacks, and its records under their present names and
         versions. The records are None if the job has nothing to commit."""
@@ -168,7 +176,8 @@ class KnownSamples:
             )
         new = [file for file in self.files if file.input.id not in found]
         pairs = [(f.input, found[f.input.id]) for f in self.files if f.input.id in found]
-        self._check_new(new, [source for source, _ in pairs], findings)
+        reissued = {own.input_id: own.shared for own in answers if isinstance(own, Reissued)}
+        self._check_new(new, [source for source, _ in pairs], reissued, findings)
         records, skipped = list(self.records), []
         # A record follows its file, but not a copy of a file that is still listed.
         pairs.sort(key=lambda pair: pair[0].name == self.records[pair[1]].name)
@@ -188,10 +197,15 @@ class KnownSamples:
         return new, records if new or moved else None
 
     def _check_new(
-        self, files: Sequence[SampleDescription], known: Sequence[Input], findings: Findings
+        self,
+        files: Sequence[SampleDescription],
+        known: Sequence[Input],
+        reissued: Mapping[str, int],
+        findings: Findings,
     ) -> None:
         """Refuses new files that were read by another method than the store's, that reuse a stored
-        name, or whose cells the store has already. `known` are the recognised inputs."""
+        name, or whose cells the store has already. `known` are the recognised inputs, and
+        `reissued` has the answers of that name by input ID."""
         sources, reused, shown = KnownSources(self.records), [], {own.options for own in known}
         if refusal := other_method(
             sources, (f.input for f in files if f.input.options not in shown)
@@ -211,6 +225,13 @@ class KnownSamples:
                     f"The store has the cells of {source.name} already, from {earlier.name}, but "
                     "read or annotated another way.",
                     _OFF_THE_LIST,
+                )
+            elif shared := reissued.get(source.id):
+                findings.conflict(
+                    f"The store has an earlier version of the sample under {source.name}: both "
+                    f"have {count(shared, 'cell')} of the same names.",
+                    f"{_OFF_THE_LIST} If it is another sample, give it a key of its own.",
+                    "same-cells",
                 )
             elif named:
                 reused.append(source.name)
