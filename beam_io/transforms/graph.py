@@ -7,7 +7,7 @@ wires it, and the function of each step follows in the order in which the steps 
 import collections
 import contextlib
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Description, Input, in_order
 from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
 from beam_io.engine.layout import Note
-from beam_io.engine.lazy_arrays import InMemory
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.target import CONTINUING, Receipt, name_job
 from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
@@ -44,12 +44,15 @@ from beam_io.transforms.steps import (
     shared,
     start,
 )
+from beam_io.values import digest
 
 Keyed = tuple[Any, Any] | list[Any]
 """The Beam type of `(key, data)`."""
 _PASSES = ("first", "second")
 _PLANNING = "planning"
 """The key of the batches that hold the memory needed to plan each input, which is checked first."""
+_ANSWERED_GROUPS = 16
+"""The blocks that come from answers are placed in this many groups, unless they share values."""
 
 
 class Outputs(NamedTuple):
@@ -88,8 +91,13 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
     plan = drafted.draft | "Prepare" >> Step(_prepare, operation, answered.answers)
     prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *_PASSES)
     job = prepared.job
-    placed = described.blocks | "Place" >> Step(_place, job, drafted.questions, outputs=_PASSES)
-    also = answered.blocks | "PlaceAnswered" >> Step(_place, job, None, outputs=_PASSES)
+    outputs = *_PASSES, "blocks"
+    placed = described.blocks | "Place" >> Step(_place, job, drafted.questions, outputs=outputs)
+    also = (
+        placed.blocks
+        | "GroupRest" >> Group(answered.blocks)
+        | "PlaceRest" >> Step(_place_rest, job, outputs=(*_PASSES, "receipts"))
+    )
     first = (
         prepared.first
         | "GroupFirst" >> Group(placed.first, also.first)
@@ -100,7 +108,7 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
         | "GroupSecond" >> Group(placed.second, also.second, first.second)
         | "SecondPass" >> Step(_run_batch, job, outputs=("receipts",))
     )
-    receipts = (step.receipts for step in (*steps, answered, first, second))
+    receipts = (step.receipts for step in (*steps, answered, also, first, second))
     return Outputs(second.main, prepared.finish | "Finish" >> Step(_finish, *receipts))
 
 
@@ -126,6 +134,7 @@ class _Describe:
         self._exchange: Exchange | None = None
         self._budget = Budget(operation.max_memory)
         self._known: KnownSources | None = None
+        self._sent: dict[str, LazyArray] = {}
 
     def setup(self) -> None:
         self._budget.announce()
@@ -160,6 +169,8 @@ class _Describe:
 
     def _carried(self, block: Block) -> Block:
         """The block as it will travel, which may be with its loaded values moved to scratch."""
+        if block.values.workspace:
+            return replace(block, values=block.values.carried(self._operand))
         if not isinstance(block.values, InMemory):
             return block
         self._loaded += block.values.nbytes
@@ -167,6 +178,16 @@ class _Describe:
             return block
         self._exchange = self._exchange or self._operation.exchange.usable()
         return replace(block, values=self._exchange.carry(block.values))
+
+    def _operand(self, values: InMemory) -> LazyArray:
+        """Sends loaded values that a computation holds to scratch, as many tasks may need them."""
+        if (sent := self._sent.get(name := digest(*values.arrays))) is None:
+            self._exchange = self._exchange or self._operation.exchange.usable()
+            if (sent := self._exchange.carry(values)) is values:
+                self._loaded += values.nbytes
+            else:
+                self._sent[name] = sent
+        return sent
 
 
 def _downloads() -> Iterator[Send]:
@@ -245,12 +266,22 @@ def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
         for topic, part in (
             questions.ask(block) if wanted is None or block.input_id in wanted else ()
         ):
-            caps = (source.origin.max_concurrency for source in part.values.sources)
-            yield Send(
-                "blocks", (topic, part), capped(topic, min(filter(None, caps), default=None))
-            )
+            yield Send("blocks", (topic, part), _reading_key(topic, part))
             parts += 1
     events.expect("Reading", parts)
+
+
+def _reading_key(topic: str, block: Block) -> Hashable:
+    """The key of the group that reads a block, which keeps to its sources' `max_concurrency`."""
+    caps = (source.origin.max_concurrency for source in block.values.sources)
+    return capped(topic, min(filter(None, caps), default=None))
+
+
+def _to_rest(block: Block) -> Send:
+    """Addresses a block to PlaceRest, where one that shares values has a group of its own."""
+    if block.values.shares:
+        return Send("blocks", block, _reading_key(block.input_id, block))
+    return Send("blocks", block, capped(block.input_id, _ANSWERED_GROUPS))
 
 
 def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
@@ -260,11 +291,7 @@ def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
         topics[topic].append(block)
     for blocks in topics.values():
         for item in only(asked)[0].answer(blocks):
-            yield (
-                Send("blocks", item)
-                if isinstance(item, Block)
-                else Send("answers", item, share=True)
-            )
+            yield _to_rest(item) if isinstance(item, Block) else Send("answers", item, share=True)
         events.advance("Reading", len(blocks))
     yield from _downloads()
 
@@ -291,18 +318,33 @@ def _to_pass(assignment: Assignment) -> Send:
     return Send(_PASSES[assignment.task.stage - 1], assignment, assignment.batch, light=light)
 
 
-def _place(batch: Batch, jobs: list[Batch], asked: list[Batch] | None) -> Iterator[Send]:
+def _place(batch: Batch, jobs: list[Batch], asked: list[Batch]) -> Iterator[Send]:
     """Cuts blocks into pieces, and sends each piece to its tasks.
 
-    With `asked`, it leaves out the blocks that were asked about, since those come from the Answer
-    step.
+    It leaves out the blocks that were asked about, since those come from the Answer step. Blocks
+    whose tasks share values go on to PlaceRest, to be spread over the workers.
     """
     job: Job = only(jobs)
-    questions = asked and only(asked)[0]
+    questions = only(asked)[0]
     for block in items(batch):
-        if not questions or next(questions.ask(block), None) is None:
-            for piece in job.placement.pieces(block):
-                yield from map(_to_pass, job.assign(piece))
+        if questions and next(questions.ask(block), None) is not None:
+            continue
+        if block.values.workspace and block.values.shares:
+            yield _to_rest(block)
+            continue
+        for piece in job.placement.pieces(block):
+            yield from map(_to_pass, job.assign(piece))
+
+
+def _place_rest(group: Grouped, jobs: list[Batch]) -> Iterator[Send]:
+    """Places blocks like `_place`, once it has computed the values that their tasks share."""
+    job: Job = only(jobs)
+    for block in items(group):
+        for piece in job.placement.pieces(block):
+            if piece.values.shares and any(job.assign(piece)):
+                piece = replace(piece, values=piece.values.shared(job.exchange.usable().carry))
+            yield from map(_to_pass, job.assign(piece))
+    yield from _downloads()
 
 
 def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
