@@ -10,6 +10,9 @@ _MUST_AGREE = ("x", "rename", "open_kwargs", "apply_before_rechunk")
 """Options that change what the stored values are, which no comparison of two files could show."""
 _MUST_STAY = ("var_index", "drop", "from_name", "samples")
 """Options that may differ between files, but whose absence means that they were forgotten."""
+_BEYOND_THE_SOURCE = ("combined_from", "others")
+"""Options that record what values depend on besides their own source: the first step of a combined
+dataset, and the further arguments of `Apply`."""
 
 
 class Extent(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +62,14 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     arrival: int = 0
     """A number that is greater for a source that a later job wrote."""
     extent: Extent | None = None
+    made_from: tuple[tuple[str, str, int | None], ...] = ()
+    """The name, version and size of each file, if the input is several files combined."""
+
+    @property
+    def depends_on(self) -> dict[str, str]:
+        """What its values were computed from, besides the source itself."""
+        options = self.options or {}
+        return {name: options[name] for name in _BEYOND_THE_SOURCE if name in options}
 
     @property
     def outdated(self) -> bool:
@@ -70,10 +81,12 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
         return structs.replace(self, extent=extent)
 
     def is_same_file(self, other: "SourceRecord") -> bool:
-        """Whether the storage vouches that both are one version of one file."""
+        """Whether both are one version of one file, and depend on the same things beyond it."""
         stamps = {self.stamp, other.stamp} - {None}
         same = (self.name, self.version, self.size) == (other.name, other.version, other.size)
-        return same and bool(self.version) and len(stamps) < 2
+        return (
+            same and bool(self.version) and len(stamps) < 2 and self.depends_on == other.depends_on
+        )
 
     def is_unchanged(self, listed: "SourceRecord") -> bool:
         """Whether the listed source is this one, with no need to look at its values."""
