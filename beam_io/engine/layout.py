@@ -17,6 +17,7 @@ from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.engine.inputs import Input
 from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
 from beam_io.engine.permutation import Permutation
+from beam_io.manifest.schema import FilledGap
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.manifest.states import State
 from beam_io.storage.referenced_files import ReferencedFile
@@ -143,9 +144,9 @@ class ArrayGroup:
     ) -> "ArrayGroup":
         """Gives the group as one that keeps the store's values within `stored_shape`.
 
-        The stretches that are `overwritten` lie along the group's one concat axis.
+        The stretches that are `overwritten` lie along the group's last concat axis.
         """
-        (axis,) = self.concat_axes if overwritten else (0,)
+        axis = self.concat_axes[-1] if overwritten else 0
         return replace(self, continuation=Continuation(self.shape, stored_shape, overwritten, axis))
 
     def continuing(self, stored: Mapping[str, ArraySpec]) -> "ArrayGroup":
@@ -218,6 +219,8 @@ class Layout:
     """A digest of a few computed values. A resume trusts no work that gave others."""
     referenced_files: Sequence[ReferencedFile] = ()
     """The files in which the chunks of virtual arrays stay."""
+    filled: tuple[FilledGap, ...] = ()
+    """The steps that the store holds only as missing values, for the result."""
 
     @property
     def arrays(self) -> list[ArraySpec]:

@@ -24,6 +24,16 @@ Checksum = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class FilledGap:
+    """Consecutive steps that no source has, and that the store holds as missing values."""
+
+    dim: str
+    first: str
+    last: str
+    steps: int
+
+
+@dataclass(frozen=True)
 class WriteResult:
     """A store that has been committed. The figures count only what this job did.
 
@@ -40,6 +50,8 @@ class WriteResult:
     """Every decision that changed how data is stored, and every warning."""
     snapshot: str | None = None
     """In an Icechunk repository, the snapshot that holds the store."""
+    filled: tuple[FilledGap, ...] = ()
+    """All gaps that the store has filled and still waits for, whichever job filled them."""
 
 
 class SavedArray(Struct, frozen=True, omit_defaults=True):

@@ -59,9 +59,17 @@ class DatasetCombiner:
         encoding: Encoding | None = None,
         attrs: Mapping[str, object] | None = None,
         accept: Iterable[str] = (),
+        can_fill: bool = False,
         **others: Any,
     ) -> Self:
-        """Parses the options as users give them. `others` are fields of `Options` as they are."""
+        """Parses the options as users give them. `others` are fields of `Options` as they are.
+
+        Only a writer `can_fill` gaps, so that no later step takes a filled one for a real one.
+        """
+        if others.get("gaps") == "fill" and not can_fill:
+            raise InvalidArgument(
+                'Only WriteToZarr takes gaps="fill".\nGive it to that, and gaps="ignore" here.'
+            )
         dims = concat_dim if isinstance(concat_dim, list | tuple) else [concat_dim]
         dims = [] if concat_dim is None else dims
         if not all(isinstance(dim, str) and dim and "/" not in dim for dim in dims):
@@ -92,6 +100,7 @@ class DatasetCombiner:
             for name, value in asdict(self.options).items()
             if name in _ALWAYS_RECORDED or value != defaults[name]
         }
+        given["gaps"] = self.options.gaps or "warn"
         given["encoding"] = {
             name: {key: np.dtype(v) if key == "dtype" else v for key, v in request.items()}
             for name, request in self.options.encoding.items()

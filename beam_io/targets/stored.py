@@ -46,6 +46,8 @@ def _mismatched_arrays(manifest: Manifest, shapes: Mapping[str, Shape]) -> list[
 class CommittedStore(ABC):
     """A store of any kind that beam_io has committed. It implements `ExistingStore`."""
 
+    is_versioned = False
+
     def __init__(
         self,
         objects: Objects,

@@ -10,8 +10,9 @@ import numpy as np
 from beam_io.cached import cached_property
 from beam_io.manifest.sources import Extent
 from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.cadence import Cadence
 from beam_io.netcdf.combine.overlaps import Clash
-from beam_io.netcdf.description import Variable
+from beam_io.netcdf.description import Variable, base_name
 
 
 class Run(NamedTuple):
@@ -43,11 +44,43 @@ class Axis:
     extents: Iterable[Extent | None] = ()
     """What the manifest records of each file's steps. Only the last concat dimension has them."""
     stored: int = 0
-    """The number of steps that a continued store has already, with which the axis begins."""
+    """The number of steps, from the first, that stay where a continued store has them."""
+    origins: np.ndarray | None = None
+    """For each step, where the store has its values, or -1. None if they are just the `stored`."""
+    filled: Sequence[tuple[int, int]] = ()
+    """The stretches that stand for absent steps: no file has them, and none ever had."""
+    cadence: Cadence | None = None
+    """The rule that labels the `filled` steps."""
 
     @property
     def added(self) -> int:
         return self.size - self.stored
+
+    def stored_at(self) -> np.ndarray:
+        """Returns for each step where the store has its values, or -1 if it has none."""
+        if self.origins is not None:
+            return self.origins
+        return np.concatenate([np.arange(self.stored), np.full(self.added, -1)])
+
+    @cached_property
+    def in_store(self) -> np.ndarray:
+        """A mask of the steps whose values the store has from some file."""
+        return mask_of([(0, self.stored)], self.size) if self.origins is None else self.origins >= 0
+
+    @cached_property
+    def slots(self) -> list[Run]:
+        """The places of the files along an outer axis, and the stretches between those."""
+        runs = {run for own in self.runs for run in own or ()}
+        free = ~mask_of(((run.target, run.target + run.length) for run in runs), self.size)
+        return sorted([*runs, *(Run(0, a, b - a) for a, b in stretches(free))])
+
+    def is_dated_by(self, variable: Variable) -> bool:
+        """Whether the variable gives times that go with the filled steps, as their bounds do."""
+        if not self.filled or self.coordinate is None or self.has_coordinate(variable.name):
+            return False
+        if base_name(variable.name) == self.coordinate.attr("bounds"):
+            return variable.coding.kind == self.coordinate.coding.kind
+        return variable.role != "data" and variable.coding.kind == "time" and bool(self.calendar)
 
     def has_coordinate(self, name: str) -> bool:
         return self.coordinate is not None and self.coordinate.name == name
@@ -65,6 +98,20 @@ class Axis:
     @cached_property
     def longest_run(self) -> int:
         return max((run.length for runs in self.runs for run in runs or ()), default=1)
+
+
+def stretches(mask: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the start and the stop of each stretch of True."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def mask_of(spans: Iterable[tuple[int, int]], size: int) -> np.ndarray:
+    """Returns a mask that is True from each start up to its stop."""
+    mask = np.zeros(size, bool)
+    for start, stop in spans:
+        mask[start:stop] = True
+    return mask
 
 
 def runs_of(steps: np.ndarray, kept: np.ndarray | None, axis: np.ndarray) -> tuple[Run, ...]:

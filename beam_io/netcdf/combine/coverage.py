@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from beam_io.engine.inputs import Description
-from beam_io.netcdf.combine.axis import Axis, Run
+from beam_io.netcdf.combine.axis import Axis, Run, mask_of, stretches
 
 Part = tuple[Run, ...]
 """A run along each of a variable's concat axes."""
@@ -22,29 +22,40 @@ class Cover:
     parts: dict[str, tuple[Part, ...]]
     """The parts that each input supplies, by its id. No two overlap."""
     holes: list[Part]
-    """The parts that neither a file nor the store has."""
+    """The parts that neither a file nor the store has, apart from an axis's filled steps."""
     shared: bool
     """Whether some part is held by more than one file."""
     overwritten: Sequence[tuple[int, int]] = ()
-    """The stretches of the store's own steps that the parts fill."""
+    """The stretches of the last axis in which the parts replace values that the store has."""
 
     @classmethod
-    def of(cls, files: Sequence[Description], holders: Sequence[int], axes: Sequence[Axis]) -> Self:
-        """Of several files that hold a part, the first among the `holders` supplies it."""
+    def of(
+        cls,
+        files: Sequence[Description],
+        holders: Sequence[int],
+        axes: Sequence[Axis],
+        is_new: bool = False,
+    ) -> Self:
+        """Of several files that hold a part, the first among the `holders` supplies it.
+
+        A variable that `is_new` has no values in the store, not even at the store's steps.
+        """
         if not axes:
             return cls(axes, {files[holders[0]].input.id: ((),)}, [], len(holders) > 1)
         parts: dict[str, tuple[Part, ...]] = {}
         holes: list[Part] = []
-        shared, overwritten = False, []
-        inner = axes[-1]
+        shared, inner = False, axes[-1]
+        supplied = np.zeros(inner.size, bool)
+        in_store = supplied.copy() if is_new else inner.in_store
+        wanted = ~(in_store | mask_of(inner.filled, inner.size))
         for outer_slot, members in _by_outer_slot(holders, axes[:-1]).items():
             taken = np.zeros(inner.size, bool)
             for i in members:
                 free: list[Run] = []
-                for run in _runs(inner, i):
+                for run in _runs(inner, i, is_new):
                     window = taken[run.target : run.target + run.length]
                     if window.any():
-                        shared, rest = True, _stretches(~window)
+                        shared, rest = True, stretches(~window)
                         free += [Run(run.source + a, run.target + a, b - a) for a, b in rest]
                     else:
                         free.append(run)
@@ -52,30 +63,28 @@ class Cover:
                 if free:
                     key, own = files[i].input.id, [(*outer_slot, run) for run in free]
                     parts[key] = (*parts.get(key, ()), *own)
-            overwritten = _stretches(taken[: inner.stored])
-            taken[: inner.stored] = True
-            holes += [
-                (*outer_slot, Run(0, start, stop - start)) for start, stop in _stretches(~taken)
-            ]
-        return cls(axes, parts, holes, shared, overwritten)
+            supplied |= taken
+            holes += [(*outer_slot, Run(0, a, b - a)) for a, b in stretches(wanted & ~taken)]
+        return cls(axes, parts, holes, shared, stretches(supplied & in_store))
 
     def without_stored_steps(self, differing: Mapping[str, np.ndarray]) -> "Cover":
         """Returns it without the steps that the store has, but for those in an input's mask."""
         if not self.overwritten:
             return self
-        (axis,), taken = self.axes, np.zeros(self.axes[0].stored, bool)
+        in_store = self.axes[-1].in_store
+        taken = np.zeros_like(in_store)
 
         def needed(key: str, own: Iterable[Part]) -> Iterator[Part]:
-            for (run,) in own:
-                wanted = np.arange(run.target, run.target + run.length) >= axis.stored
+            for *outer_slot, run in own:
+                wanted = ~in_store[run.target :][: run.length]
                 if key in differing:
                     wanted |= differing[key][run.source :][: run.length]
-                for a, b in _stretches(wanted):
+                for a, b in stretches(wanted):
                     taken[run.target + a : run.target + b] = True
-                    yield (Run(run.source + a, run.target + a, b - a),)
+                    yield (*outer_slot, Run(run.source + a, run.target + a, b - a))
 
         parts = {key: tuple(needed(key, own)) for key, own in self.parts.items()}
-        return replace(self, parts=parts, overwritten=_stretches(taken))
+        return replace(self, parts=parts, overwritten=stretches(taken & in_store))
 
 
 def disagreements(
@@ -122,17 +131,19 @@ def files_at(part: Part, axes: Sequence[Axis]) -> list[int]:
     return [i for i in files if all(meets(a, run, i) for a, run in zip(axes, part, strict=True))]
 
 
-def _runs(axis: Axis, i: int) -> tuple[Run, ...]:
-    """Returns a file's runs. One that lacks the dimension holds for all the added steps."""
-    runs = axis.runs[i]
-    return (Run(0, axis.stored, axis.added),) if runs is None else runs
+def _runs(axis: Axis, i: int, is_new: bool = False) -> tuple[Run, ...]:
+    """Returns a file's runs. One that lacks the dimension holds for all steps that need values."""
+    if (runs := axis.runs[i]) is not None:
+        return runs
+    lacking = [(0, axis.size)] if is_new else stretches(~axis.in_store)
+    return tuple(Run(0, start, stop - start) for start, stop in lacking)
 
 
 def _by_outer_slot(holders: Sequence[int], outer: Sequence[Axis]) -> Mapping[Part, Sequence[int]]:
     """Groups the files by their places along all concat axes but the last, empty ones included."""
     if not outer:
         return {(): holders}
-    slots = [sorted({run for runs in axis.runs for run in runs or ()}) for axis in outer]
+    slots = [axis.slots for axis in outer]
     members: dict[Part, list[int]] = {slot: [] for slot in itertools.product(*slots)}
     for i in holders:
         own = [
@@ -142,9 +153,3 @@ def _by_outer_slot(holders: Sequence[int], outer: Sequence[Axis]) -> Mapping[Par
         for outer_slot in itertools.product(*own):
             members[outer_slot].append(i)
     return members
-
-
-def _stretches(mask: np.ndarray) -> list[tuple[int, int]]:
-    """Returns the start and the stop of each stretch of True."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))

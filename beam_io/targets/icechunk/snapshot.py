@@ -76,6 +76,7 @@ class Snapshot(CommittedStore):
     """The tip of main, with the manifest of the latest commit that beam_io made."""
 
     objects: Session
+    is_versioned = True
 
     @classmethod
     def open(cls, repository: Repository, tip: str) -> "Snapshot | None":

@@ -97,15 +97,22 @@ class Update:
     ) -> None:
         """Refuses to keep values that a listed file once gave, and that none gives any more."""
         supplied = StepCounts(self.axes)
-        for axis in axes if self.must_supply else ():
-            for file, runs in zip(files, axis.runs, strict=True):
+        outer = [axis for axis in axes if axis.name != axes[-1].name]
+        for axis in (axis for axis in axes if self.must_supply and axis.dim in self.axes):
+            stored_at = axis.stored_at()
+            for i, file in enumerate(files):
                 variables = self.existing.growing_in(file.variables)
-                for run in runs or ():
-                    positions = np.arange(run.target, min(run.target + run.length, axis.stored))
-                    supplied.add(axis.dim, variables, positions)
+                slot = tuple((own.dim, own.start(i)) for own in outer if own.runs[i])
+                supplied.add_files(
+                    Holding("", variables, {axis.dim: stored_at[at : at + length]}, slot=slot)
+                    for _, at, length in axis.runs[i] or ()
+                )
         for old in self.must_supply:
             for dim, positions in old.positions.items():
-                lacks = {n: supplied.count(dim, positions, n) == 0 for n in sorted(old.variables)}
+                lacks = {
+                    name: supplied.count(dim, positions, name, old.slot) == 0
+                    for name in sorted(old.variables)
+                }
                 if names := [name for name, mask in lacks.items() if mask.any()]:
                     steps = positions[np.any(list(lacks.values()), axis=0)]
                     which = _describe_steps(steps, self.axes[dim].label)

@@ -1,7 +1,6 @@
 """Where the steps of listed files, and those of the store's own sources, lie in the store."""
 
-import collections
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +14,8 @@ from beam_io.netcdf.description import DatasetDescription, map_variables
 
 ABSENT = -1
 """The position of a step that would lie before the store's first, or in a gap."""
+Slot = tuple[tuple[str, int], ...]
+"""The first position along each outer concat dimension that a file has, such as its member."""
 _SLACK = 100
 """Microseconds by which a time may move when it is stored as a float from another epoch."""
 
@@ -78,6 +79,8 @@ class Holding:
     """The number of its steps along each dimension that no coordinate orders."""
     labels: dict[str, np.ndarray] = field(default_factory=dict)
     """Its labels along those unordered dimensions that have some, such as names of stations."""
+    slot: Slot = ()
+    """Where it lies along the concat dimensions other than the last."""
 
     @property
     def is_placed(self) -> bool:
@@ -186,55 +189,64 @@ def locate_sources(
 
 
 class StepCounts:
-    """Counts how many of some files hold each of the store's steps, for each variable.
+    """Counts how many of some files hold each of the store's steps, for each variable and slot.
 
     It is false if they hold none.
     """
 
     def __init__(self, axes: Mapping[str, StoredAxis], files: Sequence[Holding] = ()) -> None:
         self._axes = axes
-        self._counts: dict[str, dict[frozenset[str], np.ndarray]] = collections.defaultdict(dict)
+        self._counts: dict[tuple[str, Slot], dict[frozenset[str], np.ndarray]] = {}
+        # The last entry takes the steps that the store lacks, which are ABSENT or beyond it.
+        self._totals = {dim: np.zeros(axis.size + 1, np.int32) for dim, axis in axes.items()}
         self.add_files(files)
 
     def __bool__(self) -> bool:
-        return any(own[:-1].any() for counts in self._counts.values() for own in counts.values())
+        return any(own[:-1].any() for own in self._totals.values())
 
     def add_files(self, files: Iterable[Holding]) -> None:
         for file in files:
             for dim, positions in file.positions.items():
-                self.add(dim, file.variables, positions)
+                counts = self._counts.setdefault((dim, file.slot), {})
+                if file.variables not in counts:
+                    counts[file.variables] = np.zeros_like(self._totals[dim])
+                counts[file.variables][positions] += 1
+                self._totals[dim][positions] += 1
 
-    def add(self, dim: str, variables: frozenset[str], positions: np.ndarray) -> None:
-        if variables not in (counts := self._counts[dim]):
-            # The last entry takes the steps that the store lacks, which are ABSENT or beyond it.
-            counts[variables] = np.zeros(self._axes[dim].size + 1, np.int32)
-        counts[variables][positions] += 1
+    def count(
+        self, dim: str, positions: np.ndarray, variable: str | None = None, slot: Slot = ()
+    ) -> np.ndarray:
+        """Returns for each position how many files hold the variable in that slot.
 
-    def count(self, dim: str, positions: np.ndarray, variable: str | None = None) -> np.ndarray:
-        """Returns for each position how many files hold the variable there, or with None any."""
-        counts = [c for own, c in self._counts[dim].items() if not variable or variable in own]
+        Without a variable, every file counts, whatever its slot.
+        """
+        counts = [self._totals[dim]]
+        if variable:
+            counts = [c for own, c in self._counts.get((dim, slot), {}).items() if variable in own]
         total = sum((own[positions] for own in counts), np.zeros(len(positions), np.int32))
         return total * self._axes[dim].has(positions)
 
+    def _at(self, file: Holding, variables: Collection[str | None]) -> Iterator[np.ndarray]:
+        """Yields the counts at the file's steps, for each of its dimensions and these variables."""
+        spans = file.positions.items()
+        return (self.count(*span, name, file.slot) for span in spans for name in variables)
+
     def meets(self, file: Holding, variables: Collection[str | None] = (None,)) -> bool:
         """Whether a counted file holds any of this one's steps, of the `variables` if given."""
-        spans = file.positions.items()
-        return any(self.count(*span, name).any() for span in spans for name in variables)
+        return any(own.any() for own in self._at(file, variables))
 
     def has_rival_of(self, file: Holding) -> bool:
         """Whether this file, which is counted, shares a step of a variable with another."""
-        spans = file.positions.items()
-        return any((self.count(*span, n) > 1).any() for span in spans for n in file.variables)
+        return any((own > 1).any() for own in self._at(file, file.variables))
 
     def has_step_only_of(self, file: Holding) -> bool:
         """Whether this file, which is counted, alone holds some step, or has no variables."""
-        spans, names = file.positions.items(), file.variables
-        return not names or any((self.count(*span, n) == 1).any() for span in spans for n in names)
+        return not file.variables or any((n == 1).any() for n in self._at(file, file.variables))
 
     def covers(self, file: Holding) -> bool:
         """Whether the counted files hold all of this one's steps, of all its variables."""
-        spans, names = file.positions.items(), file.variables or (None,)
-        return bool(spans) and all(self.count(*span, n).all() for span in spans for n in names)
+        names = file.variables or (None,)
+        return bool(file.positions) and all(own.all() for own in self._at(file, names))
 
 
 def as_stored(
