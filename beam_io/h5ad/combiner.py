@@ -11,12 +11,12 @@ from beam_io.engine.layout import safe_name
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import InvalidArgument
-from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells import metrics, variable_genes
 from beam_io.h5ad.cells.expression import Expression
 from beam_io.h5ad.combine.comparison import Verdict
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.element_rules import make_draft
-from beam_io.h5ad.combine.existing import KEPT_OPTIONS
+from beam_io.h5ad.combine.existing import KEPT_OPTIONS, VALUE_OPTIONS
 from beam_io.h5ad.combine.pieces import AtlasPlacement
 from beam_io.h5ad.combine.questions import Answer
 from beam_io.h5ad.combine.recognition import KnownSamples
@@ -43,6 +43,7 @@ class AtlasCombiner:
         if label is not None and (safe_name(str(label)) != label or label in ("_index", *made)):
             raise InvalidArgument(f"{label=} cannot name a column of obs. Choose another name.")
         taken = {"_index", *(column.name for column in metrics.gene_columns(options))}
+        taken |= {column.name for column in variable_genes.columns(options)}
         if clashes := sorted(taken.intersection(options.qc_vars or ())):
             raise InvalidArgument(
                 f"qc_vars cannot name a group {clashes[0]!r}. Choose another name."
@@ -60,6 +61,8 @@ class AtlasCombiner:
         found = {
             name: getattr(self.options, name) for name in ("join", "chunk_rows", *KEPT_OPTIONS)
         }
+        # An unfinished job is known by its settings, which did not always include these.
+        found = {name: own for name, own in found.items() if own or name not in VALUE_OPTIONS}
         if genes := self.options.genes:
             found["genes"] = f"{count(len(genes), 'gene')} ({digest(genes)[:12]})"
         if self.options.new_genes != "error":

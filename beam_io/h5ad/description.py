@@ -95,6 +95,9 @@ class Genes:
     index_name: str | None
     names: Values
     columns: tuple[GeneColumn, ...]
+    symbols: tuple[Values, ...] = ()
+    """The lists of symbols in which a pattern of `qc_vars` is sought in turn, until one has a
+    match. Without any, it is sought in the names."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,12 @@ class SampleDescription(Description):
     notes: tuple[str, ...] = ()
     scales: tuple[tuple[str, Scale], ...] = ()
     """The path and the `Scale` of X, of raw's X and of each layer."""
+    x: str | None = None
+    """The file's matrix that became X, if that is known."""
+    chosen: tuple[tuple[str, str], ...] = ()
+    """Each option that listed several entries, with the one that this input took."""
+    unfiltered: str = ""
+    """A sentence on why `keep_genes` could not be applied, if it could not."""
 
     @property
     def is_stub(self) -> bool:

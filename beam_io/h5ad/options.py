@@ -5,6 +5,7 @@ tests/test_options.py, which says what to add where for the manifest, the comman
 """
 
 import collections
+import math
 import numbers
 import os
 import re
@@ -60,6 +61,12 @@ class Options:
     """The store's genes, in their order."""
     new_genes: NewGenes = "error"
     """What an append does with genes that the store lacks."""
+    normalize: float | None = None
+    """The total that each cell of X is scaled to, after the filters."""
+    log1p: bool = False
+    """Whether X is stored as log(1 + X), after `normalize`."""
+    n_top_genes: int | None = None
+    """The number of genes to mark as highly variable."""
     shuffle: int | None = None
     """The seed for a random order of the cells."""
     accept: Sequence[str] = ()
@@ -84,6 +91,9 @@ class Options:
         percent_top: Iterable[int] | None,
         min_cells: int | None,
         genes: Iterable[str] | str | os.PathLike[str] | None,
+        normalize: float | None,
+        log1p: bool,
+        n_top_genes: int | None,
         shuffle: int | None,
         accept: Iterable[str],
         **others: Any,
@@ -97,6 +107,9 @@ class Options:
             percent_top=sizes,
             min_cells=_positive(min_cells, "min_cells"),
             genes=_gene_list(genes),
+            normalize=_total(normalize),
+            log1p=bool(log1p),
+            n_top_genes=_positive(n_top_genes, "n_top_genes"),
             shuffle=_seed(shuffle),
             accept=accepted_words(accept, Acceptable),
             **others,
@@ -107,10 +120,24 @@ class Options:
         """Whether more metrics are asked for than the six that `qc` gives."""
         return bool(self.qc_vars or self.percent_top)
 
+    @property
+    def rescales(self) -> bool:
+        """Whether the store's X has other values than the inputs'."""
+        return self.normalize is not None or self.log1p
+
 
 def _positive(value: int | None, option: str) -> int | None:
     check_positive(value, option)
     return None if value is None else int(value)
+
+
+def _total(normalize: object) -> float | None:
+    if normalize is None:
+        return None
+    number = isinstance(normalize, numbers.Real) and not isinstance(normalize, bool)
+    if not (number and 0 < (total := float(str(normalize))) < math.inf):
+        raise InvalidArgument(f"{normalize=} must be the total to give each cell, like 1e4.")
+    return total
 
 
 def _seed(shuffle: object) -> int | None:

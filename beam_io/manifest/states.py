@@ -52,6 +52,8 @@ class SavedSample(Struct, frozen=True):
     cells_read: int | None = None
     cells_kept: int | None = None
     genes_read: int | None = None
+    x: str | None = None
+    """The matrix of its file that became X, such as "X" or "raw", if that is known."""
 
 
 class SavedColumn(Struct, frozen=True):
@@ -102,6 +104,11 @@ class AtlasState(Struct, frozen=True, tag="atlas"):
     """The genes that an inner join left out, by the path of their frame."""
     rare_genes: list[str] = []
     """The genes that `min_cells` left out."""
+    unnormalised: SavedScale | None = None
+    """The scale of the inputs' X, if `normalize` or `log1p` has put the store's on another."""
+    log_base: float | None = None
+    """The base of the logarithms that `n_top_genes` takes the inputs' X to hold, if it holds
+    any."""
     join: Literal["outer", "inner"] = "outer"
     sharded: bool = True
     label: str | None = None
@@ -113,6 +120,9 @@ class AtlasState(Struct, frozen=True, tag="atlas"):
     min_cells: int | None = None
     genes: list[str] | None = None
     shuffle: int | None = None
+    normalize: float | None = None
+    log1p: bool = False
+    n_top_genes: int | None = None
 
 
 State = DatasetState | AtlasState

@@ -218,22 +218,28 @@ class OpenH5AD(Open):
 
     Args:
         materialize: "staged" gives a handle of a few hundred bytes, with `obs`, `var`, `shape`,
-            indexing and `to_memory()`. Its file is read, and may be refused, on first use.
-            "memory" gives an AnnData.
+            `n_obs`, `n_vars`, the names of its `layers`, `has_raw`, indexing and `to_memory()`. Its
+            file is read, and may be refused, on first use. "memory" gives an AnnData.
         staging_dir, staging_limit, cache, max_concurrency, storage_options: As in `OpenNetCDF`.
         samples: A CSV or TSV file, read at once, or a DataFrame. Its `path` column names files, and
             its other columns go into `obs`. At the start of a pipeline it lists the files, with
             their row numbers as keys.
-        x: "raw" or "layers/NAME", to take the place of X.
+        x: "raw", "layers/NAME" or "X": the matrix that becomes X. Of several, in a list or with
+            commas, each file takes the first that it has.
         drop: What to leave unread, like "raw", "obsm", "layers/scaled" or "obs/doublet".
-        var_index: The column of `var` that names the genes, in `raw` too.
+        var_index: The column of `var` that names the genes, in `raw` too. Of several, each file
+            takes the first that it has, where "index" is the index itself.
+        gene_symbols: The same for the symbols, in which `qc_vars` seeks its patterns. By default
+            they are the names that `var_index` replaced, or else the index.
+        keep_genes: A pandas expression over each file's `var`, like
+            "feature_types == 'Gene Expression'". No later step sees the other genes, but in `raw`.
         from_name: A pattern like "{donor}_{tissue}.h5ad", whose fields go into `obs`.
 
     Raises:
         StorageCheckFailed, SourceChanged, TooLarge: As in `OpenNetCDF`.
         InvalidArgument: The sample sheet cannot be read, or gives a file twice.
         SchemaConflict: A file has no row in `samples`, does not match `from_name`, or lacks what
-            `x` or `var_index` names.
+            `x`, `var_index` or `gene_symbols` names.
         UnreadableFile: A file is damaged, or is not h5ad.
     """
 
@@ -247,9 +253,11 @@ class OpenH5AD(Open):
         max_concurrency: int | None = None,
         storage_options: Mapping[str, object] | None = None,
         samples: Place | pd.DataFrame | None = None,
-        x: str | None = None,
+        x: str | Iterable[str] | None = None,
         drop: str | Iterable[str] | None = None,
-        var_index: str | None = None,
+        var_index: str | Iterable[str] | None = None,
+        gene_symbols: str | Iterable[str] | None = None,
+        keep_genes: str | None = None,
         from_name: str | None = None,
     ) -> None:
         # anndata takes a second to import, which a netCDF job need not pay.
@@ -258,7 +266,7 @@ class OpenH5AD(Open):
 
         check_choice(materialize, Materialize, "materialize")
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
-        choices = Choices.of(x, drop, var_index)
+        choices = Choices.of(x, drop, var_index, gene_symbols, keep_genes)
         pattern = None if from_name is None else NamePattern(from_name)
         self.sheet = None if samples is None else Sheet.of(samples, access.storage_options)
         known = partial(constants, self.sheet, pattern)

@@ -150,10 +150,16 @@ class WriteToAnnDataZarr(Write):
             {"mt": "^MT-"}. Implies `qc`, and adds `pct_counts_mt` and the `log1p_` columns.
         percent_top: Like [50, 100], for `pct_counts_in_top_50_genes` and so on. Implies the same.
         keep_cells: A pandas expression over obs and the cell metrics, like
-            "n_genes_by_counts >= 200 and pct_counts_mt < 10".
+            "n_genes_by_counts >= 200 and pct_counts_mt < 10". In it, `mads(column)` is a cell's
+            signed distance from its input's median, in median absolute deviations.
         min_cells: Keep the genes that at least this many of the kept cells have.
         genes: The store's genes in their order, or a text file with one on each line.
         new_genes: What an append does with genes that the store lacks: "error", "add" or "drop".
+        normalize: The total to scale each cell of X to, after the filters, as
+            `scanpy.pp.normalize_total` does. The metrics still describe the counts.
+        log1p: Store log(1 + X), after `normalize`, as `scanpy.pp.log1p` does.
+        n_top_genes: Mark this many genes as `scanpy.pp.highly_variable_genes` does by default, and
+            add each gene's `mean` and `std` to var. No gene is dropped.
         shuffle: A seed, for a uniformly random order of the cells and a layout for minibatches.
         compressor: "zstd", "lz4" or "none". By default "zstd", and with `shuffle` "lz4".
         accept, scratch, zarr_format, max_memory, if_exists, icechunk, storage_options: As in
@@ -180,6 +186,9 @@ class WriteToAnnDataZarr(Write):
         min_cells: int | None = None,
         genes: Iterable[str] | str | os.PathLike[str] | None = None,
         new_genes: NewGenes = "error",
+        normalize: float | None = None,
+        log1p: bool = False,
+        n_top_genes: int | None = None,
         shuffle: int | None = None,
         accept: Iterable[str] = (),
         scratch: Place | None = None,
@@ -205,6 +214,9 @@ class WriteToAnnDataZarr(Write):
             min_cells=min_cells,
             genes=genes,
             new_genes=new_genes,
+            normalize=normalize,
+            log1p=log1p,
+            n_top_genes=n_top_genes,
             shuffle=shuffle,
             accept=accept,
             sharded=zarr_format == 3,

@@ -8,8 +8,7 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.h5ad.cells import metrics
-from beam_io.h5ad.cells.expression import Expression
-from beam_io.h5ad.cells.screening import INDEX
+from beam_io.h5ad.cells.expression import INDEX, Expression
 from beam_io.h5ad.combine import counts
 from beam_io.h5ad.combine.gene_names import texts
 from beam_io.h5ad.description import Frame, Genes, Matrix, SampleDescription
@@ -32,7 +31,12 @@ def check_filters(
     """Reports whatever would make `qc`, `keep_cells` or `min_cells` fail or mislead. `obs` and `x`
     are those that the store would have."""
     used = _used_metrics(files, options, obs, findings)
-    needs_x = {"qc": options.qc, "min_cells": options.min_cells, "keep_cells": used}
+    needs_x: dict[str, object] = {
+        "qc": options.qc,
+        "min_cells": options.min_cells,
+        "keep_cells": used,
+    }
+    needs_x |= {name: getattr(options, name) for name in ("normalize", "log1p", "n_top_genes")}
     if x is None or np.dtype(x.dtype).kind not in "biuf":
         for name in filter(needs_x.get, needs_x):
             findings.conflict(
@@ -59,7 +63,7 @@ def _used_metrics(
         return []
     names = Expression.parse(options.keep_cells).names
     own = [column.name for column in obs.columns] + ([options.label] if options.label else [])
-    measured = [c.name for c in metrics.cell_columns(options) if c.name not in own]
+    measured = [name for name in metrics.cell_metrics(options) if name not in own]
     for name in (name for name in names if name not in (*measured, options.label)):
         has = [any(column.name == name for column in f.frames[0].columns) for f in files]
         lacking = [f.input.name for f, it in zip(files, has, strict=True) if f.rows and not it]
@@ -91,7 +95,7 @@ def _check_features(holders: _Holders, findings: Findings) -> None:
     if files:
         findings.warn(
             f"The metrics count {listed(sorted(kinds))} as genes, in {listed(files)}. For genes "
-            f"alone, return handle[:, handle.var[{column!r}] == {_GENES!r}] from a step."
+            f'alone, set keep_genes="{column} == {_GENES!r}" (--keep-genes).'
         )
 
 
@@ -100,14 +104,13 @@ def _check_pattern(
 ) -> None:
     """Reports the files in which a pattern of `qc_vars` matches no gene. That is a conflict if they
     seem to have such genes under other names, or if `keep_cells` relies on the pattern."""
-    lists = {names: metrics.matching(pattern, names).any() for names in {v.names for v in holders}}
-    if not (unmatched := [var for var in holders if not lists[var.names]]):
+    if not (unmatched := [v for v in holders if not metrics.members(pattern, v).array().any()]):
         return
     files = listed(file for var in unmatched for file in holders[var])
     what = f"The pattern {pattern!r} matches no gene of {files}, so pct_counts_{name} is 0 there."
     hidden = next(filter(None, (_other_name(pattern, var) for var in unmatched)), None)
     own = {f"{kind}_counts_{name}" for kind in ("total", "log1p_total", "pct")}
-    example = f"Genes are named like {listed(unmatched[0].names.array()[:3])}."
+    example = f"Genes are named like {listed(_symbols(unmatched[0])[:3])}."
     if hidden:
         findings.conflict(f"{what} {hidden[0]}", hidden[1], "missing-genes")
     elif own.intersection(used):
@@ -120,11 +123,15 @@ def _check_pattern(
         findings.warn(f"{what} {example}")
 
 
+def _symbols(var: Genes) -> np.ndarray:
+    return (var.symbols or [var.names])[0].array()
+
+
 def _other_name(pattern: str, var: Genes) -> tuple[str, str] | None:
     """Looks for a gene that matches the pattern under another spelling, or in a column of var.
     Returns the finding and its remedy as sentences, or None."""
     loose = re.compile(pattern, re.IGNORECASE)
-    for gene in var.names.array():
+    for gene in _symbols(var):
         if loose.search(gene) or loose.search(re.sub("[._]", "-", gene)):
             return f"But there is {gene}.", (
                 'Write a pattern for every spelling, like "(?i)^MT[-._]", or rename the genes in a '
@@ -134,9 +141,9 @@ def _other_name(pattern: str, var: Genes) -> tuple[str, str] | None:
         symbols = texts(found)
         at = [i for i, text in enumerate(symbols) if text and loose.search(text)]
         if at and len(set(symbols)) > len(symbols) / 2:
-            listing = "|".join(map(re.escape, var.names.array()[at][:20])) + "|..." * (len(at) > 20)
+            listing = "|".join(map(re.escape, _symbols(var)[at][:20])) + "|..." * (len(at) > 20)
             return f"But var[{found.column.name!r}] has {symbols[at[0]]}.", (
-                "Name the genes by their symbols (var_index chooses the names), or list their "
-                f'present names in the pattern: "^({listing})$".'
+                f"Say where the symbols are (--gene-symbols {found.column.name},index), or list "
+                f'the present names of those genes in the pattern: "^({listing})$".'
             )
     return None

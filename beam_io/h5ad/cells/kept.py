@@ -46,6 +46,7 @@ class Kept:
                 rows[input_id], masks[input_id] = int(mask.sum()), Values.of(mask, compress=True)
         if draft.options.keep_cells is not None:
             _report_cells(draft, list(rows.values()))
+            _report_spread(draft, screened)
         genes = draft.gene_orders
         if draft.options.min_cells is not None:
             genes["var"] = _without_rare(draft, genes["var"], draft.options.min_cells, screened)
@@ -73,6 +74,16 @@ def _report_cells(draft: AtlasDraft, kept: Sequence[int]) -> None:
         f.input.name for f, n in zip(draft.files, kept, strict=True) if f.rows and not n
     ]:
         draft.findings.warn(f"keep_cells keeps no cell of {listed(emptied)}.")
+
+
+def _report_spread(draft: AtlasDraft, screened: Sequence[Screened]) -> None:
+    """Warns of the files in which `mads` has no deviation to measure by."""
+    flat = {(name, found.input_id) for found in screened for name in found.without_spread}
+    for name in sorted({name for name, _ in flat}):
+        files = listed(file.input.name for file in draft.files if (name, file.input.id) in flat)
+        draft.findings.warn(
+            f"Most cells of {files} have one value of {name!r}, so mads is infinite for the others."
+        )
 
 
 def _without_rare(

@@ -1,38 +1,41 @@
 """This module computes scanpy's count metrics in bounded memory.
 
-They come either from bands of cells (`Measure`), or from summaries that tasks make while they write
-X. A stored zero counts as a zero, and so does a gene that a file lacks.
+They come either from bands of cells (`Measure`), or from the `Summary` that tasks make while they
+write X. A stored zero counts as a zero, and so does a gene that a file lacks.
 """
 
 import bisect
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numcodecs
 import numpy as np
 import scipy.sparse
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers
-from beam_io.h5ad.description import Column
+from beam_io.h5ad.cells.summaries import Summary, nonzeros, row_sums
+from beam_io.h5ad.description import Column, Genes
 from beam_io.h5ad.options import Options
-from beam_io.h5ad.rows import cached_parts, look_up
-from beam_io.limits import LIMITS
+from beam_io.h5ad.rows import look_up
 from beam_io.values import Values
 
-_ZSTD = numcodecs.Zstd(1)
 
-
-def cell_columns(options: Options) -> list[Column]:
-    """Returns the metrics that `qc` would add to obs under these options, in scanpy's order."""
+def cell_metrics(options: Options) -> list[str]:
+    """Returns the metrics that `keep_cells` may use under these options, in scanpy's order."""
     names = ["n_genes_by_counts", "log1p_n_genes_by_counts", "total_counts", "log1p_total_counts"]
     names += [f"pct_counts_in_top_{size}_genes" for size in options.percent_top or ()]
     for name in options.qc_vars or ():
         names += [f"total_counts_{name}", f"log1p_total_counts_{name}", f"pct_counts_{name}"]
-    return _columns(names, "<i4", options)
+    return names
+
+
+def cell_columns(options: Options) -> list[Column]:
+    """Returns the metrics that `qc` would add to obs under these options."""
+    return _columns(cell_metrics(options), "<i4", options)
 
 
 def stored_cell_metrics(options: Options) -> list[str]:
@@ -59,28 +62,39 @@ def _with_logs(found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return found | {f"log1p_{name}": np.log1p(values) for name, values in found.items()}
 
 
-def matching(pattern: str, genes: Values) -> np.ndarray:
-    """Returns a mask of the genes in whose names the regular expression is found."""
-    return np.fromiter(map(bool, map(re.compile(pattern).search, genes.array())), bool)
+@functools.lru_cache(maxsize=32)
+def matching(pattern: str, *lists: Values) -> Values:
+    """Returns a mask of the genes in whose names the regular expression is found. It goes by the
+    first of the lists that has any such name."""
+    for names in lists:
+        if (
+            found := np.fromiter(map(bool, map(re.compile(pattern).search, names.array())), bool)
+        ).any():
+            break
+    return Values.of(found, compress=True)
+
+
+def members(pattern: str, var: Genes) -> Values:
+    """Returns a mask of an input's genes whose symbols fit a pattern of `qc_vars`."""
+    return matching(pattern, *(var.symbols or [var.names]))
 
 
 class Measure:
-    """Computes the metrics of one input's cells, over all of that input's genes."""
+    """Computes the metrics of one input's cells, over all of that input's genes. `groups` has the
+    `members` of each of `qc_vars`."""
 
-    def __init__(self, options: Options, genes: Values | None) -> None:
-        genes, self._top = genes or Values.of(np.empty(0, object)), options.percent_top or []
-        self._groups = {
-            name: matching(pattern, genes) for name, pattern in (options.qc_vars or {}).items()
-        }
+    def __init__(self, options: Options, groups: Mapping[str, Values]) -> None:
+        self._top = options.percent_top or []
+        self._groups = {name: mask.array() for name, mask in groups.items()}
 
     def cells(self, band: scipy.sparse.csr_matrix) -> dict[str, np.ndarray]:
         """Returns each metric by name, with a value for each row of the band."""
         data, indptr = band.data, band.indptr
-        totals = _row_sums(data, indptr)
-        found, shares = {"n_genes_by_counts": _nonzeros(data, indptr), "total_counts": totals}, {}
-        for name, members in self._groups.items():
-            at = np.flatnonzero(look_up(members, band.indices))
-            own = _row_sums(data[at], at.searchsorted(indptr))
+        totals = row_sums(data, indptr)
+        found, shares = {"n_genes_by_counts": nonzeros(data, indptr), "total_counts": totals}, {}
+        for name, group in self._groups.items():
+            at = np.flatnonzero(look_up(group, band.indices))
+            own = row_sums(data[at], at.searchsorted(indptr))
             found[f"total_counts_{name}"] = shares[f"pct_counts_{name}"] = own
         for size, own in zip(self._top, self._top_sums(data, indptr), strict=True):
             shares[f"pct_counts_in_top_{size}_genes"] = own
@@ -97,59 +111,6 @@ class Measure:
                 largest = np.sort(data[start:stop])[::-1][: sizes[-1]].cumsum(dtype=np.float64)
                 sums[:, row] = largest.take(sizes - 1, mode="clip")
         return sums
-
-
-def _row_sums(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
-    """Sums the values of each CSR row in float64. Empty rows, which `reduceat` gets wrong, give
-    0."""
-    sums, rows = np.zeros(len(indptr) - 1), np.flatnonzero(np.diff(indptr))
-    sums[rows] = np.add.reduceat(values, indptr[rows], dtype=np.float64)
-    return sums
-
-
-def _nonzeros(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
-    """Counts the values of each CSR row that are not zero."""
-    nonzero = values != 0
-    return np.diff(indptr) if nonzero.all() else _row_sums(nonzero, indptr).astype(np.int32)
-
-
-def summarise_sparse(
-    first_row: int, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, width: int
-) -> bytes:
-    """Returns the summary of some CSR rows: the number of non-zeros and the sum, for each cell and
-    for each gene. The summaries of all tasks add up to the metrics."""
-    cells, genes = np.zeros((2, len(indptr) - 1)), np.zeros((2, width))
-    for start in range(0, len(data), LIMITS.band_elements):  # Summing makes a copy in float64.
-        values = data[start : start + LIMITS.band_elements]
-        edges = (indptr - start).clip(0, len(values))
-        cells += _nonzeros(values, edges), _row_sums(values, edges)
-    for part in cached_parts(len(data)):
-        values, columns = data[part].astype(np.float64), indices[part].astype(np.intp)
-        np.add.at(genes[0], columns if data[part].all() else columns[values != 0], 1.0)
-        np.add.at(genes[1], columns, values)
-    return _pack(first_row, cells, genes)
-
-
-def summarise_dense(first_row: int, values: np.ndarray, measured: np.ndarray) -> bytes:
-    """Returns the same summary as `summarise_sparse` for dense rows. Only the `measured` genes
-    count, since the others may hold NaN."""
-    values = values if measured.all() else np.where(measured, values, 0)
-    nonzero = values != 0
-    cells, genes = (np.stack([nonzero.sum(axis), values.sum(axis, np.float64)]) for axis in (1, 0))
-    return _pack(first_row, cells, genes)
-
-
-def _pack(first_row: int, cells: np.ndarray, genes: np.ndarray) -> bytes:
-    """Encodes a summary as compressed bytes, which `_unpack` reads."""
-    numbers = np.concatenate([[first_row, cells.shape[1]], cells.ravel(), genes.ravel()])
-    return _ZSTD.encode(numbers.astype("<f8"))
-
-
-def _unpack(summary: bytes) -> tuple[int, np.ndarray, np.ndarray]:
-    """Returns a summary's first row, its (non-zeros, sums) by cell, and the same by gene."""
-    numbers = np.frombuffer(_ZSTD.decode(summary), "<f8")
-    split = 2 + 2 * int(numbers[1])
-    return int(numbers[0]), numbers[2:split].reshape(2, -1), numbers[split:].reshape(2, -1)
 
 
 @dataclass(frozen=True)
@@ -173,7 +134,7 @@ class CellMetrics:
         """Adds up the summaries for the cells in `region`. A sparse row may be split over two
         tasks."""
         totals = np.zeros((2, grid.volume(region)))
-        for first_row, cells, _ in map(_unpack, summaries):
+        for first_row, cells, _, _ in map(Summary.unpack, summaries):
             own = ((first_row, first_row + cells.shape[1]),)
             if grid.volume(both := grid.intersect(own, region)):
                 here, there = grid.relative(both, region)[0], grid.relative(both, own)[0]
@@ -200,12 +161,12 @@ class GeneMetrics:
         sums."""
         own = slice(*region[0])
         totals = self.earlier[:, own].astype(np.float64)
-        for _, _, genes in map(_unpack, summaries):
-            totals += genes[:, own]
-        nonzeros, sums = totals
+        for summary in map(Summary.unpack, summaries):
+            totals += summary.genes[:, own]
+        cells, sums = totals
         with np.errstate(invalid="ignore"):
-            means, dropout = sums / self.cells, (1 - nonzeros / self.cells) * 100
+            means, dropout = sums / self.cells, (1 - cells / self.cells) * 100
         found = _with_logs({"mean_counts": means, "total_counts": sums})
-        found |= {"n_cells_by_counts": nonzeros, "pct_dropout_by_counts": dropout}
+        found |= {"n_cells_by_counts": cells, "pct_dropout_by_counts": dropout}
         for out, name in zip(outs, self.names, strict=True):
             out[...] = found[name]

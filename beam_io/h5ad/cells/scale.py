@@ -155,8 +155,7 @@ def _with_totals(kind: str, words: str, rows: Sequence[np.ndarray], genes: int) 
     rows are not logged. If their sums differ, genes were dropped after normalising."""
     sums, units = [row.sum() for row in rows], np.array([row[0] for row in rows])
     if _sum_alike(rows):
-        fixed = tuple(total for total in _FIXED_TOTALS if abs(sums[0] / total - 1) < 1e-3)
-        return Scale((kind,), f"{words} with a total of {sums[0]:,.0f}", fixed or (_OWN_TOTAL,))
+        return Scale((kind,), f"{words} with a total of {sums[0]:,.0f}", (total_of(sums[0]),))
     if len(rows) < _ROWS:
         return Scale((kind,), words)
     if np.median(abs(units - 1)) < 1e-3:
@@ -168,6 +167,11 @@ def _with_totals(kind: str, words: str, rows: Sequence[np.ndarray], genes: int) 
     totals += [total for total in _FIXED_TOTALS if least <= total <= most]
     words += f" with totals of about {np.median(sums):,.0f}"
     return Scale((kind,), words, tuple(totals) or _ANY_TOTAL)
+
+
+def total_of(number: float) -> int:
+    """Returns the entry of `Scale.totals` for cells whose values sum to this number."""
+    return next((total for total in _FIXED_TOTALS if abs(number / total - 1) < 1e-3), _OWN_TOTAL)
 
 
 def _share_of_whole(values: np.ndarray) -> float:

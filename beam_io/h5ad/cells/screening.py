@@ -15,7 +15,7 @@ import scipy.sparse
 from beam_io.engine import grid
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.cells import metrics
-from beam_io.h5ad.cells.expression import Expression
+from beam_io.h5ad.cells.expression import INDEX, Expression, mads
 from beam_io.h5ad.column_conversion import Conversion, as_pandas, distinct
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.combine.matrix_windows import Columns
@@ -35,9 +35,6 @@ from beam_io.h5ad.rows import as_csr, look_up
 from beam_io.limits import LIMITS
 from beam_io.values import Values
 
-INDEX = "index"
-"""The name under which a pandas expression refers to the cell names."""
-
 
 @dataclass(frozen=True)
 class Screened:
@@ -53,6 +50,8 @@ class Screened:
     """The path, first row and tally of each block of a sparse matrix."""
     distinct: tuple[tuple[str, Values], ...]
     """The path and distinct values of each plain column that is categorical in the store."""
+    without_spread: tuple[str, ...] = ()
+    """The columns under `mads` whose deviation is 0, though some cells are off their median."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,8 @@ class Screening:
     """The label of each input, by its ID. It is empty unless the expression uses the labels."""
     categorical: frozenset[str]
     """The paths of the store's categorical columns."""
+    groups: Mapping[str, Mapping[str, Values]]
+    """For each input ID, a mask of its genes for each of `qc_vars`."""
 
     @property
     def measures(self) -> bool:
@@ -118,7 +119,8 @@ class Screening:
         return self.may_lose_genes and self.genes[stored.genes].loses(block.genes)
 
     def run(self, blocks: Sequence[RowsBlock]) -> Iterator[RowsBlock | Screened]:
-        """Screens the blocks of one range of cells, which is the whole input if it has obsp.
+        """Screens the blocks of one range of cells, which under `mads` or with obsp is the whole
+        input.
 
         It yields each block again, with a tally if its matrix is sparse, then any metrics as a new
         block, and last the `Screened` for the planner.
@@ -127,12 +129,8 @@ class Screening:
         first, rows = blocks[0], max(block.stop for block in blocks) - blocks[0].start
         matrices = [block for block in blocks if isinstance(block, MatrixBlock)]
         x = [block for block in matrices if block.matrix.path == "X" and self._reads_x]
-        cells = _CellRange(self, self._obs(blocks, rows), x[0].genes if x else None)
-        found = {
-            ("X", block.start): cells.filter_x(block, block.start - first.start) for block in x
-        }
-        if not x:
-            cells.evaluate(scipy.sparse.csr_matrix((rows, 0)), 0)
+        cells = _CellRange(self, self._obs(blocks, rows), self.groups.get(first.input_id, {}))
+        found = {("X", block.start): own for block, own in cells.decide(x, first.start)}
 
         tallies, offered = [], []
         for block in blocks:
@@ -150,10 +148,14 @@ class Screening:
             yield block
         if self.measures_first:
             values = InMemory.of(*cells.all_metrics())
-            yield MetricsBlock(first.input_id, first.file, values, first.start, first.start + rows)
+            for _, (span,) in grid.split(((0, rows),), (LIMITS.screened_cells,)):
+                start, stop = (first.start + edge for edge in span)
+                yield MetricsBlock(first.input_id, first.file, values.cut((span,)), start, stop)
         keep = Values.of(cells.keep, compress=True) if self.expression else None
-        seen = cells.seen_so_far()
-        yield Screened(first.input_id, first.start, keep, seen, tuple(tallies), tuple(offered))
+        seen, flat = cells.seen_so_far(), tuple(cells.without_spread)
+        yield Screened(
+            first.input_id, first.start, keep, seen, tuple(tallies), tuple(offered), flat
+        )
 
     def _obs(self, blocks: Sequence[RowsBlock], rows: int) -> pd.DataFrame:
         """Loads the columns of obs that the expression uses, in the types that the store gives
@@ -189,24 +191,43 @@ class _CellRange:
     """The state of screening one range of cells. X must be read first, since it decides which cells
     stay and which genes are rare."""
 
-    def __init__(self, screening: Screening, obs: pd.DataFrame, genes: Values | None) -> None:
+    def __init__(
+        self, screening: Screening, obs: pd.DataFrame, groups: Mapping[str, Values]
+    ) -> None:
         self.screening, self.obs, self.options = screening, obs, screening.options
         self.keep = np.ones(len(obs), bool)
         self.metrics: list[dict[str, np.ndarray]] = []
-        self.measure = metrics.Measure(self.options, genes)
+        self.measure = metrics.Measure(self.options, groups)
+        self.without_spread: list[str] = []
         self.seen = np.zeros(screening.genes["var"].names.shape, np.int64)
 
-    def evaluate(self, band: scipy.sparse.csr_matrix, start: int) -> np.ndarray:
-        """Measures the band that begins at row `start`, and returns a mask of its cells that
-        stay."""
-        rows, found = slice(start, start + band.shape[0]), {}
-        if self.screening.measures:
-            self.metrics.append(found := self.measure.cells(band))
+    def decide(
+        self, x: Sequence[MatrixBlock], first: int
+    ) -> list[tuple[MatrixBlock, list[_Counted]]]:
+        """Decides which cells stay, and returns those blocks of X that it has counted meanwhile.
+        The range begins at the input's row `first`.
+
+        One reading of X does both, unless `mads` must see every cell's metrics first.
+        """
+        expression = self.screening.expression
+        if x and not (expression and expression.compared):
+            return [(block, self._filter_x(block, block.start - first, True)) for block in x]
+        for block in x if self.screening.measures else ():
+            self.metrics += map(self.measure.cells, map(as_csr, block.rows.bands(scale=3)))
+        names = self.metrics[0] if self.metrics else ()
+        wanted = [name for name in names if expression and name in expression.names]
+        found = {name: np.concatenate([own[name] for own in self.metrics]) for name in wanted}
+        self._judge(slice(None), found)
+        counted = x if self.options.min_cells is not None else ()
+        return [(block, self._filter_x(block, block.start - first, False)) for block in counted]
+
+    def _judge(self, rows: slice, found: Mapping[str, np.ndarray]) -> None:
+        """Evaluates the expression for some rows, whose metrics were `found`."""
         if (expression := self.screening.expression) is not None:
-            own = {name: column.array[rows] for name, column in self.obs.items()}
-            used = {name: (found | own)[name] for name in expression.names}
-            self.keep[rows] = expression.holds(pd.DataFrame(used, copy=False))
-        return self.keep[rows]
+            own = {**found, **{name: column.array[rows] for name, column in self.obs.items()}}
+            used = pd.DataFrame({name: own[name] for name in expression.names}, copy=False)
+            self.keep[rows] = expression.holds(used)
+            self.without_spread += [n for n in expression.compared if np.isinf(mads(used[n])).any()]
 
     def _columns(self, block: MatrixBlock) -> Columns:
         """Returns where the block's columns go in the store."""
@@ -215,13 +236,17 @@ class _CellRange:
             return Columns.of_cells(block.width, self.keep)
         return Columns.of(block, stored.tail or (block.width,), self.screening.genes)
 
-    def filter_x(self, block: MatrixBlock, start: int) -> list[_Counted]:
-        """Reads a block of X, decides which of its cells stay, and counts their values and
-        genes."""
+    def _filter_x(self, block: MatrixBlock, start: int, judge: bool) -> list[_Counted]:
+        """Reads a block of X, and counts the values and genes of the cells that stay. With `judge`,
+        it measures each band first and decides which those are."""
         columns, counted = self._columns(block), []
         # Each band opens the file, and has pandas evaluate the expression.
         for band in map(as_csr, block.rows.bands(scale=3)):
-            keep, start = self.evaluate(band, start), start + band.shape[0]
+            rows = slice(start, start := start + band.shape[0])
+            if judge:
+                self.metrics += [self.measure.cells(band)] if self.screening.measures else []
+                self._judge(rows, self.metrics[-1] if self.metrics else {})
+            keep = self.keep[rows]
             band = columns.place(band if keep.all() else band[keep])
             at = self._count_genes(band)
             counted.append(self._count(band, at if self.screening.matrices["X"].sparse else at[:0]))

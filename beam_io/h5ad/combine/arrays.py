@@ -106,7 +106,7 @@ class StoreArrays:
         group = self.add(ArrayGroup(specs(arrays, chunks), copies=0 if values else 1))
         if values and not group.unchanged:
             region = group.footprint.bounds
-            new = (own[len(own) - grid.volume(region) :] for own in values)
+            new = (own[len(own) - grid.volume(region) :] if own.ndim else own for own in values)
             self.constants.append(Piece.filled(first.path, region, *new))
 
     def add_list(self, node: Node, values: np.ndarray) -> None:

@@ -46,6 +46,8 @@ class StoredCells:
     """The suffixes that new names may get too. A name with any other cannot be repeated."""
     x: StoredMatrix | None
     genes: Values
+    rescaled: bool
+    """X was normalised or logged on its way into the store."""
 
     def matching(self, ordered: np.ndarray) -> tuple[np.ndarray, Candidates | None]:
         """Scans the store's names for the sorted hashes of the new ones. Returns the hashes that
@@ -72,7 +74,7 @@ class StoredCells:
         hashes, rows, sizes = map(np.concatenate, zip(*found, strict=True))
         whose = THE_STORE.name, self.x.count, self.x.read_rows, self.genes
         return np.concatenate(repeated), Candidates(
-            *whose, hashes, rows, sizes if sizes.size else None
+            *whose, hashes, rows, sizes if sizes.size else None, self.rescaled
         )
 
     def _suffix(self, name: str, lengths: Sequence[int]) -> str:

@@ -1,14 +1,18 @@
-"""These rules keep each matrix on one scale, and allow metrics only of counts."""
+"""These rules keep each matrix on one scale, and allow only what makes sense of its values: metrics
+of counts, and no logarithm of logarithms."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
-from beam_io.h5ad.cells.scale import COUNTS, SCALED, Scale
+from beam_io.h5ad.cells.scale import COUNTS, LOGS, MIXED, NORMALISED, SCALED, Scale, total_of
 from beam_io.h5ad.description import SampleDescription
+from beam_io.h5ad.options import Options
 from beam_io.text import listed
 
 _CHOOSE_X = "Choose the matrix with x (--x raw, --x layers/NAME)"
+_BASES = dict(zip(LOGS, (math.e, 2.0, 10.0), strict=True))
 
 
 def common_scale(
@@ -28,8 +32,9 @@ def common_scale(
     remedy = f"Leave it out with drop (--drop {path.removesuffix('/X')})."
     if path == "X":
         remedy = (
-            f"{_CHOOSE_X}. If the files need different ones, write some of them first, and append "
-            "the others with their own x, dropping raw from both. That append needs "
+            f"{_CHOOSE_X}. If the files need different ones, list them, and each takes the first "
+            "that it has (--x layers/counts,raw,X). Or write some of them first, and append the "
+            "others with their own x, dropping raw from both. That append needs "
             "--accept other-function."
         )
     if kinds:
@@ -50,17 +55,59 @@ def check_counts(
     number of genes in a cell is allowed too for normalised and logged values, which keep their
     zeros."""
     sums = any(not name.endswith("n_genes_by_counts") for name in metrics)
-    odd: dict[str, list[str]] = {}
-    for scale, source in _scales("X", files):
-        if COUNTS not in scale.kinds and (sums or SCALED in scale.kinds):
-            odd.setdefault(scale.words, []).append(source.name)
-    if odd:
-        held = "; ".join(f"{words} in {listed(names)}" for words, names in odd.items())
+    unfit = _holding(files, lambda kinds: COUNTS not in kinds and (sums or SCALED in kinds))
+    if unfit:
         findings.conflict(
-            f"{option} needs counts, but X holds {held}.",
+            f"{option} needs counts, but X holds {unfit}.",
             f"{_CHOOSE_X}, or do without the metrics.",
             "not-counts",
         )
+
+
+def check_unlogged(
+    files: Sequence[SampleDescription], options: Options, findings: Findings
+) -> None:
+    """Reports a conflict if `normalize` or `log1p` would get an X that may be logged or scaled."""
+    option = "log1p" if options.log1p else "normalize"
+    if unfit := _holding(files, lambda kinds: not {COUNTS, NORMALISED}.issuperset(kinds)):
+        findings.conflict(
+            f"{option} needs values that are neither logged nor scaled, but X holds {unfit}.",
+            f"{_CHOOSE_X}, or do without normalize and log1p.",
+            "not-counts",
+        )
+
+
+def rescaled(scale: Scale, options: Options) -> Scale:
+    """Returns the scale that `normalize` and `log1p` give values of this one."""
+    kind = LOGS[0] if options.log1p else NORMALISED
+    if (total := options.normalize) is None:
+        return Scale((kind,), f"{kind} of {scale.words}", scale.totals)
+    words = kind if options.log1p else "normalised values"
+    return Scale((kind,), f"{words} with a total of {total:,.0f}", (total_of(total),))
+
+
+def log_base(
+    files: Sequence[SampleDescription], scale: Scale | None, options: Options, findings: Findings
+) -> float | None:
+    """Returns the base of the logarithms that `n_top_genes` must undo in the inputs' X, or None if
+    it holds none. Values that may be logarithms are taken as such, as scanpy does."""
+    if options.rescales or scale is None:
+        return None
+    if unfit := _holding(files, lambda kinds: {SCALED, MIXED}.issuperset(kinds)):
+        findings.conflict(
+            f"n_top_genes needs counts, normalised values or their logs, but X holds {unfit}.",
+            f"{_CHOOSE_X}, or do without n_top_genes.",
+        )
+    return next((base for kind, base in _BASES.items() if kind in scale.kinds), None)
+
+
+def _holding(files: Sequence[SampleDescription], unfit: Callable[[Sequence[str]], bool]) -> str:
+    """Says what X holds in the files whose kinds of value are `unfit`. It is empty if none are."""
+    odd: dict[str, list[str]] = {}
+    for scale, source in _scales("X", files):
+        if unfit(scale.kinds):
+            odd.setdefault(scale.words, []).append(source.name)
+    return "; ".join(f"{words} in {listed(names)}" for words, names in odd.items())
 
 
 def _scales(path: str, files: Sequence[SampleDescription]) -> list[tuple[Scale, Input]]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import Input
+from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.expression import Expression
 from beam_io.h5ad.cells.scale import Scale
 from beam_io.h5ad.cells.screening import Screening
@@ -43,6 +44,10 @@ class AtlasDraft:
     unshared: dict[str, list[str]] = field(default_factory=dict)
     """The genes that an inner join leaves out, by the path of their frame."""
     scales: dict[str, Scale] = field(default_factory=dict)
+    """The scale that each matrix has in the inputs."""
+    log_base: float | None = None
+    """The base of the logarithms that `n_top_genes` takes the inputs' X to hold, if it holds
+    any."""
 
     @property
     def expression(self) -> Expression | None:
@@ -67,7 +72,8 @@ class AtlasDraft:
             return None
         options, first = self.options, self.files[0].input.id
         filtered = self.files if self.expression else []
-        undivided = (f.input.id for f in filtered if any(m.pairwise for m in f.matrices))
+        whole = self.expression is not None and bool(self.expression.compared)
+        undivided = (f.input.id for f in filtered if whole or any(m.pairwise for m in f.matrices))
         selected = self.extras if options.min_cells or options.genes else []
         loaded = ((first, path) for extra in selected for path in aligned.sparse_arrays(extra))
         return AtlasQuestions(
@@ -84,13 +90,18 @@ class AtlasDraft:
             suffixes = {separator + own for own in (*existing.labels, *existing.numbered)}
             shared = {separator + own for own in set(self.labels).intersection(existing.labels)}
         own = existing.cell_names, suffixes, shared, existing.x, existing.genes["var"].names
-        return NameCheck(cells, genes, StoredCells(*own))
+        return NameCheck(cells, genes, StoredCells(*own, self.options.rescales))
 
     def _screening(self) -> Screening:
         """Returns the question of which cells, genes and values the filters keep."""
         options, used = self.options, self.expression.names if self.expression else ()
         stored = self.existing.frames if self.existing else {}
         inputs = (file.input.id for file in self.files)
+        patterns = options.qc_vars or {}
+        groups = {
+            var: {name: metrics.members(pattern, var) for name, pattern in patterns.items()}
+            for var in {file.var for file in self.files if patterns}
+        }
         return Screening(
             options,
             self.matrices,
@@ -101,6 +112,7 @@ class AtlasDraft:
             {column.name: column for column in self.frames["obs"].columns if column.name in used},
             dict(zip(inputs, self.labels, strict=True)) if options.label in used else {},
             frozenset(f"{p}/{c.name}" for p in stored for c in stored[p].columns if c.categories),
+            {file.input.id: groups[file.var] for file in self.files if patterns},
         )
 
     @property

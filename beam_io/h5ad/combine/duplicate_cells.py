@@ -42,6 +42,8 @@ class Candidates:
     rows: np.ndarray
     sizes: np.ndarray | None
     """The number of stored values of each cell, or None if X is dense."""
+    rescaled: bool = False
+    """Its values were normalised or logged, which leaves only their order within a cell."""
 
     def keys(self, sized: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns a key for each cell that its duplicate would share, and each cell's row. The key
@@ -110,11 +112,9 @@ def _share_cells(first: Candidates, second: Candidates, sized: bool) -> bool:
         names = first.genes.array(), second.genes.array()
         _, here, there = np.intersect1d(*names, return_indices=True)
         rows, others = rows[:, here], others[:, there]
-    equal = [
-        own
-        for own, other in zip(map(_value_set, rows), map(_value_set, others), strict=True)
-        if own == other
-    ]
+    ranked = first.rescaled or second.rescaled
+    sets = ([_value_set(row, ranked) for row in side] for side in (rows, others))
+    equal = [own for own, other in zip(*sets, strict=True) if own == other]
     # A handful of small counts can agree by chance, but not many, and not in every cell.
     evidence = sum(map(len, set(equal)))
     return evidence >= (4 if len(equal) == len(pairs) else 32) or _resemble(rows, others)
@@ -136,8 +136,10 @@ def _resemble(rows: scipy.sparse.csr_matrix, others: scipy.sparse.csr_matrix) ->
     return bool(((nearest >= 50) & (paired < nearest / 3)).mean() > 1 / 2)
 
 
-def _value_set(row: scipy.sparse.csr_matrix) -> frozenset[tuple[int, float]]:
-    """Returns a row's non-zero (column, value) pairs, whatever the layout and type of its
-    matrix."""
+def _value_set(row: scipy.sparse.csr_matrix, ranked: bool) -> frozenset[tuple[int, float]]:
+    """Returns a row's non-zero (column, value) pairs, whatever the layout and type of its matrix.
+    If `ranked`, each value's rank in the row stands for it."""
     values = np.nan_to_num(row.data.real.astype(np.float32))
-    return frozenset(zip(row.indices[values != 0].tolist(), values[values != 0], strict=True))
+    columns, values = row.indices[values != 0], values[values != 0]
+    values = np.unique(values, return_inverse=True)[1] if ranked else values
+    return frozenset(zip(columns.tolist(), values, strict=True))

@@ -1,6 +1,7 @@
 """These rules make the draft: they choose which elements the store will have, and their types."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from beam_io.engine.inputs import THE_STORE, Input, by_value
 from beam_io.engine.target import REBUILD
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.filter_checks import check_filters
+from beam_io.h5ad.cells.normalisation import rescaled_type
 from beam_io.h5ad.combine import recognition, stale_annotations
 from beam_io.h5ad.combine.column_types import extend_column, merge_columns
 from beam_io.h5ad.combine.comparison import Verdict
-from beam_io.h5ad.combine.counts import common_scale
+from beam_io.h5ad.combine.counts import check_unlogged, common_scale, log_base
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.gene_names import check_ids
 from beam_io.h5ad.combine.genes import extend_genes, join_genes
@@ -46,14 +48,56 @@ def make_draft(
         findings.note(f"New files share a label with cells in the store: {listed(shared)}.")
     for text in dict.fromkeys(note for file in files for note in file.notes):
         draft.findings.note(text)
+    _report_choices(draft)
     _choose_genes(draft)
     draft.findings.raise_conflicts()
     _choose_matrices(draft)
+    _check_values(draft)
     _choose_frames(draft)
     _choose_extras(draft)
     check_filters(files, options, draft.frames["obs"], draft.matrices.get("X"), findings)
     draft.findings.raise_conflicts()
     return draft
+
+
+def _report_choices(draft: AtlasDraft) -> None:
+    """Notes which files took which entry of an option that lists several, and refuses the files
+    that `keep_genes` does not fit."""
+    takers: dict[str, dict[str, list[str]]] = {}
+    for file, label in zip(draft.files, draft.labels, strict=True):
+        for option, entry in file.chosen:
+            takers.setdefault(option, {}).setdefault(entry, []).append(label)
+    for option, entries in takers.items():
+        each = (f"{entry} in {listed(labels, 10)}" for entry, labels in entries.items())
+        draft.findings.note(f"{option} is {'; '.join(each)}.")
+    if unfiltered := [file for file in draft.files if file.unfiltered]:
+        others = listed(file.input.name for file in unfiltered[1:])
+        draft.findings.conflict(
+            unfiltered[0].unfiltered + f" It does not fit {others} either." * bool(others),
+            "Write an expression over columns that every file has. If this is accepted, such a "
+            "file keeps all its genes.",
+            "missing-column",
+        )
+
+
+def _check_values(draft: AtlasDraft) -> None:
+    """Checks that `normalize`, `log1p` and `n_top_genes` suit the values of X."""
+    options, findings, existing = draft.options, draft.findings, draft.existing
+    if options.rescales:
+        check_unlogged(draft.files, options, findings)
+    if not options.n_top_genes:
+        return
+    draft.log_base = log_base(draft.files, draft.scales.get("X"), options, findings)
+    if existing and "X" in existing.scales and draft.log_base != existing.state.log_base:
+        findings.conflict(
+            "The store's highly variable genes took X to be on another scale than the new files "
+            f"show, which is {draft.scales['X'].words}.",
+            REBUILD,
+        )
+    if not options.log1p and draft.log_base is None:
+        findings.note(
+            "X is not logged, so n_top_genes marks the genes that scanpy would after log1p."
+        )
 
 
 def _choose_genes(draft: AtlasDraft) -> None:
@@ -103,7 +147,7 @@ def _choose_matrices(draft: AtlasDraft) -> None:
             )
         if path in stored or draft.keeps(path, lacking):
             draft.matrices[path] = _merge_matrix(draft, found, lacking, stored.get(path))
-            known = draft.existing.scales if draft.existing else {}
+            known = draft.existing.input_scales if draft.existing else {}
             if scale := common_scale(path, [file for _, file in found], known, draft.findings):
                 draft.scales[path] = scale
 
@@ -120,6 +164,8 @@ def _merge_matrix(
     is dense and has gaps. `lacking` names the files that do not have the matrix.
     """
     variants = ([stored] if stored else []) + list(dict.fromkeys(matrix for matrix, _ in found))
+    if variants[0].path == "X" and draft.options.rescales:
+        variants = [replace(matrix, dtype=rescaled_type(matrix.dtype).str) for matrix in variants]
     first, findings = variants[0], draft.findings
     path = first.path
     if len({(len(m.tail), m.tail[1:], m.dtype == "|O") for m in variants}) > 1:

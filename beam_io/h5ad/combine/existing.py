@@ -11,6 +11,7 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
+from beam_io.h5ad.cells import variable_genes
 from beam_io.h5ad.cells.scale import UNDECIDED, Scale, infer_scales
 from beam_io.h5ad.combine.gene_names import holds_ids
 from beam_io.h5ad.combine.stored_matrix import StoredMatrix
@@ -19,9 +20,12 @@ from beam_io.h5ad.options import Options
 from beam_io.manifest.states import AtlasState
 from beam_io.values import JSON, Values
 
+VALUE_OPTIONS = ("normalize", "log1p", "n_top_genes")
+"""The options that change the values of X, or describe them."""
 KEPT_OPTIONS = (
     *("label", "index_unique", "qc", "qc_vars", "percent_top"),
     *("keep_cells", "min_cells", "genes", "shuffle"),
+    *VALUE_OPTIONS,
 )
 """The options that shape every row, which an append therefore takes from the store."""
 
@@ -42,6 +46,8 @@ class ExistingAtlas:
     genes."""
     gene_totals: np.ndarray
     """The number of cells and the total count of each gene, if the store has metrics."""
+    gene_moments: np.ndarray
+    """The sums from which the store's highly variable genes were found, if it has any."""
     cell_names: LazyArray
     measured: dict[str, np.ndarray]
     """The masks of which file measured which gene. They are read only if the append may add
@@ -87,13 +93,16 @@ class ExistingAtlas:
         matrices = {path: Matrix(path, **asdict(saved)) for path, saved in state.matrices.items()}
         sums = "var/n_cells_by_counts", "var/total_counts"
         totals = np.stack([stored.read(path) for path in sums]) if state.qc else np.empty(0)
+        moments = np.empty(0)
+        if state.n_top_genes:
+            moments = variable_genes.moments(lambda name: stored.read(f"var/{name}"), state.rows)
         cells = stored.lazy(f"obs/{frames['obs'].index_name}")
         tracked = state.measured if adds_genes else ()
         measured = {path: stored.read(f"{path}m/{MEASURED}") for path in tracked}
         numbers = [m for m in matrices.values() if m.genes and np.dtype(m.dtype).kind in "biuf"]
         rows = {matrix.path: StoredMatrix.of(stored, matrix, state.rows) for matrix in numbers}
         scales = _scales(state, rows, "uns/log1p" in stored.groups)
-        parts = genes, frames, matrices, gene_columns, totals, cells, measured
+        parts = genes, frames, matrices, gene_columns, totals, moments, cells, measured
         return cls(state, stored.arrays, stored.groups, *parts, ids, rows.get("X"), scales)
 
     @property
@@ -108,6 +117,12 @@ class ExistingAtlas:
     def numbered(self) -> list[str]:
         """The samples' labels, each with a number if an earlier sample has it too."""
         return [sample.numbered for sample in self.state.samples]
+
+    @property
+    def input_scales(self) -> dict[str, Scale]:
+        """The scales that the matrices had in the inputs, which new inputs must share."""
+        before = self.state.unnormalised
+        return self.scales | ({"X": Scale(**asdict(before))} if before else {})
 
     def entries(self, path: str) -> int:
         """Returns the number of stored values in a sparse matrix, or 0 if the store has none

@@ -37,10 +37,10 @@ def named_apart(first: np.ndarray, second: np.ndarray, shared: int) -> bool:
     shorter = min(len(set(first)), len(set(second)))
     if shared < 0.1 * shorter:
         return True
-    return shared < 0.9 * shorter and abs(_share_of_ids(first) - _share_of_ids(second)) > 0.5
+    return shared < 0.9 * shorter and abs(share_of_ids(first) - share_of_ids(second)) > 0.5
 
 
-def _share_of_ids(names: np.ndarray) -> float:
+def share_of_ids(names: np.ndarray) -> float:
     """Estimates the fraction of the names that are Ensembl gene IDs."""
     some = names[:: len(names) // 500 + 1]
     return sum(map(bool, map(_ENSEMBL.match, some))) / max(len(some), 1)
@@ -48,7 +48,7 @@ def _share_of_ids(names: np.ndarray) -> float:
 
 def holds_ids(name: str, values: np.ndarray) -> bool:
     """Whether a column of var identifies genes, by its name or by its text."""
-    return bool(_ID_COLUMN.fullmatch(name)) or _share_of_ids(values[values != ""]) > 0.9
+    return bool(_ID_COLUMN.fullmatch(name)) or share_of_ids(values[values != ""]) > 0.9
 
 
 def check_ids(holders: Sequence[tuple[Genes, Input]], kept: Values, findings: Findings) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input
 from beam_io.h5ad import column_conversion
-from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells import metrics, variable_genes
 from beam_io.h5ad.column_conversion import Conversion, as_index, blank_cell
 from beam_io.h5ad.combine import gene_names, stale_annotations
 from beam_io.h5ad.combine.column_types import extend_column, merge_columns, with_categories
@@ -164,6 +164,7 @@ def extend_genes(
             'Set new_genes="drop", or rebuild the store with if_exists="replace".',
         )
     made = metrics.gene_columns(options) if options.qc and path == "var" else []
+    made += variable_genes.columns(options) if path == "var" else []
     taken = {*(column.name for column in made), *((path == "var" and options.qc_vars) or ())}
     known = [column for column in existing.gene_columns[path] if column.name not in taken]
     columns = tuple(_merge_frames(holders, _as_values(new), known, findings))

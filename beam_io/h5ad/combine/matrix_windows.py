@@ -2,7 +2,7 @@
 matrix."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -12,7 +12,8 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import DamagedStore
-from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.normalisation import Treatment
+from beam_io.h5ad.cells.summaries import DenseValues, SparseValues, row_sums
 from beam_io.h5ad.column_conversion import blank, cast
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.description import MatrixBlock
@@ -69,24 +70,43 @@ class Columns:
 
 
 @dataclass(frozen=True, eq=False)
-class SparseWindow(LazyArray):
-    """A stretch of the store's `data` and `indices`, computed from an input's rows as it is read.
-    It may start and end within a row."""
+class _Window(LazyArray):
+    """What the two kinds of window share."""
 
     rows: Rows
     columns: Columns
-    counts: Values
-    """The number of values that the plan expects each row to leave in the store."""
-    skip: int
-    """The number of values in the first row that come before the window."""
     first_row: int
     """The store's position for the first row, before any shuffle."""
     what: str
     """The words that name the matrix and its file in an error."""
+    treatment: Treatment | None = field(default=None, kw_only=True)
+    _summary: list[bytes] = field(default_factory=list, init=False)
+    """The summary from the last read. It is made then, since the buffers do not keep the counts."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.rows.values.sources
+
+    def summarise(self, outs: Buffers) -> bytes:
+        return self._summary.pop()
+
+    def _cast(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Converts values to the store's type. Only those that are to be rescaled may be
+        rounded."""
+        if self.treatment is not None and self.treatment.rescales:
+            return values.astype(dtype, copy=False)
+        return cast(values, dtype, self.what)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseWindow(_Window):
+    """A stretch of the store's `data` and `indices`, computed from an input's rows as it is read.
+    It may start and end within a row."""
+
+    counts: Values
+    """The number of values that the plan expects each row to leave in the store."""
+    skip: int
+    """The number of values in the first row that come before the window."""
 
     def _cut(self, region: Region) -> Self:
         """Keeps the rows that the region touches, and skips what precedes it in the first of
@@ -109,6 +129,7 @@ class SparseWindow(LazyArray):
         data, indices = outs
         counts = self.counts.array()
         row, at = 0, -self.skip
+        totals = np.zeros(len(counts)) if self.treatment and self.treatment.total else None
         for band in map(self.columns.place, map(as_csr, self.rows.bands())):
             if not np.array_equal(np.diff(band.indptr), counts[row : row + band.shape[0]]):
                 raise DamagedStore(
@@ -116,34 +137,25 @@ class SparseWindow(LazyArray):
                 )
             if not band.has_sorted_indices:
                 band = band.sorted_indices()
+            if totals is not None:
+                totals[row : row + band.shape[0]] = row_sums(band.data, band.indptr)
             start, stop = max(at, 0), min(at + band.nnz, self.shape[0])
             if stop > start:
-                data[start:stop] = cast(band.data[start - at : stop - at], data.dtype, self.what)
+                data[start:stop] = self._cast(band.data[start - at : stop - at], data.dtype)
                 indices[start:stop] = band.indices[start - at : stop - at]
             row, at = row + band.shape[0], at + band.nnz
-
-    def summarise(self, outs: Buffers) -> bytes:
-        data, indices = outs
-        indptr = to_indptr(self.counts.array()) - self.skip
-        return metrics.summarise_sparse(
-            self.first_row, data, indices, indptr.clip(0, self.shape[0]), self.columns.width
-        )
+        if self.treatment is not None:
+            indptr = (to_indptr(counts) - self.skip).clip(0, self.shape[0])
+            values = SparseValues(data, indices, indptr, self.columns.width)
+            self._summary[:] = [self.treatment.apply(values, self.first_row, totals)]
 
 
 @dataclass(frozen=True, eq=False)
-class DenseWindow(LazyArray):
+class DenseWindow(_Window):
     """Whole rows of the store's dense matrix, computed from an input's rows as they are read."""
 
-    rows: Rows
-    columns: Columns
-    first_row: int
-    what: str
     zeros: bool = False
     """Columns that the input lacks are zero, and not NaN."""
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return self.rows.values.sources
 
     def _cut(self, region: Region) -> Self:
         return replace(
@@ -161,7 +173,7 @@ class DenseWindow(LazyArray):
             for ((start, stop),) in grid.bounded(((0, band.shape[0]),), step):
                 part = band[start:stop]
                 values = part if isinstance(part, np.ndarray) else part.toarray()
-                values = cast(values, out.dtype, self.what)
+                values = self._cast(values, out.dtype)
                 view = out[row + start : row + stop]
                 if moved is None and values.shape == view.shape:
                     view[...] = values
@@ -170,8 +182,8 @@ class DenseWindow(LazyArray):
                 view[...] = 0 if self.zeros else blank(out.dtype)
                 view[:, at[at >= 0]] = values[:, at >= 0]
             row += band.shape[0]
-
-    def summarise(self, outs: Buffers) -> bytes:
-        at = self.columns.moved.array() if self.columns.moved else np.arange(self.rows.width)
-        measured = np.isin(np.arange(self.columns.width), at)
-        return metrics.summarise_dense(self.first_row, outs[0], measured)
+        if self.treatment is not None:
+            at = np.arange(self.rows.width) if moved is None else moved
+            own = DenseValues(out, np.isin(np.arange(self.columns.width), at))
+            totals = own.totals() if self.treatment.total else None
+            self._summary[:] = [self.treatment.apply(own, self.first_row, totals)]

@@ -13,6 +13,7 @@ from beam_io.engine.layout import Piece
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.permutation import Permutation
 from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells.normalisation import Treatment
 from beam_io.h5ad.column_conversion import Conversion, Converted, blank, blank_cell
 from beam_io.h5ad.combine import aligned
 from beam_io.h5ad.combine.genes import GeneOrder
@@ -67,6 +68,8 @@ class AtlasPlacement:
     of the genes to take if the store has only some."""
     order: Permutation | None = None
     """The shuffle of the new cells, if there is one."""
+    treatment: Treatment | None = None
+    """What happens to the values of X, unless they are only copied."""
 
     def pieces(self, block: Block) -> Iterator[Piece]:
         if (slot := self.slots.get(block.input_id)) is None:
@@ -121,9 +124,13 @@ class AtlasPlacement:
         else:
             columns = Columns.of(block, tail, self.genes)
         rows, dtype, what = block.rows, np.dtype(matrix.dtype), f"{path} in {block.file}"
+        treatment = self.treatment if path == "X" else None
         if not matrix.sparse:
+            shape = (last - first, *tail)
             zeros = matrix.genes == "var" and self.options.genes is not None
-            values = DenseWindow((last - first, *tail), (dtype,), rows, columns, first, what, zeros)
+            values = DenseWindow(
+                shape, (dtype,), rows, columns, first, what, zeros, treatment=treatment
+            )
             yield Piece(path, (*region, *grid.whole(tail)), values)
             return
         counts = block.counts
@@ -133,7 +140,9 @@ class AtlasPlacement:
         indptr = self.starts[block.input_id, path, block.start] + to_indptr(counts.array())
         region = ((int(indptr[0]), int(indptr[-1])),)
         shape, dtypes = grid.shape_of(region), (dtype, np.dtype(np.int64))
-        window = SparseWindow(shape, dtypes, rows, columns, counts, 0, first, what)
+        window = SparseWindow(
+            shape, dtypes, rows, columns, first, what, counts, 0, treatment=treatment
+        )
         yield Piece(f"{path}/data", region, window)
         if self.order is None:
             yield Piece.filled(f"{path}/indptr", ((first + 1, last + 1),), indptr[1:])

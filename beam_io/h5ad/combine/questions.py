@@ -23,8 +23,8 @@ class AtlasQuestions:
     names: NameCheck
     screening: Screening
     undivided: frozenset[str]
-    """The IDs of the filtered inputs that have obsp. Each is screened whole, since what stays of
-    one row of obsp depends on all its cells."""
+    """The IDs of the filtered inputs that are screened whole, because `mads`, or what stays of
+    one row of obsp, depends on all their cells."""
     loaded: frozenset[tuple[str, str]]
     """The (input ID, path) of each array whose values the planner must see."""
 

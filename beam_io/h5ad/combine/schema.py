@@ -16,6 +16,7 @@ from beam_io.errors import SchemaConflict
 from beam_io.h5ad import nodes
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.kept import Kept
+from beam_io.h5ad.cells.normalisation import Treatment
 from beam_io.h5ad.cells.screening import Screened
 from beam_io.h5ad.combine import sample_labels, stale_annotations, var
 from beam_io.h5ad.combine.aligned import Loaded
@@ -27,6 +28,7 @@ from beam_io.h5ad.combine.arrays import (
 )
 from beam_io.h5ad.combine.cell_names import Repeating
 from beam_io.h5ad.combine.column_types import with_categories
+from beam_io.h5ad.combine.counts import rescaled
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.existing import KEPT_OPTIONS
 from beam_io.h5ad.combine.pieces import AtlasPlacement, Slot, absent_cells, absent_rows
@@ -124,6 +126,7 @@ class _Builder:
         if measured:
             files = np.array(self.labels, object)
             store.add_list(nodes.array(var.MEASURED_FILES, object, files.shape), files)
+        var.add_marks(store, draft)
         supplied = var.add_extras(store, draft, orders["var"], loaded)
         if self.order is not None and self.stored_rows:
             draft.findings.warn(
@@ -145,6 +148,7 @@ class _Builder:
             indexes,
             {path: (inputs[0].id, genes) for path, genes in supplied.items()},
             self.order,
+            Treatment.of(self.options, draft.log_base),
         )
         return Schema(layout, placement, store.constants)
 
@@ -161,10 +165,12 @@ class _Builder:
         tail = (self.rows,) if matrix.pairwise else matrix.tail
         if self.existing is not None and matrix.path not in self.existing.matrices:
             self.store.constants.append(absent_rows(matrix, tail, 0, self.stored_rows, 0))
-        add = self._add_sparse if matrix.sparse else self._add_dense
-        add(matrix, tail, summarised=self.options.qc and matrix.path == "X")
+        if matrix.sparse:
+            self._add_sparse(matrix, tail, summarised=self.options.qc and matrix.path == "X")
+        else:
+            self._add_dense(matrix, tail)
 
-    def _add_dense(self, matrix: Matrix, tail: Shape, summarised: bool) -> None:
+    def _add_dense(self, matrix: Matrix, tail: Shape) -> None:
         full, item = tuple(max(n, 1) for n in tail), item_bytes(matrix.dtype)
         row, source_chunks = math.prod(full), (matrix.source_chunks, *full)
         chunk, shard = matrix_grid(self.options, row * item, 1)
@@ -172,7 +178,7 @@ class _Builder:
         node = nodes.array(matrix.path, matrix.dtype, (self.rows, *tail))
         arrays = specs([node], (chunk, *full), (shard, *full) if shard else None)
         group = ArrayGroup(arrays, (0,), source_chunks, workspace=band * (16 + 2 * item))
-        self.store.add(replace(group, copies=summarised / item, permutation=self.order))
+        self.store.add(replace(group, permutation=self.order))
 
     def _value_counts(self, file: SampleDescription, path: str) -> Iterator[tuple[int, np.ndarray]]:
         """Yields the first row of each of a file's blocks, and how many values the block stores.
@@ -267,9 +273,15 @@ class _Builder:
         numbered = self.labels[len(earlier.samples) :]
         each = zip(draft.files, draft.labels, numbered, self.kept.rows.values(), strict=True)
         samples = [
-            SavedSample(file.input.name, label, own, file.rows, kept, file.var.names.shape[0])
+            SavedSample(
+                file.input.name, label, own, file.rows, kept, file.var.names.shape[0], file.x
+            )
             for file, label, own, kept in each
         ]
+        scales = {path: SavedScale(**asdict(scale)) for path, scale in draft.scales.items()}
+        unnormalised = scales.get("X") if options.rescales else None
+        if unnormalised is not None:
+            scales["X"] = SavedScale(**asdict(rescaled(draft.scales["X"], options)))
         return structs.replace(
             earlier,
             **{name: getattr(options, name) for name in (*KEPT_OPTIONS, "sharded")},
@@ -278,7 +290,9 @@ class _Builder:
             rows_after_job=[*earlier.rows_after_job, self.rows],
             rare_genes=[*earlier.rare_genes, *self.kept.genes["var"].dropped()],
             measured=measured,
-            scales={path: SavedScale(**asdict(scale)) for path, scale in draft.scales.items()},
+            scales=scales,
+            unnormalised=unnormalised,
+            log_base=draft.log_base,
             frames={
                 path: [SavedColumn(c.name, c.dtype, c.ordered, c.masked) for c in frame.columns]
                 for path, frame in draft.frames.items()

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from beam_io.engine import grid
-from beam_io.engine.layout import ArrayGroup, Piece
+from beam_io.engine.layout import ArrayGroup, Derivation, Piece
 from beam_io.h5ad import nodes
-from beam_io.h5ad.cells import metrics
+from beam_io.h5ad.cells import metrics, variable_genes
 from beam_io.h5ad.combine import aligned
 from beam_io.h5ad.combine.arrays import StoreArrays, plain_columns, specs
 from beam_io.h5ad.combine.draft import AtlasDraft
-from beam_io.h5ad.combine.genes import GeneOrder
+from beam_io.h5ad.combine.genes import GeneOrder, positions
 from beam_io.h5ad.description import MEASURED, Column, GeneColumn, Genes
 from beam_io.values import Values
 
@@ -20,23 +20,17 @@ MEASURED_FILES = "uns/measured_files"
 
 
 def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -> None:
-    """Adds var or raw/var, with the gene metrics and the flags of `qc_vars`.
+    """Adds var or raw/var, with the columns that the options make.
 
     In an append, the columns of `genes` have values only for the genes that the store lacks.
     """
     path, (size,), existing = genes.path, genes.names.shape, draft.existing
-    counted = metrics.gene_columns(draft.options) if path == "var" and draft.options.qc else []
-    if counted:
-        earlier = existing.gene_totals if existing else np.zeros((2, 0))
-        earlier = np.pad(earlier, ((0, 0), (0, size - earlier.shape[1])))
-        derivation = metrics.GeneMetrics(*store.counts, cells, [c.name for c in counted], earlier)
-        arrays = specs(plain_columns(path, counted, size), (max(size, 1),))
-        store.rewrite(ArrayGroup(arrays, derivation=derivation))
+    counted = _add_derived(store, draft, size, cells) if path == "var" else []
     if existing and genes.names.shape == existing.genes[path].names.shape:
         return
 
     own = {found.column.name: found for found in genes.columns}
-    flags = list(_qc_flags(genes, draft.options.qc_vars or {})) if path == "var" else []
+    flags = list(_qc_flags(draft, genes.names)) if path == "var" else []
     for column in (*counted, *(flag.column for flag in flags)):
         if own.pop(column.name, None):
             draft.replaces(f"var[{column.name!r}]")
@@ -53,11 +47,57 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
         store.add_known(parts, *(found.values.array(), found.missing.array())[: len(parts)])
 
 
-def _qc_flags(genes: Genes, patterns: dict[str, str]) -> Iterator[GeneColumn]:
-    """Yields a boolean column for each of `qc_vars`, which is true for the genes that match."""
-    for name, pattern in patterns.items():
-        flags = metrics.matching(pattern, genes.names)
+def _add_derived(store: StoreArrays, draft: AtlasDraft, size: int, cells: int) -> list[Column]:
+    """Adds the columns of var that follow from sums over X, and returns them. An append adds its
+    sums to those of the store."""
+    options, existing, added = draft.options, draft.existing, list[Column]()
+
+    def padded(sums: np.ndarray) -> np.ndarray:
+        return np.pad(sums, ((0, 0), (0, size - sums.shape[1])))
+
+    def add(columns: Sequence[Column], derivation: Derivation) -> None:
+        arrays = specs(plain_columns("var", columns, size), (max(size, 1),))
+        store.rewrite(ArrayGroup(arrays, derivation=derivation))
+        added.extend(columns)
+
+    if options.qc:
+        counted = metrics.gene_columns(options)
+        earlier = padded(existing.gene_totals if existing else np.zeros((2, 0)))
+        add(counted, metrics.GeneMetrics(*store.counts, cells, [c.name for c in counted], earlier))
+    if wanted := options.n_top_genes:
+        earlier = padded(existing.gene_moments if existing else np.zeros((4, 0)))
+        derivation = variable_genes.VariableGenes(*store.counts, cells, wanted, earlier)
+        add(variable_genes.columns(options), derivation)
+    return added
+
+
+def _qc_flags(draft: AtlasDraft, names: Values) -> Iterator[GeneColumn]:
+    """Yields a boolean column for each of `qc_vars`, which is true for the genes that match. A gene
+    goes by its symbol in the first file that has it, or else by its name."""
+    for name, pattern in (draft.options.qc_vars or {}).items():
+        flags = metrics.matching(pattern, names).array().copy()
+        for var in reversed(dict.fromkeys(file.var for file in draft.files)):
+            own, at = metrics.members(pattern, var).array(), positions(var.names, names)
+            at = np.arange(len(flags)) if at is None else at
+            flags[at[at >= 0]] = own[at >= 0]
         yield GeneColumn(Column(name, flags.dtype.str), Values.of(flags), Values.of(flags & False))
+
+
+def add_marks(store: StoreArrays, draft: AtlasDraft) -> None:
+    """Adds the entries of uns by which scanpy knows what was done to X, in the place of any that
+    the files have. An append finds them in the store."""
+    options = draft.options
+    if draft.existing is not None:
+        return
+    untrue = ["uns/log1p/"] * options.rescales + ["uns/hvg/"] * bool(options.n_top_genes)
+    draft.extras = [e for e in draft.extras if not f"{e.path}/".startswith(tuple(untrue))]
+    if options.log1p:
+        store.add_groups([nodes.group("uns/log1p")])
+        store.add_known([nodes.array("uns/log1p/base", bool, (), "null")], np.array(False))
+    if options.n_top_genes:
+        store.add_groups([nodes.group("uns/hvg")])
+        flavour = np.array(variable_genes.FLAVOUR, object)
+        store.add_known([nodes.array("uns/hvg/flavor", object, ())], flavour)
 
 
 def add_measured(store: StoreArrays, draft: AtlasDraft, path: str, order: GeneOrder) -> bool:

@@ -1,39 +1,45 @@
-"""This module applies the options `x`, `drop` and `var_index` to the elements of a file."""
+"""This module applies the options of `OpenH5AD` to the elements of a file: which matrix is X, which
+genes stay and how they are named, and what is left out."""
 
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 import h5py
-import numpy as np
 import pandas as pd
 
 from beam_io.errors import InvalidArgument, SchemaConflict
+from beam_io.h5ad.cells.expression import Expression
+from beam_io.h5ad.read import gene_choices
 from beam_io.h5ad.read.elements import FIXED, STACKED, Elements
+from beam_io.h5ad.read.entries import Entries, Given, checked, first_of, in_order
 from beam_io.h5ad.read.frames import StoredFrame, is_frame
 from beam_io.h5ad.read.lazy_elements import encoding
 from beam_io.text import did_you_mean, listed
 
 _SLOTS = ("X", "obs", "var", "raw", *STACKED, *FIXED)
-FORMER_NAME = "former_name"
-"""The column of var that keeps the names which `var_index` replaces, if their index had no name."""
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The user's choice of which matrix is X, what is left out, and which column names the
-    genes."""
+    """The user's choices of what to read from each file."""
 
-    x: str | None = None
+    x: Entries | None = None
     drop: tuple[str, ...] = ()
-    var_index: str | None = None
+    var_index: Entries | None = None
+    gene_symbols: Entries | None = None
+    keep_genes: str | None = None
 
     @classmethod
-    def of(cls, x: str | None, drop: str | Iterable[str] | None, var_index: str | None) -> Self:
+    def of(
+        cls,
+        x: Given,
+        drop: Given,
+        var_index: Given,
+        gene_symbols: Given = None,
+        keep_genes: str | None = None,
+    ) -> Self:
         """Checks the options as users give them, and brings them to one spelling."""
-        x = {"X": None, "raw/X": "raw"}.get(x, x) if isinstance(x, str) else x
-        if x not in (None, "raw") and not (str(x).startswith("layers/") and str(x) != "layers/"):
-            raise InvalidArgument(f'x={x!r} must be "raw" or "layers/NAME".')
         given = [drop] if isinstance(drop, str) else drop or ()
         paths = {str(path).strip().strip("/") for path in given}
         paths = {"raw" if path == "raw/X" else path for path in paths}
@@ -43,27 +49,37 @@ class Choices:
                     f"drop names {path!r}, which is no part of an AnnData."
                     f"{did_you_mean(slot, _SLOTS)} Write it like raw, obsm or layers/scaled."
                 )
-        if not isinstance(var_index, str | None):
-            raise InvalidArgument(f"var_index={var_index!r} must name a column of var.")
-        return cls(x, tuple(sorted(paths)), var_index)
+        return cls(
+            _matrices(x),
+            tuple(sorted(paths)),
+            checked(var_index, "var_index", "name a column of var"),
+            checked(gene_symbols, "gene_symbols", "name a column of var"),
+            None if keep_genes is None else Expression.parse(keep_genes, "keep_genes").text,
+        )
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The choices as they go into a handle's view. Stores record views, so the last two count
+        only if they are set."""
+        more = self.gene_symbols, self.keep_genes
+        return self.x, self.drop, self.var_index, *(more if any(more) else ())
 
     def apply(self, elements: Elements) -> None:
         """Changes `elements` in place. It reads nothing from the file but the frames of genes."""
         had = {f"{slot}/{name}" for slot, found in elements.mappings.items() for name in found}
-        elements.x, elements.log1p = self.x or "X", "uns/log1p" in had
-        if self.x == "raw":
-            self._raw_as_x(elements)
-        elif self.x is not None:
-            layers = elements.mappings.get("layers", {})
-            if (name := self.x.removeprefix("layers/")) not in layers:
-                raise self._no_matrix(elements)
-            elements.matrices["X"] = layers.pop(name)
-        # Columns that var_index needs are dropped only once it has them.
-        late = {frame + end for frame in ("var", "raw/var") for end in ("", f"/{self.var_index}")}
-        late &= set(self.drop) if self.var_index else set()
+        elements.log1p = "uns/log1p" in had
+        self._choose_x(elements)
+        expression = Expression.parse(self.keep_genes, "keep_genes") if self.keep_genes else None
+        # Columns that the other options need are dropped only once they have them.
+        needed = [f"/{name}" for name in self._columns()]
+        late = {frame + end for frame in ("var", "raw/var") for end in ("", *needed)}
+        late &= set(self.drop) if needed else set()
         unknown = [path for path in self.drop if path not in late and not _drop(elements, path)]
-        if self.var_index is not None:
-            _rename_genes(elements, self.var_index)
+        if needed or expression:
+            elements.frames["var"] = whole = elements.frame("var")
+            if expression is not None:
+                gene_choices.keep_genes(elements, whole, expression)
+            gene_choices.name_genes(elements, whole, self.var_index, self.gene_symbols)
         for path in late:
             _drop(elements, path)
         elements.notes += [
@@ -71,21 +87,32 @@ class Choices:
             for path in unknown
             if path not in had
         ]
+        elements.offered = tuple(_matrices_of(elements))
 
-    def _no_matrix(self, elements: Elements) -> SchemaConflict:
-        """Returns the error for a file that lacks the matrix which `x` names."""
-        known = [f"layers/{name}" for name in elements.mappings.get("layers", {})]
-        known += ["raw"] * ("raw/X" in elements.matrices)
-        return SchemaConflict(
-            f"x={self.x!r}, but {elements.name} has no such matrix. Beside X it has: "
-            f"{listed(known, 20) or 'none'}.\nChoose another x, or take the file off the list."
-        )
+    def _columns(self) -> list[str]:
+        """Returns the columns of var that the options may look at."""
+        used = Expression.parse(self.keep_genes, "keep_genes").names if self.keep_genes else ()
+        return [*in_order(self.var_index), *in_order(self.gene_symbols), *used]
+
+    def _choose_x(self, elements: Elements) -> None:
+        """Makes the first matrix of `x` that the file has its X."""
+        known = _matrices_of(elements)
+        elements.x = chosen = "X" if self.x is None else first_of(elements, "x", self.x, known)
+        if chosen is None:
+            others = [path for path in known if path != "X"]
+            raise SchemaConflict(
+                f"x={self.x!r}, but {elements.name} has no such matrix. Beside X it has: "
+                f"{listed(others, 20) or 'none'}.\nChoose another x, or list several, of which "
+                "each file takes the first that it has, as in layers/counts,raw,X."
+            )
+        if chosen == "raw":
+            self._raw_as_x(elements)
+        elif chosen != "X":
+            elements.matrices["X"] = elements.mappings["layers"].pop(chosen.removeprefix("layers/"))
 
     def _raw_as_x(self, elements: Elements) -> None:
         """Makes raw's X and var the main ones. If raw has other genes, whatever was aligned to the
         old var is left out."""
-        if "raw/X" not in elements.matrices:
-            raise self._no_matrix(elements)
         frames, mappings = elements.frames, elements.mappings
         if not _names(elements, "var").equals(_names(elements, "raw/var")):
             paths = [f"{s}/{name}" for s in ("layers", "varm", "varp") for name in mappings.pop(s)]
@@ -94,9 +121,36 @@ class Choices:
                 for path in paths
                 if path not in self.drop and path.partition("/")[0] not in self.drop
             ]
+        elif lent := (set(self._columns()) & set(frames["var"].columns)).difference(
+            frames["raw/var"].columns
+        ):
+            # raw often has fewer columns than var.
+            var = elements.frame("var")
+            columns = {name: var[name].array for name in var if name in lent}
+            frames["raw/var"] = elements.frame("raw/var").assign(**columns)
         frames["var"], elements.matrices["X"] = frames["raw/var"], elements.matrices["raw/X"]
         mappings["varm"] = mappings.get("varm", {}) | mappings.get("raw/varm", {})
         _drop(elements, "raw")
+
+
+def _matrices(given: Given) -> Entries | None:
+    """Checks `x`. The file's own X is the default, and so becomes None."""
+    must = 'be "raw", "layers/NAME" or "X"'
+    x = checked(given, "x", must)
+    entries = in_order(x)
+    if isinstance(x, str) and "," in x:
+        # Whatever follows "layers/" may be the name of one layer.
+        entries = entries[:1] if x.startswith("layers/") else entries[1:]
+    for entry in entries:
+        if not re.fullmatch("X|raw|raw/X|layers/.+", entry, re.DOTALL):
+            raise InvalidArgument(f"x={given!r} must {must}, or list several.")
+    return {"X": None, "raw/X": "raw"}.get(x, x) if isinstance(x, str) else x
+
+
+def _matrices_of(elements: Elements) -> list[str]:
+    """Returns the matrices with a column for each gene, as `x` spells them."""
+    layers = [f"layers/{name}" for name in elements.mappings.get("layers", {})]
+    return [*layers, *(path.removesuffix("/X") for path in elements.matrices)]
 
 
 def _drop(elements: Elements, path: str) -> bool:
@@ -135,25 +189,3 @@ def _names(elements: Elements, path: str) -> pd.Index:
     if isinstance(frame := elements.frames[path], StoredFrame):
         frame = replace(frame, columns={}).load(path, elements.name)
     return frame.index.astype(object)
-
-
-def _rename_genes(elements: Elements, column: str) -> None:
-    """Makes `column` the index of var and raw/var, and keeps the old names as a column."""
-    known = pd.Series(dtype=object)
-    for path in [path for path in ("var", "raw/var") if path in elements.frames]:
-        frame = elements.frame(path)
-        if column == frame.index.name and column not in frame:
-            continue
-        # raw often has fewer columns than var.
-        names = frame[column] if column in frame else known.reindex(frame.index)
-        if names.isna().any():
-            raise SchemaConflict(
-                f"var_index={column!r} gives no name to {listed(frame.index[names.isna()], 3)} in "
-                f"{path} of {elements.name}.{did_you_mean(column, set(frame) - {column})} Its "
-                f"columns are: {listed(frame.columns, 20) or 'none'}.\n"
-                f"Choose a column that names every gene{'' if path == 'var' else ', or drop raw'}."
-            )
-        known = names[~names.index.duplicated(keep=False)]
-        if (former := frame.index.name or FORMER_NAME) not in frame:
-            frame = frame.assign(**{former: np.asarray(frame.index, object)})
-        elements.frames[path] = frame.set_axis(pd.Index([str(name) for name in names]))

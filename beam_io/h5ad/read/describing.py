@@ -17,6 +17,7 @@ from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.h5ad.cells.barcodes import hash_names
 from beam_io.h5ad.column_conversion import as_names
+from beam_io.h5ad.combine.gene_names import share_of_ids
 from beam_io.h5ad.description import (
     Column,
     ColumnBlock,
@@ -32,9 +33,10 @@ from beam_io.h5ad.description import (
 )
 from beam_io.h5ad.read import digests, extras, loading, opening
 from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
-from beam_io.h5ad.read.elements import Elements, from_anndata, loaded_matrix, renamed
+from beam_io.h5ad.read.elements import Elements, Symbols, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame
+from beam_io.h5ad.read.gene_choices import FORMER_NAME
 from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.h5ad.read.opening import StagedAnnData
 from beam_io.h5ad.read.provenance import Provenance
@@ -59,7 +61,9 @@ def describe(
         data = value.to_memory() if value.isbacked else value
         elements, provenance = from_anndata(data), Provenance.of(data)
         elements.notes += provenance.notes
-        elements.x = provenance.x
+        elements.x, elements.chosen = provenance.x, dict(provenance.chosen)
+        # A copy has lost its provenance, but still shows what `var_index` replaced.
+        elements.symbols = provenance.symbols or Symbols(FORMER_NAME, guessed=True)
         whole = "-".join(digests.of_loaded(elements))
         source = identify(key, provenance.origin, whole)
         options = source.options if provenance.options is None else provenance.options
@@ -90,8 +94,7 @@ def _unopened_input(key: object, handle: StagedAnnData) -> Input:
     its changed frames."""
     selection, edits = opening.selection_of(handle), opening.edits(handle)
     frames = sorted((name, digests.of_frame(frame)) for name, frame in edits.items())
-    choices = selection.choices
-    chosen = choices.x, choices.drop, choices.var_index, selection.raw_join
+    chosen = *selection.choices.identity, selection.raw_join
     how = digest(chosen, digests.of_constants(selection.constants), *selection.taken, frames)
     return replace(identify(key, selection.source.origin, how), view=how, options=selection.options)
 
@@ -140,6 +143,9 @@ class _Describer:
             tuple(kept),
             tuple(dict.fromkeys(self.notes)),
             tuple(scales.items()),
+            self.elements.x,
+            tuple(self.elements.chosen.items()),
+            self.elements.unfiltered,
         )
 
     def _column(self, name: str, data: object, size: int) -> tuple[Column, LazyArray]:
@@ -173,7 +179,20 @@ class _Describer:
                 column, cells = loaded_column(name, data)
                 columns.append(GeneColumn(column, *(Values.of(a, True) for a in cells.arrays)))
         names = Values.of(self._text(*self._index(frame)), compress=True)
-        return Genes(path, extras.index_name(frame), names, tuple(columns))
+        symbols = self._symbols(frame, names) if path == "var" else ()
+        return Genes(path, extras.index_name(frame), names, tuple(columns), symbols)
+
+    def _symbols(self, var: pd.DataFrame, names: Values) -> tuple[Values, ...]:
+        """Returns `Genes.symbols`. A gene without a symbol goes by its name."""
+        if (symbols := self.elements.symbols) is None:
+            return ()
+        found = var.get(symbols.column, symbols.values)
+        if found is None:
+            return ()
+        own = np.where(pd.isna(found), names.array(), np.array(list(map(str, found)), object))
+        if symbols.guessed and share_of_ids(own) > 0.9:
+            return ()
+        return Values.of(own, compress=True), *[names] * symbols.guessed
 
     def _blocks(self) -> Iterator[Block]:
         """Yields the blocks of every element. The names follow the columns and matrices, because

@@ -3,7 +3,7 @@ file."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anndata
 import h5py
@@ -29,6 +29,18 @@ _AXES = {"X": (0, 1), "layers": (0, 1), "obsp": (0, 0), "varp": (1, 1), "varm": 
 (None). An element that is not listed has a row for each cell."""
 
 
+@dataclass(frozen=True, eq=False)
+class Symbols:
+    """Where the symbols of an input's genes are, if those are not the genes' names."""
+
+    column: str | None
+    """The column of var that holds them."""
+    values: np.ndarray | None = None
+    """The symbols themselves, which serve if that column is gone."""
+    guessed: bool = False
+    """The user did not choose them. They are just the names that `var_index` replaced."""
+
+
 @dataclass
 class Elements:
     """The elements of one AnnData. Each is a loaded value, an HDF5 node or lazy `Rows`, so options
@@ -51,6 +63,16 @@ class Elements:
     """The file's matrix that became X, such as "X" or "raw", if that is known."""
     log1p: bool = False
     """Whether uns had scanpy's mark that X is logged."""
+    chosen: dict[str, str] = field(default_factory=dict)
+    """The entry that the file took, for each option that listed several."""
+    offered: tuple[str, ...] = ()
+    """The matrices over genes that the options have left, as `x` spells them."""
+    symbols: Symbols | None = None
+    kept_genes: np.ndarray | None = None
+    """A mask of the file's genes that `keep_genes` has left in var, until `take` applies it to the
+    other elements."""
+    unfiltered: str = ""
+    """A sentence on why `keep_genes` could not be applied, if it could not."""
 
     @property
     def name(self) -> str:
@@ -107,13 +129,18 @@ class Elements:
     def take(self, cells: np.ndarray | None, genes: np.ndarray | None) -> None:
         """Keeps only these positions of every aligned element, where None keeps a whole axis. As in
         anndata, raw keeps all its genes."""
-        if cells is None and genes is None:
+        if cells is None and genes is None and self.kept_genes is None:
             return
         self.cells, sizes = cells, (len(self.frames["obs"]), len(self.frames["var"]))
         if cells is not None and isinstance(obs := self.frames["obs"], pd.DataFrame):
             self.frames["obs"] = obs.take(cells)
         if genes is not None:
             self.frames["var"] = self.frame("var").take(genes)
+            if self.symbols is not None and self.symbols.values is not None:
+                self.symbols = replace(self.symbols, values=self.symbols.values[genes])
+        if (kept := self.kept_genes) is not None:
+            genes = np.flatnonzero(kept)[slice(None) if genes is None else genes]
+            sizes, self.kept_genes = (sizes[0], len(kept)), None
         slots = {"": self.matrices} | {s: self.mappings.get(s, {}) for s in (*STACKED, *FIXED[1:])}
         for slot, mapping in slots.items():
             for name in list(mapping):

@@ -7,7 +7,7 @@ from functools import partial
 import anndata
 import pandas as pd
 
-from beam_io.errors import InvalidArgument
+from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.h5ad.read.choices import Choices
 from beam_io.h5ad.read.indexing import moved, positions
 from beam_io.h5ad.read.provenance import Provenance
@@ -58,6 +58,24 @@ class StagedAnnData:
         staged(self)
         assert self._shape is not None
         return self._shape
+
+    @property
+    def n_obs(self) -> int:
+        return self.shape[0]
+
+    @property
+    def n_vars(self) -> int:
+        return self.shape[1]
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The names of the layers that `x` and `drop` have left."""
+        paths = (path for path in self._offered() if path.startswith("layers/"))
+        return tuple(path.removeprefix("layers/") for path in paths)
+
+    @property
+    def has_raw(self) -> bool:
+        return "raw" in self._offered()
 
     @property
     def obs(self) -> pd.DataFrame:
@@ -118,10 +136,21 @@ class StagedAnnData:
     def to_memory(self) -> anndata.AnnData:
         """Loads all that the handle stands for, with any changes to `obs` and `var`."""
         with staged(self).open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
+            if elements.unfiltered:
+                raise SchemaConflict(
+                    f"{elements.unfiltered}\nOpen this file without keep_genes, or pass its handle "
+                    'to the writer with accept=["missing-column"], which keeps all its genes.'
+                )
             loaded = elements.to_anndata()
         origin, options = self._selection.source.origin, self._selection.options
-        Provenance(origin, options, elements.x, tuple(elements.notes)).attach(loaded)
+        notes, chosen = tuple(elements.notes), tuple(elements.chosen.items())
+        symbols = elements.symbols and replace(elements.symbols, values=None)
+        Provenance(origin, options, elements.x, notes, chosen, symbols).attach(loaded)
         return loaded
+
+    def _offered(self) -> tuple[str, ...]:
+        with staged(self).open({}, take=False) as elements:
+            return elements.offered
 
     def _index(self, name: str) -> pd.Index:
         return self._frame(name).index

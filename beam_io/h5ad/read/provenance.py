@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import anndata
 
+from beam_io.h5ad.read.elements import Symbols
 from beam_io.storage.source import Origin
 
 _ATTRIBUTE = "beam_io_provenance"
@@ -21,6 +22,10 @@ class Provenance:
     """The file's matrix that became X, such as "X" or "raw"."""
     notes: tuple[str, ...] = ()
     """The notes on what was left out or replaced during loading."""
+    chosen: tuple[tuple[str, str], ...] = ()
+    """The items of `Elements.chosen`."""
+    symbols: Symbols | None = None
+    """The column of var that holds the symbols. Its genes may change, so this has no values."""
 
     @classmethod
     def of(cls, data: anndata.AnnData) -> "Provenance":
