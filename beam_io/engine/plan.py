@@ -119,7 +119,7 @@ class Plan:
 
     def summary(self, layout: Layout, commit: int = 0) -> dict[str, JSON]:
         """Describes the plan as JSON, for people. `commit` is the transaction's `commit_bytes`."""
-        origins = [source.origin for source in layout.inputs]
+        origins = [origin for source in layout.inputs for origin in source.files]
         downloads = all(route.copies_values for route in self.routes.values())
         remote = [origin.size or 0 for origin in origins if origin.remote and downloads]
         planning = sum(source.planning for source in layout.inputs)
@@ -170,7 +170,7 @@ def make_plan(
     array_groups = layout.to_write
     total = sum(map(work_bytes, array_groups))
     carried = sum(source.carried for source in layout.inputs)
-    remote = [s.origin for s in layout.inputs if s.referenced and s.origin.remote]
+    remote = [o for s in layout.inputs if s.referenced for o in s.files if o.remote]
 
     batches = grid.ceil_div(total, BATCH_BYTES)
     if remote:

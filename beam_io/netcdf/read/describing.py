@@ -84,7 +84,8 @@ class _Describer:
         steps = [(index.name, index.steps.data) for index in self.indexes]
         self.structure = digest(sorted(self.given), sizes, *(p for s in steps for p in s))
         """A digest of the variables' names, the sizes and the indexes."""
-        self.input = identify(key, values.origin, self.structure)
+        source = identify(key, values.origin, self.structure)
+        self.input = replace(source, made_from=reviewed.made_from) if reviewed.made_from else source
 
     def run(self) -> Iterator[VariableBlock | DatasetDescription]:
         """Yields the blocks and then the description, which depends on how they were encoded."""

@@ -184,6 +184,15 @@ class Derived(ArraySelection):
     def _address(self) -> tuple[object, ...]:
         return (self.name,)
 
+    def _cut(self, region: Region) -> Self:
+        """Cuts `values` too, so that a part carries only the files and the graph that it needs."""
+        part = super()._cut(region)
+        if not grid.volume(region):
+            return part
+        box = tuple(map(_span, part.selection))
+        selection = (_shifted(own, at) for own, (at, _) in zip(part.selection, box, strict=True))
+        return replace(part, values=self.values.cut(box), selection=tuple(selection))
+
     def read_into(self, outs: Buffers) -> None:
         self._fill(lambda box, out: self.values.cut(box).read_into([out]), outs[0])
 
@@ -192,6 +201,13 @@ def _span(chosen: int | Indices) -> tuple[int, int]:
     """Returns the start and stop of the shortest range that holds all the indices."""
     ends = [chosen[0], chosen[-1]] if isinstance(chosen, range) else chosen
     return int(np.min(ends)), int(np.max(ends)) + 1
+
+
+def _shifted(chosen: int | Indices, start: int) -> int | Indices:
+    """Returns the indices as counted from `start`."""
+    if isinstance(chosen, range):
+        return range(chosen.start - start, chosen.stop - start, chosen.step)
+    return chosen - start
 
 
 def _as_indices(key: Key, size: int) -> int | Indices:
