@@ -220,9 +220,11 @@ def _add_h5ad(section: _Section) -> None:
     add("sources", nargs="*", **_SOURCES)
     add("--samples", metavar="SHEET", help="a CSV or TSV file: a path column, and columns for obs")
     add("--from-name", metavar="PATTERN", help="fields of the name, like {donor}_{tissue}.h5ad")
-    add("--x", metavar="MATRIX", help="raw or layers/NAME, to store as X")
+    add("--x", metavar="MATRIX", help="the first that a file has of, say, layers/counts,raw,X")
     add("--drop", **_NAMES, metavar="A,B", help="like raw,obsm,layers/scaled,obs/doublet")
-    add("--var-index", metavar="COLUMN", help="the column of var that names the genes")
+    add("--var-index", metavar="COLUMN", help="what names the genes, like gene_ids,index")
+    add("--gene-symbols", metavar="COLUMN", help="where --qc-vars looks, like feature_name,index")
+    add("--keep-genes", metavar="EXPRESSION", help="""like "feature_types == 'Gene Expression'\"""")
 
     _add_target(section)
 
@@ -239,10 +241,15 @@ def _add_h5ad(section: _Section) -> None:
 
     add = section("measuring and filtering")
     add("--qc", **_SWITCH, help="add scanpy's count metrics")
-    add("--qc-vars", **_JSON, help="""patterns of gene names, like {"mt": "^MT-"}""")
+    add("--qc-vars", **_JSON, help="""patterns of gene symbols, like {"mt": "^MT-"}""")
     add("--percent-top", type=_numbers, metavar="N,N", help="the share of counts in the top genes")
     add("--keep-cells", metavar="EXPRESSION", help="like 'n_genes_by_counts >= 200'")
     add("--min-cells", **_NUMBER, help="keep the genes that this many kept cells have")
+
+    add = section("normalising, after the filters")
+    add("--normalize", type=float, metavar="TOTAL", help="scale each cell to this total, like 1e4")
+    add("--log1p", **_SWITCH, help="store log(1 + X)")
+    add("--n-top-genes", **_NUMBER, help="mark this many genes as highly variable")
 
     add = section("laying out for training")
     add("--shuffle", type=_seed, metavar="SEED", help="store the cells in a random order")

@@ -14,7 +14,7 @@ from beam_io.targets.stores import find_store
 
 _FLAGS = {
     "netcdf": ("from_name", "open_kwargs", "drop_variables", "variables", "sel", "rename"),
-    "h5ad": ("from_name", "x", "drop", "var_index"),
+    "h5ad": ("from_name", "x", "drop", "var_index", "gene_symbols", "keep_genes"),
 }
 
 
