@@ -35,6 +35,13 @@ class Limits:
     tile_bytes: int = 512 * KiB
     """The tasks of both passes grow until each pair exchanges this much, if memory allows."""
 
+    dask_chunk_bytes: int = 4 * MiB
+    """The size of dask's chunks. A task computes a whole one to get any part of it."""
+    computed_task_bytes: int = 64 * MiB
+    """Tasks that compute are larger than `task_bytes`, as each repeats its neighbours' edges."""
+    far_reaching_bytes: int = 128 * MiB
+    """A function is remarked on if each chunk of its result takes this much of a whole archive."""
+
     task_references: int = 2**8
     """A task takes at least this many references."""
     manifest_references: int = 250_000

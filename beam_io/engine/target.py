@@ -115,6 +115,8 @@ class ExistingStore(Protocol):
     version: str
     """A text that changes with every commit."""
     zarr_format: int
+    is_versioned: bool
+    """Whether readers keep the old chunks until a job commits, so that it may rewrite any."""
     groups: Mapping[str, Mapping[str, Any]]
     """The attributes of each group, by its path."""
     arrays: dict[str, ArraySpec]
