@@ -39,6 +39,10 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """Digests of the attributes that came from the files, and not from the user."""
     before_steps: dict[str, dict[str, str]] = {}
     """For each variable, the attributes that a step took from it, with their values as JSON."""
+    fills_gaps: bool = False
+    """Whether the store was written with gaps="fill", so that later jobs fill gaps too."""
+    filled: dict[str, list[tuple[int, int]]] = {}
+    """For each dimension, the start and stop of each stretch of steps that no source has given."""
 
 
 class SavedSample(Struct, frozen=True):

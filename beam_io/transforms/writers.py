@@ -69,7 +69,9 @@ class WriteToZarr(Write):
         encoding: By variable: CF keys such as `dtype`, and `chunks`, `compressor`, `keepbits`.
         attrs: Attributes to set on the store.
         overlap: "error", or which of two overlapping datasets wins: "first" or "last".
-        gaps: What a gap in a regular time axis gives: "warn", "error" or "ignore".
+        gaps: What a gap in a regular time axis gives: "warn", "error", "ignore", or with "fill"
+            steps of missing values, which a late file can take. A store remembers "fill". That is
+            the default for one that "update" creates, and "warn" for any other.
         missing: What a variable that some datasets lack gives: "error" or "fill".
         accept: Words that refusals name. Those become warnings, and the manifest keeps the words.
         scratch: A shared place for values that must pass between workers. By default beside
@@ -101,7 +103,7 @@ class WriteToZarr(Write):
         encoding: Encoding | None = None,
         attrs: Mapping[str, object] | None = None,
         overlap: Overlap = "error",
-        gaps: Gaps = "warn",
+        gaps: Gaps | None = None,
         missing: Missing = "error",
         accept: Iterable[str] = (),
         scratch: Place | None = None,
@@ -123,6 +125,7 @@ class WriteToZarr(Write):
                 attrs=attrs,
                 overlap=overlap,
                 gaps=gaps,
+                can_fill=True,
                 missing=missing,
                 accept=accept,
             ),
