@@ -8,7 +8,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import fsspec
 import xxhash
@@ -46,12 +46,28 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Description:
+    """A file's pin, with what else a web server says of it."""
+
+    pin: Pin
+    is_page: bool = False
+    """Whether it is HTML, as the index of a folder is."""
+    modified: int | None = None
+    now: int | None = None
+    """This and `modified` are seconds since 1970, by the server's clock."""
+
+
+@dataclass(frozen=True)
 class Entry:
     """What a listing says of one object."""
 
     size: int
     crc32c: int | None = None
     """The object's checksum, if the store lists one."""
+    version: str = field(default="", compare=False)
+    """The version that `stat` would give, if the listing has it."""
+    encoded: bool = field(default=False, compare=False)
+    """Whether it is inflated on the way, so that its size and checksum do not apply to a read."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,7 @@ class _Info(TypedDict):
     name: str
     type: str
     size: int
+    etag: NotRequired[str]
 
 
 class NoRanges(BeamIOError):
@@ -181,6 +198,10 @@ class Backend:
         version = next((f"{key} {info[key]}" for key in keys if info.get(key)), "")
         return Pin(info["size"], version, ranges=False)
 
+    def describe(self) -> Description:
+        """Returns what `stat` does, with anything more that the same request tells."""
+        return Description(self.stat())
+
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
         """Yields the bytes of a range of the pinned version, or with None all of them."""
         if span:
@@ -195,7 +216,8 @@ class Backend:
         now = faults.unless_missing(lambda: faults.attempt(self.location, self.stat))
         if now is None:
             raise changed(self.location, "it is gone, or this worker cannot see it")
-        if (now.size, now.version) != (pin.size, pin.version):
+        # Azure quotes an ETag in its answer for one blob, and not in a listing.
+        if (now.size, now.version.replace('"', "")) != (pin.size, pin.version.replace('"', "")):
             raise changed(self.location, "its size or modification time is new")
 
     def write(self, path: str, data: bytes, mode: Mode) -> None:
@@ -242,7 +264,8 @@ class Backend:
             if info["type"] == "directory":
                 yield from ((f"{name}/{key}", e) for key, e in self.objects(info["name"]))
             else:
-                yield name, Entry(info["size"])
+                etag = info.get("etag")
+                yield name, Entry(info["size"], version=f"etag {etag}" if etag else "")
 
     def at(self, path: str) -> BaseLocation:
         """Returns the location of a listed path, with the same options."""

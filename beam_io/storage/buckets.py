@@ -187,7 +187,12 @@ class GCS(Bucket):
         query = {"prefix": prefix, "delimiter": delimiter or None, "pageToken": token}
         page = self.fs.call("GET", "b/{}/o", bucket, json_out=True, maxResults=PAGE, **query)
         objects = {
-            item["name"]: Entry(int(item.get("size", 0)), _crc32c(item.get("crc32c")))
+            item["name"]: Entry(
+                int(item.get("size", 0)),
+                _crc32c(item.get("crc32c")),
+                str(item.get("generation", "")),
+                item.get("contentEncoding") == "gzip",
+            )
             for item in page.get("items", [])
         }
         return _Page(objects, page.get("prefixes", []), page.get("nextPageToken"))
@@ -265,7 +270,10 @@ class S3(Bucket):
         fs, query = self.fs, {"Prefix": prefix, "Delimiter": delimiter, "ContinuationToken": token}
         given = {name: value for name, value in query.items() if value}
         page = fs.call_s3("list_objects_v2", Bucket=bucket, MaxKeys=PAGE, **given, **fs.req_kw)
-        objects = {item["Key"]: Entry(item["Size"]) for item in page.get("Contents", [])}
+        objects = {
+            item["Key"]: Entry(item["Size"], version=item.get("ETag", ""))
+            for item in page.get("Contents", [])
+        }
         prefixes = [item["Prefix"] for item in page.get("CommonPrefixes", [])]
         return _Page(objects, prefixes, page.get("NextContinuationToken"))
 

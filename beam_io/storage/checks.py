@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from beam_io.errors import StorageCheckFailed
+from beam_io.errors import StorageCheckFailed, TargetConflict
 from beam_io.storage import faults, machine
-from beam_io.storage.base_location import BaseLocation
+from beam_io.storage.backend import Pin
 from beam_io.storage.conditional import InBucket, conditional
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import Folder, open_folder
@@ -26,6 +27,12 @@ from beam_io.text import bulleted, count, format_size, natural
 _THREADS = 64
 _MOST_UNAVAILABLE = 32
 """After this many of a host's files are unavailable and none is found, the rest are not tried."""
+_STORE_ROOTS = (
+    *("zarr.json", ".zgroup", ".zarray", ".zmetadata"),
+    *("repo", "refs/branch.main/ref.json"),
+    *(".beam_io/claim.json", ".beam_io/repository"),
+)
+"""The files that make a folder a Zarr store, an Icechunk repository, or the beginnings of one."""
 
 
 def pin_sources(
@@ -40,12 +47,18 @@ def pin_sources(
         if unavailable[host] >= _MOST_UNAVAILABLE and host not in answered:
             return Fault.at(location, "unavailable", "not tried, as its host is down")
         try:
-            found = location.pin()
+            described = faults.with_retries(location, location.backend.describe)
         except Fault as fault:
-            unavailable[host] += fault.kind == "unavailable"
-            return zarr_source(location) if _is_zarr(location, fault) else fault
+            if fault.kind != "unavailable":
+                return _as_store(location, staging, max_concurrency) or fault
+            unavailable[host] += 1
+            return fault
         answered.add(host)
-        if not found.version:
+        # A folder may answer with its index page, or as an empty object.
+        may_be_folder = described.is_page or (location.remote and described.pin.size == 0)
+        if may_be_folder and (store := _as_store(location, staging, max_concurrency)):
+            return store
+        if not (found := described.pin).version:
             found = replace(found, nonce=uuid.uuid4().hex)
         verified_by = found.checksum[0] if found.checksum else "size" if found.size else "nothing"
         facts = found.version, found.size, verified_by, location.remote, max_concurrency
@@ -58,21 +71,27 @@ def pin_sources(
         return list(pool.map(pin, locations))
 
 
-def _is_zarr(location: Location, fault: Fault) -> bool:
-    """Says whether what could not be pinned as a file is a Zarr store."""
-    if fault.kind not in ("missing", "unusable") or "?" in location.url:
-        return False
-    if location.remote and DATA_SUFFIX.search(location.url):
-        return False
-    for key in ("zarr.json", ".zgroup", ".zarray"):
-        with contextlib.suppress(Fault):
-            return bool(faults.attempt(location, (location / key).backend.stat))
-    return False
+def _as_store(location: Location, staging: Staging, cap: int | None) -> Source | Fault | None:
+    """Returns the store at a location that is no file, or None if there is none.
 
-
-def zarr_source(location: BaseLocation) -> Fault:
-    """Returns the fault for a Zarr store that was given as a source."""
-    return Fault.at(location, "unusable", "it is a Zarr store; sources are netCDF or h5ad files")
+    The source has no version yet. `stores.pinning` gives it one, which takes a knowledge of Zarr.
+    """
+    if location.remote:
+        url, _, query = location.url.partition("?")
+        if DATA_SUFFIX.search(url) or (query and not url.rstrip("/").endswith(".zarr")):
+            return None
+        # A token that signs the store's URL goes with the request for each key.
+        secrets = "&".join(filter(None, (query, location.secrets)))
+        location = replace(location, url=url.rstrip("/"), secrets=secrets)
+    for key in _STORE_ROOTS:
+        try:
+            if not faults.with_retries(location, (location / key).backend.describe).is_page:
+                origin = Origin(location.name, remote=location.remote, max_concurrency=cap)
+                return Source(location, Pin(None, ""), origin, staging, is_store=True)
+        except Fault as fault:
+            if fault.kind == "unavailable":
+                return fault
+    return None
 
 
 def raise_for(found: Sequence[Fault]) -> None:
@@ -110,6 +129,26 @@ def check_writable(location: Location, role: str) -> None:
         f"The {role} {location.name} cannot be written, read back and deleted from on "
         f"{machine.host()} ({detail}).\n{remedy}"
     )
+
+
+def check_apart(origin: Origin, place: Location | None, role: str) -> None:
+    """Refuses a target or scratch that is, holds or lies in a store that the job reads."""
+    if place is None or not origin.is_store:
+        return
+    source, own = (Location(_canonical(name)) for name in (origin.name, place.name))
+    holds = role == "target" and own.contains(source.url)
+    if source.remote == own.remote and ((inside := source.contains(own.url)) or holds):
+        relation = "is" if inside and holds else "holds" if holds else "lies in"
+        raise TargetConflict(
+            f"The {role} {place.name} {relation} the source {origin.name}, which a job must not "
+            f"change while it reads it.\nChoose another {role}. If a pattern matched that store by "
+            "accident, narrow the pattern."
+        )
+
+
+def _canonical(name: str) -> str:
+    """Spells a bucket's URL with the usual one of its schemes."""
+    return re.sub("^s3a:", "s3:", re.sub("^gcs:", "gs:", name)).rstrip("/")
 
 
 def check_conditional(location: Location) -> None:

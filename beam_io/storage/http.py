@@ -4,7 +4,9 @@ fsspec's own HTTP file pins no version and takes a whole file for the range it a
 """
 
 import base64
+import calendar
 import contextlib
+import email.utils
 import glob
 import re
 import zlib
@@ -20,6 +22,7 @@ from beam_io.storage import faults, index_pages, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
+    Description,
     NoRanges,
     Options,
     Pin,
@@ -88,12 +91,17 @@ class HTTP(Backend):
         return {**defaults, **super().options(), **client}
 
     def stat(self) -> Pin:
+        return self.describe().pin
+
+    def describe(self) -> Description:
         with _Response(self, "HEAD", {}, read=False) as head:
             # Signed URLs and some servers refuse HEAD, yet allow GET. Others give it a length of 0.
             if head.status not in (400, 401, 403, 405, 501) and head.checked().pin().size != 0:
-                return head.pin()
+                return head.description()
         with _Response(self, "GET", range_header((0, 1)), read=False) as response:
-            return Pin(0, "") if response.status == 416 else response.checked().pin()
+            if response.status == 416:
+                return Description(Pin(0, ""))
+            return response.checked().description()
 
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
         # A server may cap the length of a range, and says so in its answer.
@@ -168,6 +176,12 @@ class HTTP(Backend):
 def _is_pattern(url: str) -> bool:
     """Says whether the URL has a wildcard after its host. A star in a password is none."""
     return "*" in url.partition("://")[2].partition("/")[2]
+
+
+def _seconds(date: str | None) -> int | None:
+    """Returns an HTTP date in seconds since 1970, or None if it is no date."""
+    parts = email.utils.parsedate(date)
+    return calendar.timegm(parts) if parts else None
 
 
 def _bare(version: str) -> str:
@@ -265,6 +279,11 @@ class _Response:
             pause = int(wait) if wait.isdigit() else 0
             raise faults.refusal(self._location, self.status, reason, pause)
         return self
+
+    def description(self) -> Description:
+        modified, now = (_seconds(self.headers.get(name)) for name in ("Last-Modified", "Date"))
+        is_page = "html" in self.headers.get("Content-Type", "")
+        return Description(self.pin(), is_page, modified, now)
 
     def pin(self) -> Pin:
         """Returns the version of the file that the headers describe."""

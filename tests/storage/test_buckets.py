@@ -238,10 +238,8 @@ def test_a_bucket_is_listed_like_a_disk(bucket, monkeypatch):
         assert [(s.name, s.reason) for s in listing.skipped] == [
             (f"{bucket.url}/in/out", "Zarr store")
         ]
-    with pytest.raises(BeamIOError, match="it is a Zarr store"):
-        list_files([f"{bucket.url}/in/out"], bucket.options)
-    with pytest.raises(BeamIOError, match="it is a Zarr store"):
-        serial.pinned([f"{bucket.url}/in/out"], storage_options=bucket.options)
+    assert list_files([store := f"{bucket.url}/in/out"], bucket.options) == [store]
+    assert serial.pinned([store], storage_options=bucket.options)[0].is_store
 
 
 def test_a_scan_asks_for_each_page_when_it_is_reached(bucket, monkeypatch):

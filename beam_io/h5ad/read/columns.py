@@ -2,7 +2,6 @@
 
 from typing import TypeAlias
 
-import h5py
 import numpy as np
 import pandas as pd
 
@@ -10,11 +9,11 @@ from beam_io.engine import grid
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.column_conversion import is_missing
 from beam_io.h5ad.description import Column
+from beam_io.h5ad.read import tree
 from beam_io.h5ad.read.lazy_elements import InFile
-from beam_io.hdf5 import chunks
-from beam_io.hdf5.files import File
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
+from beam_io.stores.opening import Container
 from beam_io.values import Values, as_text, native
 
 Loaded: TypeAlias = pd.Series | pd.Index | np.ndarray | pd.api.extensions.ExtensionArray
@@ -24,9 +23,9 @@ class Unsupported(Exception):
     """Raised for an element that the store cannot hold. The element is left out with a note."""
 
 
-def values_of(node: h5py.HLObject) -> h5py.Dataset:
+def values_of(node: tree.Node) -> tree.Array:
     """Returns the dataset that holds a column's values, or its codes if it is categorical."""
-    if isinstance(node, h5py.Dataset):
+    if isinstance(node, tree.Array):
         return node
     if "codes" not in node and "values" not in node:
         raise ValueError("it has neither codes nor values")
@@ -34,14 +33,14 @@ def values_of(node: h5py.HLObject) -> h5py.Dataset:
 
 
 def staged_column(
-    name: str, node: h5py.HLObject, source: Source, file: File, rows: int
+    name: str, node: tree.Node, source: Source, file: Container, rows: int
 ) -> tuple[Column, InFile]:
     """Describes a column of an open file, and returns its lazy values or codes, with any mask.
 
     A column that can have missing values is read once, a part at a time, to learn whether it does.
     """
     values, mask, categories = values_of(node), None, None
-    if node is not values:
+    if isinstance(node, tree.Group):
         mask, categories = (None, node["categories"]) if "codes" in node else (node["mask"], None)
     elif "categories" in node.attrs:  # anndata 0.7, where they also say whether they are ordered
         node = categories = node.parent[node.attrs["categories"]]
@@ -51,7 +50,7 @@ def staged_column(
         raise Unsupported(f"it has the type {values.dtype} and the shape {values.shape}")
     cells = InFile.of(source, values, *([] if mask is None else [mask]))
 
-    labels = None if categories is None else chunks.read(values_of(categories))
+    labels = None if categories is None else tree.read(values_of(categories))
     some, every = False, True
     if mask is not None or labels is not None or values.dtype.kind == "f":
         telling = cells if mask is None else InFile.of(source, mask)

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -13,19 +12,21 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from beam_io.engine import grid
-from beam_io.h5ad.read import extras
+from beam_io.h5ad.read import extras, tree
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
 from beam_io.h5ad.read.elements import Elements, loaded_matrix
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5 import chunks
 from beam_io.limits import LIMITS
 from beam_io.storage import copies, staging
 from beam_io.storage.source import Source
+from beam_io.stores.opening import open_store
 from beam_io.values import digest
 
 
 def of_file(source: Source) -> str:
-    """Digests a file's bytes. For a remote file, staging has already computed the digest."""
+    """Digests a source's bytes. For a remote file, staging has already computed the digest."""
+    if source.is_store:
+        return open_store(source).content_digest()
     if source.remote:
         with copies.staged(source) as copy:
             return copy.digest
@@ -73,9 +74,7 @@ def of_leaves(leaves: Sequence[extras.Leaf]) -> str:
     for node, values in leaves:
         parts.append(digest(node.path, node.attrs))
         if values is not None and values.size:
-            parts.append(
-                _of_array(values, node.dtype if isinstance(values, h5py.Dataset) else None)
-            )
+            parts.append(_of_array(values, node.dtype if isinstance(values, tree.Array) else None))
     return digest(*parts)
 
 
@@ -96,15 +95,15 @@ def _of_matrix(value: object) -> str:
     return digest(list(map(int, matrix.shape)), _of_array(matrix.data), *places)
 
 
-def _of_array(values: np.ndarray | h5py.Dataset, dtype: DTypeLike | None = None) -> str:
+def _of_array(values: np.ndarray | tree.Array, dtype: DTypeLike | None = None) -> str:
     """Returns what `digest` gives for the array cast to `dtype`, without copying all of it at
     once."""
     if (dtype := np.dtype(values.dtype if dtype is None else dtype)).kind not in "biufc":
         return digest(np.asarray(values))
     state = xxhash.xxh3_128(f"{dtype.descr}{values.shape}".encode())
     for region in grid.bounded(grid.whole(values.shape), LIMITS.band_elements):
-        if isinstance(values, h5py.Dataset):
-            chunks.read_into(values, region, part := np.empty(grid.shape_of(region), dtype))
+        if isinstance(values, tree.Array):
+            tree.read_into(values, region, part := np.empty(grid.shape_of(region), dtype))
         else:
             part = np.ascontiguousarray(values[grid.slices(region)], dtype)
         state.update(part.data)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -14,7 +13,7 @@ from beam_io.engine.layout import safe_name, safe_names
 from beam_io.h5ad import nodes
 from beam_io.h5ad.column_conversion import Conversion
 from beam_io.h5ad.description import Column, Node
-from beam_io.h5ad.read import loading
+from beam_io.h5ad.read import loading, tree
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
 from beam_io.h5ad.read.frames import StoredFrame, Table
 from beam_io.h5ad.read.lazy_elements import encoding
@@ -22,7 +21,7 @@ from beam_io.values import as_text, native
 
 K = TypeVar("K")
 V = TypeVar("V")
-Leaf = tuple[Node, np.ndarray | h5py.Dataset | None]
+Leaf = tuple[Node, np.ndarray | tree.Array | None]
 """A node with its values: an array, an HDF5 dataset, or None for a group."""
 
 
@@ -40,7 +39,7 @@ def entries(path: str, mapping: Mapping[K, V], notes: list[str]) -> Iterator[tup
     """Yields the path and value of each element in nested mappings. An empty mapping counts as
     one."""
     for name, value in children(path, mapping, notes).items():
-        encoded = isinstance(value, h5py.Group) and encoding(value) not in ("", "dict")
+        encoded = isinstance(value, tree.Group) and encoding(value) not in ("", "dict")
         if isinstance(value, Mapping) and len(value) and not encoded:
             yield from entries(f"{path}/{name}", value, notes)
         else:
@@ -50,7 +49,7 @@ def entries(path: str, mapping: Mapping[K, V], notes: list[str]) -> Iterator[tup
 def flatten(path: str, value: object, notes: list[str]) -> list[Leaf]:
     """Returns the nodes that store one element, each with its values. A large numeric dataset stays
     in its file, and anything else is loaded."""
-    if isinstance(value, h5py.Dataset) and value.dtype.kind in "biufc" and (value.size or 0) > 4096:
+    if isinstance(value, tree.Array) and value.dtype.kind in "biufc" and (value.size or 0) > 4096:
         return [(nodes.array(path, native(value.dtype), value.shape), value)]
     value = loading.read(value)
     if value is None:

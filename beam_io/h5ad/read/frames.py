@@ -7,10 +7,9 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from beam_io.h5ad.read import loading
+from beam_io.h5ad.read import loading, tree
 from beam_io.h5ad.read.columns import values_of
 from beam_io.h5ad.read.lazy_elements import encoding
-from beam_io.hdf5 import chunks
 from beam_io.values import as_text
 
 _INDEX_KEYS = ("_index", "obs_names", "row_names", "var_names", "col_names")
@@ -19,9 +18,9 @@ _INDEX_KEYS = ("_index", "obs_names", "row_names", "var_names", "col_names")
 
 @dataclass
 class StoredFrame:
-    """A data frame that is still in its file. Its index and columns are HDF5 nodes."""
+    """A data frame that is still in its file. Its index and columns are nodes."""
 
-    index: h5py.HLObject
+    index: tree.Node
     index_name: str | None
     columns: dict[str, object]
 
@@ -47,12 +46,12 @@ Table: TypeAlias = pd.DataFrame | StoredFrame
 
 
 def is_frame(node: object) -> bool:
-    return isinstance(node, h5py.Group) and (
+    return isinstance(node, tree.Group) and (
         "_index" in node.attrs or encoding(node) == "dataframe"
     )
 
 
-def open_frame(group: h5py.Group, file: str, notes: list[str]) -> Table:
+def open_frame(group: tree.Group, file: str, notes: list[str]) -> Table:
     """Finds the index and columns of a frame, and loads it only if it has no index. R tools write
     frames as plain groups, in which every member but the index is a column."""
     path, encoded = group.name.lstrip("/"), bool(encoding(group))
@@ -77,10 +76,10 @@ def open_frame(group: h5py.Group, file: str, notes: list[str]) -> Table:
 
 def _column(node: object) -> object:
     """Loads one column, in any of the encodings that anndata has used."""
-    if not isinstance(node, h5py.Dataset) or (encoding(node) and "categories" not in node.attrs):
+    if not isinstance(node, tree.Array) or (encoding(node) and "categories" not in node.attrs):
         return loading.read(node)
     if "categories" not in node.attrs:
-        return chunks.read(node)
+        return tree.read(node)
     categories = node.parent[node.attrs["categories"]]  # anndata 0.7
     ordered = bool(categories.attrs.get("ordered", False))
-    return pd.Categorical.from_codes(chunks.read(node), chunks.read(categories), ordered)
+    return pd.Categorical.from_codes(tree.read(node), tree.read(categories), ordered)

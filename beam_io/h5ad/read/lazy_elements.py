@@ -5,24 +5,23 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Self
 
-import h5py
 import numpy as np
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import UnreadableFile
+from beam_io.h5ad.read import tree
 from beam_io.h5ad.rows import Rows, band_edges, narrowed, to_indptr
-from beam_io.hdf5 import chunks
-from beam_io.hdf5.files import File, open_file
 from beam_io.limits import LIMITS
 from beam_io.storage import copies
 from beam_io.storage.source import Source
 from beam_io.storage.staging import NewCopy
+from beam_io.stores.opening import Container, open_container
 from beam_io.values import as_text
 
 
-def encoding(node: h5py.HLObject) -> str:
+def encoding(node: tree.Node) -> str:
     """Returns a node's AnnData encoding type, or "" if it has none. Before anndata 0.7, sparse
     matrices named their format in another attribute."""
     attrs = node.attrs
@@ -33,9 +32,11 @@ def encoding(node: h5py.HLObject) -> str:
 
 def sparse_shape(node: object) -> Shape | None:
     """Returns the shape of a sparse matrix in a file, or None if the node is anything else."""
-    if not isinstance(node, h5py.Group) or not encoding(node).startswith(("csr", "csc")):
+    if not isinstance(node, tree.Group) or not encoding(node).startswith(("csr", "csc")):
         return None
-    return tuple(int(n) for n in node.attrs.get("h5sparse_shape", node.attrs.get("shape")))
+    return tuple(
+        map(int, node.attrs["h5sparse_shape" if "h5sparse_shape" in node.attrs else "shape"])
+    )
 
 
 def shape_of(node: object) -> Shape | None:
@@ -43,15 +44,15 @@ def shape_of(node: object) -> Shape | None:
 
 
 def check_matrix(value: object) -> object:
-    """Returns the value, unless it is an HDF5 group that is not a sparse matrix."""
-    if isinstance(value, h5py.Group) and sparse_shape(value) is None:
+    """Returns the value, unless it is a group that is not a sparse matrix."""
+    if isinstance(value, tree.Group) and sparse_shape(value) is None:
         raise ValueError(f"its encoding-type is {encoding(value)!r}, which is no kind of matrix")
     return value
 
 
 @dataclass(frozen=True, eq=False)
 class InFile(LazyArray):
-    """A lazy array that reads the same region of one or more HDF5 datasets."""
+    """A lazy array that reads the same region of one or more arrays of a source."""
 
     source: Source
     paths: tuple[str, ...]
@@ -60,8 +61,8 @@ class InFile(LazyArray):
     """If the last dataset holds indices, this is the length of the axis that they point into."""
 
     @classmethod
-    def of(cls, source: Source, *datasets: h5py.Dataset) -> "InFile":
-        shape, dtypes = datasets[0].shape, tuple(map(chunks.loaded_type, datasets))
+    def of(cls, source: Source, *datasets: tree.Array) -> "InFile":
+        shape, dtypes = datasets[0].shape, tuple(map(tree.loaded_type, datasets))
         return InFile(shape, dtypes, source, tuple(d.name for d in datasets), grid.whole(shape))
 
     @property
@@ -72,41 +73,41 @@ class InFile(LazyArray):
         return replace(self, region=grid.absolute(region, self.region))
 
     def read_into(self, outs: Buffers) -> None:
-        with open_file(self.source) as file:
+        with open_container(self.source) as file:
             self._fill(file, outs)
 
-    def read_from(self, file: File) -> list[np.ndarray]:
+    def read_from(self, file: Container) -> list[np.ndarray]:
         """Reads the values through a file that is already open."""
         self._fill(file, outs := [np.empty(self.shape, dtype) for dtype in self.dtypes])
         return outs
 
-    def _fill(self, file: File, outs: Buffers) -> None:
+    def _fill(self, file: Container, outs: Buffers) -> None:
         """Reads into `outs`, and refuses indices that are out of range, since SciPy trusts them."""
         for path, out in zip(self.paths, outs, strict=True):
-            chunks.read_into(file.dataset(path), self.region, out)
+            tree.read_into(file.dataset(path), self.region, out)
         last = outs[-1]
         if self.limit is not None and last.size and not 0 <= last.min() <= last.max() < self.limit:
             raise malformed(self.paths[0].rpartition("/")[0], file, "an index beyond its shape")
 
 
-def malformed(path: str, file: File, what: str) -> UnreadableFile:
+def malformed(path: str, file: Container, what: str) -> UnreadableFile:
     """Returns the error for a sparse matrix whose arrays contradict each other."""
     return UnreadableFile(f"{path.lstrip('/')} in {file.name} has {what}.\nWrite the file again.")
 
 
-def open_matrix(source: Source, file: File, node: h5py.HLObject) -> Rows:
+def open_matrix(source: Source, file: Container, node: tree.Node) -> Rows:
     """Returns the lazy rows of a file's dense, CSR or CSC matrix."""
-    if shape := sparse_shape(check_matrix(node)):
-        return open_sparse(source, file, node, shape)
-    return Rows.dense(InFile.of(source, node), (node.chunks or (1,))[0])
+    if isinstance(node, tree.Array):
+        return Rows.dense(InFile.of(source, node), (node.chunks or (1,))[0])
+    return open_sparse(source, file, node, sparse_shape(check_matrix(node)) or ())
 
 
 def open_sparse(
-    source: Source, file: File, group: h5py.Group, shape: Shape, cast: np.dtype | None = None
+    source: Source, file: Container, group: tree.Group, shape: Shape, cast: np.dtype | None = None
 ) -> Rows:
     """Returns the lazy CSR rows of a sparse matrix, reading only enough to count each row's values.
     `cast` is the type in which to read a CSR matrix, if not its own."""
-    dtype, data = cast or chunks.loaded_type(group["data"]), InFile.of(source, group["data"])
+    dtype, data = cast or tree.loaded_type(group["data"]), InFile.of(source, group["data"])
     values: LazyArray
     if encoding(group).startswith("csc"):
         entries, _ = _entries(source, file, group, *shape[::-1])
@@ -122,25 +123,25 @@ def open_sparse(
 
 
 def _entries(
-    source: Source, file: File, group: h5py.Group, major: int, minor: int
+    source: Source, file: Container, group: tree.Group, major: int, minor: int
 ) -> tuple[InFile, np.ndarray]:
     """Returns a sparse matrix's lazy `data` and `indices`, in the file's order, and its checked
     `indptr`. `major` is the length of the compressed axis, and `minor` that of the other."""
     data, indices = group["data"], group["indices"]
-    indptr = chunks.read(group["indptr"]).astype(np.int64)
+    indptr = tree.read(group["indptr"]).astype(np.int64)
     stored = min(len(data), len(indices))
     if len(indptr) != major + 1 or indptr[0] or indptr[-1] > stored or (np.diff(indptr) < 0).any():
         raise malformed(group.name, file, "an indptr that does not fit its values")
     # SciPy has no float16, and no unsigned indices.
     dtypes = (
-        np.dtype(np.float32) if data.dtype == np.float16 else chunks.loaded_type(data),
-        chunks.loaded_type(indices) if indices.dtype.kind == "i" else np.dtype(np.int64),
+        np.dtype(np.float32) if data.dtype == np.float16 else tree.loaded_type(data),
+        tree.loaded_type(indices) if indices.dtype.kind == "i" else np.dtype(np.int64),
     )
     shape, paths = (int(indptr[-1]),), (data.name, indices.name)
     return InFile(shape, dtypes, source, paths, grid.whole(shape), minor), indptr
 
 
-def _row_counts(csc: InFile, file: File, rows: int) -> np.ndarray:
+def _row_counts(csc: InFile, file: Container, rows: int) -> np.ndarray:
     """Counts the stored values in each row of a CSC matrix, by one pass over its `indices`."""
     counts = np.zeros(rows, np.int64)
     indices = replace(csc, dtypes=csc.dtypes[1:], paths=csc.paths[1:])
@@ -191,8 +192,9 @@ class _Transposed(LazyArray):
         each bucket, and their total. A bucket is sorted by row only when it is read.
         """
         record, (rows, columns) = _record(self.dtypes[0], self.matrix_shape), self.matrix_shape
-        with open_file(self.source) as file:
-            csc, starts = _entries(self.source, file, file.hdf5[self.path], columns, rows)
+        with open_container(self.source) as file:
+            group = tree.root_of(file)[self.path.lstrip("/")]
+            csc, starts = _entries(self.source, file, group, columns, rows)
             indptr = to_indptr(_row_counts(csc, file, rows))
             firsts = np.array([first for first, _ in band_edges(indptr)] + [rows])
             offsets = 8 + 8 * len(firsts) + indptr[firsts] * record.itemsize

@@ -4,11 +4,10 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 
-import anndata
-import h5py
 import scipy.sparse
 
 from beam_io.errors import BeamIOError, UnreadableFile
+from beam_io.h5ad.read import tree
 from beam_io.h5ad.read.columns import Unsupported
 from beam_io.h5ad.read.lazy_elements import encoding
 from beam_io.h5ad.rows import Rows
@@ -21,7 +20,7 @@ _OR_DROP = "Write the file again, take it off the list, or leave the element out
 
 @contextlib.contextmanager
 def as_unreadable(what: str, file: str, droppable: bool = False) -> Iterator[None]:
-    """Turns whatever h5py, anndata or a check raises into an `UnreadableFile` that names the
+    """Turns whatever a library or a check raises into an `UnreadableFile` that names the
     element. If it is `droppable`, the remedy mentions `drop`."""
     try:
         yield
@@ -43,7 +42,7 @@ def reading(file: str) -> Iterator[None]:
         yield
 
 
-def member(group: h5py.Group, name: str, file: str) -> h5py.HLObject | UnreadableFile:
+def member(group: tree.Group, name: str, file: str) -> tree.Node | UnreadableFile:
     """Returns a group's member. For a broken link or header it returns the error instead of raising
     it, so that the user can still drop that element."""
     try:
@@ -58,21 +57,21 @@ def usable(value: object) -> object:
     `Unsupported` for an awkward array."""
     if isinstance(value, UnreadableFile):
         raise value
-    if isinstance(value, h5py.Group) and encoding(value) == "awkward-array":
+    if isinstance(value, tree.Group) and encoding(value) == "awkward-array":
         raise Unsupported("it is an awkward array")
     return value
 
 
 def read(value: object) -> object:
-    """Loads an HDF5 node, lazy `Rows` or a dictionary of them. A loaded value is returned as it
+    """Loads a node, lazy `Rows` or a dictionary of them. A loaded value is returned as it
     is."""
     if isinstance(value := usable(value), dict):
         return {name: read(part) for name, part in value.items()}
     if isinstance(value, Rows):
         return value.load()
-    if not isinstance(value, h5py.HLObject):
+    if not isinstance(value, tree.Node):
         return value
-    if scipy.sparse.issparse(loaded := anndata.io.read_elem(value)):
+    if scipy.sparse.issparse(loaded := tree.read_element(value)):
         # SciPy trusts the indices, and would read and write beyond its arrays.
         loaded.check_format(full_check=True)
     return loaded
@@ -80,7 +79,7 @@ def read(value: object) -> object:
 
 def size(value: object) -> int:
     """Estimates the bytes that loading the value would take. A value that is loaded counts as 0."""
-    if isinstance(value, h5py.Dataset):
+    if isinstance(value, tree.Array):
         return (value.size or 0) * item_bytes(value.dtype)
     if isinstance(value, Rows):
         return math.prod(value.values.shape) * sum(map(item_bytes, value.values.dtypes))

@@ -11,11 +11,11 @@ import pandas as pd
 from beam_io.h5ad.read import loading
 from beam_io.h5ad.read.choices import Choices
 from beam_io.h5ad.read.elements import Elements
-from beam_io.h5ad.read.formats import from_file, plain_shape
+from beam_io.h5ad.read.formats import from_file, plain_shape, recognised_root
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5.files import File, open_file
 from beam_io.quiet import quiet
 from beam_io.storage.source import Source
+from beam_io.stores.opening import Container, open_container
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,11 @@ class Selection:
     raw_join: str | None = None
     """The separator with which repeated gene names in raw are numbered, if they are to be."""
 
-    def shape(self, file: File) -> tuple[int, int]:
+    def shape(self, file: Container) -> tuple[int, int]:
         """Returns the file's number of cells and genes, before any are selected."""
-        if self.choices == Choices() and (plain := plain_shape(file)):
+        root = recognised_root(file)  # A file that does not open is no fault of an element.
+        if self.choices == Choices() and (plain := plain_shape(root)):
             return plain
-        if file.kind == "hdf5":
-            _ = file.hdf5  # A file that does not open is no fault of an element.
         with loading.reading(file.name):
             self.choices.apply(elements := from_file(self.source, file))
             return len(elements.frames["obs"]), len(elements.frames["var"])
@@ -48,7 +47,7 @@ class Selection:
 
         With `take=False` only the frames are kept, since selecting from a matrix may read it.
         """
-        with open_file(self.source) as file, loading.reading(file.name):
+        with open_container(self.source) as file, loading.reading(file.name):
             self.choices.apply(elements := from_file(self.source, file))
             if not take:
                 elements.matrices, elements.mappings = {}, {}

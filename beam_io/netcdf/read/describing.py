@@ -13,7 +13,7 @@ from beam_io.engine.inputs import Input, identify
 from beam_io.engine.layout import Note
 from beam_io.engine.refusals import Refusal
 from beam_io.errors import InvalidArgument
-from beam_io.hdf5.files import peek_file
+from beam_io.hdf5.files import File
 from beam_io.netcdf.cf.coding import PACKING, Coding
 from beam_io.netcdf.cf.epochs import misread, respelled
 from beam_io.netcdf.cf.valid_range import VALID
@@ -35,6 +35,7 @@ from beam_io.netcdf.read import stored_numbers
 from beam_io.netcdf.read.lazy_variables import FileVariable
 from beam_io.netcdf.read.step_variables import find_clocks, find_emptied, find_ragged
 from beam_io.netcdf.read.variable_values import VariableValues, undecoded_packing
+from beam_io.stores.opening import Container, peek_container
 from beam_io.text import KiB, listed
 from beam_io.values import as_text, digest
 
@@ -139,8 +140,7 @@ class _Describer:
         sources = {own.origin: own for found, _ in self.lazy.values() for own in found.sources}
         if unlabelled and origin in sources:
             # A few of its bytes tell it from other files of its size, under whatever name.
-            middle, _ = peek_file(sources[origin], lambda file: file.read(file.size // 2, 4 * KiB))
-            parts.append(digest(middle))
+            parts.append(digest(peek_container(sources[origin], _middle)[0]))
         if others := sorted(sources.keys() - {origin}, key=repr):
             parts += [digest(other.name, other.version, other.size) for other in others]
             origin = origin.depending_on(others)
@@ -230,6 +230,13 @@ class _Describer:
                     Note(f"Left out the attribute {owner}:{key}, which JSON cannot hold.")
                 )
         return tuple(converted)
+
+
+def _middle(source: Container) -> bytes:
+    """Returns a few bytes that depend on the values in the middle of a file or a store."""
+    if isinstance(source, File):
+        return source.read(source.size // 2, 4 * KiB)
+    return source.sample_digest().encode()
 
 
 def _refuse_misread(variables: list[str]) -> Iterator[Refusal]:

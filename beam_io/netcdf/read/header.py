@@ -1,16 +1,16 @@
-"""The structure of a netCDF file, in one form for the classic formats and for netCDF4."""
+"""The structure of a netCDF file, in one form for the classic formats, netCDF4 and Zarr."""
 
 import copy
 import pickle
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
-from beam_io.hdf5.files import File
+from beam_io.stores.opening import Container
 
 
 class SourceArray(Protocol):
@@ -27,16 +27,17 @@ class SourceArray(Protocol):
 
     @property
     def address(self) -> str | int:
-        """The HDF5 path or the byte offset, which tells the array from the others in its file."""
+        """The path or the byte offset, which tells the array from the others in its file."""
 
-    def read_into(self, file: File, region: Region, out: np.ndarray) -> None: ...
+    def read_into(self, container: Any, region: Region, out: np.ndarray, /) -> None:
+        """Reads a region from the open file or store whose header gave this array."""
 
     def __hash__(self) -> int: ...
 
 
-def read_whole(array: SourceArray, file: File) -> np.ndarray:
+def read_whole(array: SourceArray, container: Container) -> np.ndarray:
     if (out := np.empty(array.shape, array.dtype)).size:
-        array.read_into(file, grid.whole(array.shape), out)
+        array.read_into(container, grid.whole(array.shape), out)
     return out
 
 

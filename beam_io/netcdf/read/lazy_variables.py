@@ -20,12 +20,12 @@ from beam_io.engine import grid
 from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
-from beam_io.hdf5.files import File, open_file, peek_file
 from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
 from beam_io.netcdf.inheritance.value_sample import ValueSample
 from beam_io.netcdf.read.header import SourceArray
 from beam_io.netcdf.xarray_internals import Key, OuterIndexedArray, innermost_array, pending_read
 from beam_io.storage.source import Source
+from beam_io.stores.opening import Container, open_container, peek_container
 from beam_io.text import MiB, format_size, listed
 from beam_io.values import item_bytes
 
@@ -126,7 +126,7 @@ def _whole(shape: Shape) -> tuple[tuple[range, ...], tuple[int, ...]]:
 
 @dataclass(frozen=True, eq=False)
 class FileVariable(ArraySelection):
-    """A selection from the stored numbers of a variable in a file."""
+    """A selection from the stored numbers of a variable in a file or a store."""
 
     source: Source
     array: SourceArray
@@ -147,13 +147,13 @@ class FileVariable(ArraySelection):
         return (self.array.address,)
 
     def read_into(self, outs: Buffers) -> None:
-        with open_file(self.source) as file:
+        with open_container(self.source) as file:
             self._fill(partial(self.array.read_into, file), outs[0])
 
     def peek(self) -> list[np.ndarray]:
-        return [peek_file(self.source, self.read_from)[0]]
+        return [peek_container(self.source, self.read_from)[0]]
 
-    def read_from(self, file: File) -> np.ndarray:
+    def read_from(self, file: Container) -> np.ndarray:
         """Reads the selection from a file that is already open."""
         out = np.empty(self.shape, self.array.dtype)
         if out.size:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import xarray as xr
 
@@ -12,7 +12,7 @@ from beam_io.engine.layout import Note
 from beam_io.errors import InvalidArgument
 from beam_io.hdf5.files import File, peek_file
 from beam_io.hdf5.traces import Traces
-from beam_io.netcdf.read import classic, netcdf4
+from beam_io.netcdf.read import classic, netcdf4, zarr_stores
 from beam_io.netcdf.read.contents import Contents, contents_of
 from beam_io.netcdf.read.decoding import as_opened, decode_contents
 from beam_io.netcdf.read.grib import open_grib
@@ -20,6 +20,7 @@ from beam_io.netcdf.read.header import Group
 from beam_io.netcdf.read.other_backends import open_with_engine
 from beam_io.netcdf.read.templates import Templates
 from beam_io.storage.source import Source
+from beam_io.stores.opening import open_store
 
 NETCDF_ENGINES = (None, "netcdf4", "h5netcdf", "scipy")
 Opened = tuple[xr.Dataset, tuple[Note, ...]]
@@ -51,6 +52,10 @@ class Reader:
 
     def read_contents(self, file: File, source: Source) -> Contents | None:
         """Reads what `open` needs while the file is at hand, which may be by range."""
+        return None
+
+    def read_in_place(self, source: Source) -> Contents | None:
+        """Reads what `open` needs of a source that this reader `takes`."""
         return None
 
     def open(self, source: Source, contents: Contents | None) -> Opened:
@@ -91,6 +96,23 @@ class NetCDF3(NetCDF4):
         return classic.read_header(file)
 
 
+class ZarrStore(NetCDF4):
+    """A Zarr store or an Icechunk repository, whose header is decoded as a netCDF file's is."""
+
+    def takes(self, source: Source) -> bool:
+        return source.is_store
+
+    def recognises(self, file: File) -> bool:
+        return False
+
+    def read_in_place(self, source: Source) -> Contents:
+        store, reading = open_store(source), self.reading
+        groups = zarr_stores.read_header(store)
+        # Neither traces nor chunk indexes apply, which are all that would need a file.
+        file, source = cast(File, store), replace(source, ranged=False)
+        return contents_of(groups, file, source, reading.kwargs, reading.drop, Traces())
+
+
 class GRIB(Reader):
     _START = re.compile(rb"GRIB|[\0-\x04\r\n -~]+GRIB...[\x01\x02]", re.DOTALL)
     """A message, perhaps after the text with which weather services head a bulletin."""
@@ -117,7 +139,7 @@ class OtherBackend(Reader):
         return as_opened(open_with_engine(source, self.reading.kwargs, self.reading.drop)), ()
 
 
-READERS: tuple[type[Reader], ...] = (NetCDF4, NetCDF3, GRIB, OtherBackend)
+READERS: tuple[type[Reader], ...] = (ZarrStore, NetCDF4, NetCDF3, GRIB, OtherBackend)
 """The first that takes a source opens it, or else the first that recognises its bytes."""
 
 
@@ -138,7 +160,7 @@ def recognise(source: Source, reading: Reading) -> Recognised:
     readers = [kind(reading) for kind in READERS]
     for reader in readers:
         if reader.takes(source):
-            return Recognised(source, reader)
+            return Recognised(source, reader, reader.read_in_place(source))
 
     def by_content(file: File) -> tuple[Reader, Contents | None]:
         for reader in readers:

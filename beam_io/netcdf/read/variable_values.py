@@ -11,7 +11,6 @@ import xarray as xr
 from beam_io.engine import grid
 from beam_io.engine.inputs import identify
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
-from beam_io.hdf5.files import File, peek_file
 from beam_io.netcdf.cf.coding import PACKING, Coding, comparable, resolution
 from beam_io.netcdf.cf.recoding import Recoded
 from beam_io.netcdf.compute.dask_arrays import Computed
@@ -30,6 +29,7 @@ from beam_io.netcdf.read.lazy_variables import (
     find_selection,
 )
 from beam_io.storage.source import Origin, Source
+from beam_io.stores.opening import Container, peek_container
 from beam_io.text import KiB
 from beam_io.values import digest, item_bytes
 
@@ -211,14 +211,15 @@ class VariableValues:
             ):
                 wanted.setdefault(found.source, {})[name] = found
         for source, selections in wanted.items():
-            values, bound_to_its_bytes = peek_file(source, functools.partial(_read_all, selections))
+            read = functools.partial(_read_all, selections)
+            values, bound_to_its_bytes = peek_container(source, read)
             self.small |= values
             for name, (found, lazy) in self.lazy.items():
                 if isinstance(found, FileVariable) and found.source == source:
                     self.lazy[name] = replace(found, source=bound_to_its_bytes), lazy
 
 
-def _read_all(selections: Mapping[str, FileVariable], file: File) -> dict[str, np.ndarray]:
+def _read_all(selections: Mapping[str, FileVariable], file: Container) -> dict[str, np.ndarray]:
     return {name: selection.read_from(file) for name, selection in selections.items()}
 
 

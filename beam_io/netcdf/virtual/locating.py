@@ -133,6 +133,8 @@ def _file_variable(
     block: VariableBlock, selected: tuple[ArraySelection, LazyValues] | None
 ) -> FileVariable:
     """Returns the selection from a file that has the block's numbers, or raises `Unreferable`."""
+    if any(source.is_store for source in (selected[0] if selected else block.values).sources):
+        raise Unreferable("lies in a Zarr store, and references point only into netCDF files")
     if isinstance(block.values, FileVariable):
         return block.values
     if block.coding.kind == "text":

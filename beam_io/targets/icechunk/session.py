@@ -48,6 +48,11 @@ class Session:
         """Reads an object. It gives None if the session lacks the key, or the storage lost it."""
         return self._wait(lambda: self._get(key))
 
+    def read(self, key: str, part: ByteRequest | None = None) -> bytes | None:
+        """Reads an object, or gives None if the session lacks the key. A lost one raises."""
+        found = self._wait(lambda: self.store.get(key, buffer_prototype, part))
+        return None if found is None else found.to_bytes()
+
     async def _get(self, key: str, part: ByteRequest | None = None) -> bytes | None:
         try:
             with explained(self.location):
