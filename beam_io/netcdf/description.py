@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -36,6 +36,8 @@ GRIB_STATISTIC = (
     *("scaledValueOfLowerLimit", "scaledValueOfUpperLimit", "constituentType"),
 )
 """GRIB keys that tell apart quantities of one parameter, such as an ensemble's mean and spread."""
+GRIB_NAMES = {"GRIB_names": "full"}
+"""The global attribute of a dataset whose GRIB fields have their full names."""
 
 
 def as_attrs(attrs: Mapping[str, JSON]) -> Attrs:
@@ -188,6 +190,29 @@ class Ragged:
     """A digest of the variables that describe the instances, where samples name them."""
 
 
+class GribVariable(NamedTuple):
+    """What the messages of one variable are, in the terms of `FullName` in read/grib/naming.py."""
+
+    name: str
+    kind: str
+    levels: tuple[str, ...]
+    contested: str
+    extra: bool
+    periods: frozenset[tuple[float, float]]
+    """The lead times in hours at which its accumulations or other periods start and end."""
+
+
+@dataclass(frozen=True)
+class GribFacts:
+    """What is known of the messages behind a dataset, as far as its variables are still lazy."""
+
+    variables: tuple[GribVariable, ...] = ()
+    holes: tuple[tuple[str, Values], ...] = ()
+    """For each variable that lacks some messages, a mask of the others. Its grid is one point."""
+    with_full_names: "DatasetDescription | None" = None
+    """The dataset under its full names, if it has the short ones."""
+
+
 @dataclass(frozen=True, slots=True)
 class DatasetDescription(Description, Compact):
     """One dataset's dimensions, variables, indexes and attributes."""
@@ -209,6 +234,7 @@ class DatasetDescription(Description, Compact):
     refusals: tuple[Refusal, ...] = ()
     """What is wrong with this dataset by itself."""
     reductions: tuple[Reduction, ...] = ()
+    grib: GribFacts | None = None
 
     @property
     def variables_id(self) -> int:

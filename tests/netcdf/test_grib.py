@@ -1,94 +1,76 @@
-"""Every GRIB message is in the store, or the job stops. The reference is ecCodes."""
+"""Every message of a GRIB file is in the store, or the job stops. The reference is ecCodes."""
 
 import gzip
-import json
-import re
+import pickle
 
 import numpy as np
 import pytest
+import xarray as xr
 
 from beam_io import InvalidArgument, SchemaConflict, UnreadableFile, recipes
+from beam_io.netcdf.combiner import DatasetCombiner
 from tests.support import command, serial
 from tests.support.climate import assert_no_store, maps, save, stored
+from tests.support.grib import (
+    DEGREE,
+    aloft,
+    assert_has_every_message,
+    eccodes,
+    member,
+    message,
+    rain,
+    read,
+    write,
+)
 
-eccodes = pytest.importorskip("eccodes")
-
-
-def message(value, **keys):
-    """A map of three by four points, which all have this value or a little more."""
-    handle = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
-    grid = {"Ni": 4, "Nj": 3, "iDirectionIncrement": 10**6, "jDirectionIncrement": 10**6}
-    corners = {"latitudeOfFirstGridPoint": 2 * 10**6, "latitudeOfLastGridPoint": 0}
-    corners |= {"longitudeOfFirstGridPoint": 0, "longitudeOfLastGridPoint": 3 * 10**6}
-    for key, own in (grid | corners | keys).items():
-        eccodes.codes_set(handle, key, own)
-    eccodes.codes_set_values(handle, value + np.arange(12) / 16)
-    data = eccodes.codes_get_message(handle)
-    eccodes.codes_release(handle)
-    return data
+slow = pytest.mark.slow
 
 
-def write(path, *parts):
-    path.write_bytes(b"".join(parts))
-    return path
+def converted(folder, *messages, **options):
+    serial.netcdf([file := write(folder / "a.grib", *messages)], folder / "a.zarr", **options)
+    return assert_has_every_message(folder / "a.zarr", file)
 
 
-def fields_of(path):
-    found = []
-    eccodes.codes_grib_multi_support_on()
-    with open(path, "rb") as file:
-        while handle := eccodes.codes_grib_new_from_file(file):
-            eccodes.codes_set(handle, "missingValue", 1e30)
-            values = eccodes.codes_get_values(handle)
-            found.append(np.where(values == 1e30, -1, values).astype("f4").tobytes())
-            eccodes.codes_release(handle)
-    eccodes.codes_grib_multi_support_off()
-    return found
-
-
-def fields_in(target):
-    store = stored(target, decode_timedelta=False)
-    points = np.prod([store.sizes.get(d, 1) for d in ("latitude", "longitude", "y", "x", "values")])
-    rows = (
-        row for v in store.data_vars.values() for row in v.fillna(-1).values.reshape(-1, points)
-    )
-    return [row.astype("f4").tobytes() for row in rows]
-
-
-def advice(files, target, **options):
-    with pytest.raises(SchemaConflict, match="would be lost") as refusal:
-        serial.netcdf(files, target, **options)
-    assert_no_store(target)
-    return re.findall(r"^  (\{.*\})$", str(refusal.value), re.MULTILINE)
-
-
-def assert_the_advice_gives_every_message(file, folder):
-    found = []
-    for i, text in enumerate(advice([file], folder / "refused.zarr")):
-        serial.netcdf([file], folder / f"{i}.zarr", open_kwargs=json.loads(text))
-        found += fields_in(folder / f"{i}.zarr")
-    assert sorted(found) == sorted(fields_of(file))
-
-
-def rain(value, steps):
-    return message(value, productDefinitionTemplateNumber=8, shortName="tp", stepRange=steps)
+def layer(value, bottom):
+    surfaces = {"typeOfFirstFixedSurface": 106, "typeOfSecondFixedSurface": 106}
+    depths = {"scaleFactorOfFirstFixedSurface": 0, "scaledValueOfFirstFixedSurface": 0}
+    depths |= {"scaleFactorOfSecondFixedSurface": 2, "scaledValueOfSecondFixedSurface": bottom}
+    return message(value, **surfaces, **depths)
 
 
 HEIGHTS = message(1, shortName="10u"), message(2, shortName="10v"), message(3, shortName="2t")
 UNKNOWN = {"discipline": 0, "parameterCategory": 190}
-EAST = {"longitudeOfFirstGridPoint": 10**6, "longitudeOfLastGridPoint": 4 * 10**6}
-LOSSY = {
-    "heights": HEIGHTS,
-    "accumulations": (rain(1, "6-9"), rain(2, "0-9"), rain(3, "0-6")),
-    "unknown": [message(n, **UNKNOWN, parameterNumber=200 + n, step=n) for n in (1, 2)],
-    "grids": (message(1), message(2, step=6, **EAST)),
-    "reissued": (message(1), message(2)),
+COARSE = {"Ni": 2, "iDirectionIncrement": 3 * DEGREE}
+MIXED = {
+    "u10 v10 t2m": HEIGHTS,
+    "tp_accum tp_accum_shorter": (rain(1, "6-9"), rain(2, "0-9"), rain(3, "0-6")),
+    "unknown_0_190_201 unknown_0_190_202": [
+        message(n, **UNKNOWN, parameterNumber=200 + n, step=n) for n in (1, 2)
+    ],
+    "t t_regular_ll_3x2": (message(1), message(2, **COARSE)),
+    "t t_isobaricInhPa": (message(1), aloft(2, 500), aloft(3, 850)),
+    "t2m tp_accum": (*(message(n, shortName="2t", step=n) for n in (0, 6)), rain(1, "0-6")),
+    "t t_repeat2": (message(1), message(2), message(1)),
+    "t_depthBelowLandLayer_0_0.1 t_depthBelowLandLayer_0_0.4": (layer(1, 10), layer(2, 40)),
+    "t_backgroundProcess_1 t_backgroundProcess_2": [
+        message(n, backgroundProcess=n) for n in (1, 2)
+    ],
+    "t_percentileValue_10 t_percentileValue_90": [
+        message(n, productDefinitionTemplateNumber=6, percentileValue=n, step=n) for n in (10, 90)
+    ],
 }
 
 
-@pytest.mark.parametrize("kind", LOSSY)
-def test_messages_that_would_be_lost_are_refused_with_filters_that_work(tmp_path, kind):
-    assert_the_advice_gives_every_message(write(tmp_path / "a.grib", *LOSSY[kind]), tmp_path)
+@pytest.mark.parametrize("names", MIXED)
+def test_fields_that_make_no_one_dataset_get_names_that_say_what_differs(tmp_path, names):
+    store = converted(tmp_path, *MIXED[names])
+    assert set(store.data_vars) == set(names.split())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.grib", "a.zarr"]
+
+
+def test_the_longer_of_two_accumulations_has_the_plain_name(tmp_path):
+    store = converted(tmp_path, rain(1, "6-9"), rain(2, "0-9"))
+    assert store.tp_accum.min() == 2 and store.tp_accum_shorter_start == np.timedelta64(6, "h")
 
 
 @pytest.mark.parametrize(
@@ -97,50 +79,150 @@ def test_messages_that_would_be_lost_are_refused_with_filters_that_work(tmp_path
         {"materialize": "memory"},
         {"materialize": "ranges"},
         {"open_kwargs": {"engine": "cfgrib", "backend_kwargs": {"errors": "ignore"}}},
-        {"open_kwargs": {"filter_by_keys": {"typeOfLevel": "heightAboveGround"}}},
-        {"drop_variables": "u10"},
     ],
 )
-def test_no_way_of_opening_loses_a_message(tmp_path, target, options):
-    assert len(advice([write(tmp_path / "a.grib", *HEIGHTS)], target, **options)) == 2
+def test_no_way_of_opening_loses_a_message(tmp_path, server, target, options):
+    serial.netcdf(server.urls([file := write(tmp_path / "a.grib", *HEIGHTS)]), target, **options)
+    assert_has_every_message(target, file)
 
 
-@pytest.mark.parametrize(("dropped", "kept"), [(["t2m"], slice(2)), (["u10", "v10"], slice(2, 3))])
-def test_dropped_variables_need_no_place(tmp_path, target, dropped, kept):
-    serial.netcdf([file := write(tmp_path / "a.grib", *HEIGHTS)], target, drop_variables=dropped)
-    assert fields_in(target) == fields_of(file)[kept]
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"drop_variables": ["t2m"]}, slice(2)),
+        ({"drop_variables": ["u10", "v10"]}, slice(2, 3)),
+        ({"open_kwargs": {"filter_by_keys": {"shortName": ["10u", "10v"]}}}, slice(2)),
+    ],
+)
+def test_what_is_left_out_does_not_change_the_names_of_the_rest(tmp_path, target, options, kept):
+    serial.netcdf([write(tmp_path / "a.grib", *HEIGHTS)], target, **options)
+    store = assert_has_every_message(target, write(tmp_path / "kept.grib", *HEIGHTS[kept]))
+    assert "heightAboveGround" in store.coords
 
 
-@pytest.mark.parametrize("file_type", ["unknown", "grib"])
-def test_a_recipe_is_refused_and_takes_the_advice(tmp_path, target, file_type):
-    def opened(**kwargs):
-        opener = recipes.OpenWithXarray(file_type, xarray_open_kwargs=kwargs)
-        return list(serial.Pipeline().create([(0, str(file))]) | opener)
-
+def test_a_recipe_keeps_every_message(tmp_path, target):
     file = write(tmp_path / "a.grib", *HEIGHTS)
-    with pytest.raises(SchemaConflict, match="'t2m' would be lost"):
-        opened()
-    serial.datasets(opened(**json.loads(advice([file], target)[1])), target)
-    assert fields_in(target) == fields_of(file)[2:]
+    opened = serial.Pipeline().create([(0, str(file))]) | recipes.OpenWithXarray("grib")
+    serial.datasets(list(opened), target)
+    assert_has_every_message(target, file)
 
 
-@pytest.mark.slow
-def test_the_command_takes_its_own_advice(tmp_path, target):
-    arguments = "netcdf", (file := write(tmp_path / "a.grib", *HEIGHTS)), "--target", target
-    first, _ = re.findall(r"\{.*\}", command.beam_io(*arguments, status=1).err)
-    command.beam_io(*arguments, "--open-kwargs", first)
-    assert fields_in(target) == fields_of(file)[:2]
+@slow
+def test_the_command_keeps_every_message(tmp_path, target):
+    command.beam_io("netcdf", file := write(tmp_path / "a.grib", *HEIGHTS), "--target", target)
+    assert_has_every_message(target, file)
 
 
-def test_a_filter_that_selects_nothing_is_refused(tmp_path, target):
+def test_options_that_cannot_apply_are_refused(tmp_path, target):
+    file = write(tmp_path / "a.grib", *HEIGHTS)
     options = {"open_kwargs": {"filter_by_keys": {"shortName": "t2m"}}}
     with pytest.raises(SchemaConflict, match=r"No message of .* matches"):
-        serial.netcdf([write(tmp_path / "a.grib", *HEIGHTS)], target, **options)
+        serial.netcdf([file], target, **options)
     with pytest.raises(InvalidArgument, match="which is for GRIB"):
         serial.netcdf([save(maps(), tmp_path / "a.nc")], target, **options)
+    with pytest.raises(InvalidArgument, match="'sqeeze', which does not apply to GRIB"):
+        serial.netcdf([file], target, open_kwargs={"engine": "cfgrib", "sqeeze": False})
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {},
+        {"squeeze": False},
+        {"decode_times": False, "decode_timedelta": False},
+        {"time_dims": ["valid_time"], "filter_by_keys": {"step": 6}},
+        {"encode_cf": ["parameter"], "read_keys": ["bitsPerValue"]},
+        {"extra_coords": {"stepRange": "step"}, "coords_as_attributes": ["number"]},
+    ],
+)
+def test_a_file_that_cfgrib_reads_whole_gives_its_dataset(tmp_path, kwargs):
+    messages = (
+        aloft(day + step + level, level, shortName=name, dataDate=20200100 + day, step=step)
+        for name in "tu"
+        for day in (1, 2)
+        for step in (0, 6)
+        for level in (500, 850)
+    )
+    file, kwargs = str(write(tmp_path / "a.grib", *messages)), {"engine": "cfgrib"} | kwargs
+    expected = xr.load_dataset(file, indexpath="", **kwargs)
+    del expected.attrs["history"]
+    xr.testing.assert_identical(serial.open_one(file, open_kwargs=kwargs).load(), expected)
+
+
+def test_values_are_decoded_only_where_they_are_written(tmp_path, monkeypatch):
+    steps = (message(n, sample="reduced_gg_pl_32_grib2", grid={}, step=n) for n in range(40))
+    monkeypatch.setattr(eccodes, "codes_get_values", None)
+    dataset = serial.open_one(str(write(tmp_path / "a.grib", *steps)))
+    *blocks, _ = DatasetCombiner.of().describe(0, dataset, lambda _: False)
+    fields = {block.name: block.values for block in blocks if block.values.sources}
+    assert fields["t"].chunks == (1, 6114)
+    whole, one = (len(pickle.dumps(fields["t"].cut(((0, n), (0, 6114))))) for n in (39, 1))
+    assert one + 38 * 16 < whole < 5000
+
+
+def sections(data):
+    at, found = 16, {}
+    while at < len(data) - 4:
+        size = int.from_bytes(data[at : at + 4])
+        found[data[at + 4]], at = data[at : at + size], at + size
+    return found
+
+
+def test_the_fields_of_one_message_may_share_a_bitmap(tmp_path):
+    values = np.where(np.arange(12) % 5, np.arange(12.0), 9999)
+    u, v = (
+        sections(message(np.minimum(values * n, 9999), shortName=name, bitmapPresent=1))
+        for n, name in ((1, "u"), (2, "v"))
+    )
+    body = b"".join([*u.values(), v[4], v[5], b"\0\0\0\x06\x06\xfe", v[7], b"7777"])
+    store = converted(tmp_path, b"GRIB\xff\xff\0\x02" + (len(body) + 16).to_bytes(8) + body)
+    assert store.v.isnull().sum() == 3 and store.v.max() == 22
+
+
+WESTWARD = {"longitudeOfFirstGridPoint": 3 * DEGREE, "longitudeOfLastGridPoint": 0}
+NORTHWARD = {"latitudeOfFirstGridPoint": 0, "latitudeOfLastGridPoint": 2 * DEGREE}
+LAMBERT = {"gridDefinitionTemplateNumber": 30, "Nx": 4, "Ny": 3, "Dx": 10**8, "Dy": 10**8}
+LAMBERT |= dict.fromkeys(("latitudeOfFirstGridPoint", "LaD", "Latin1", "Latin2"), 40 * DEGREE)
+LAMBERT |= {"longitudeOfFirstGridPoint": 0, "LoV": 0, "shapeOfTheEarth": 6}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"iScansNegatively": 1, **WESTWARD},
+        {"jScansPositively": 1, **NORTHWARD},
+        {"jPointsAreConsecutive": 1},
+        *({"grid": LAMBERT, "scanningMode": mode} for mode in (64, 0, 96, 80)),
+        {"packingType": "grid_ccsds"},
+        {"packingType": "grid_complex"},
+    ],
+    ids=lambda keys: str({key: value for key, value in keys.items() if key != "grid"}),
+)
+def test_each_value_lies_where_eccodes_puts_it(tmp_path, keys):
+    converted(tmp_path, message(1, **keys))
+
+
+def test_rows_that_alternate_are_turned(tmp_path, target):
+    serial.netcdf([write(tmp_path / "a.grib", message(0, alternativeRowScanning=1))], target)
+    assert (16 * stored(target).t.values).tolist() == [[0, 1, 2, 3], [7, 6, 5, 4], [8, 9, 10, 11]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype"),
+    [
+        ({"bitsPerValue": 12}, "f4"),
+        ({"bitsPerValue": 24}, "f8"),
+        ({"packingType": "grid_ieee", "precision": 2}, "f8"),
+    ],
+)
+def test_a_message_that_is_finer_than_float32_keeps_its_precision(tmp_path, keys, dtype):
+    store = converted(tmp_path, message(1000 + np.arange(12) / 7, **keys))
+    ((*_, values),) = read(tmp_path / "a.grib")
+    assert store.t.dtype == dtype and store.t.values.ravel().tolist() == values.tolist()
 
 
 ONE, TWO, THREE = (message(n, step=n) for n in (1, 2, 3))
+OLD = message(1, sample="regular_ll_sfc_grib1", grid={})
 
 
 @pytest.mark.parametrize(
@@ -154,8 +236,11 @@ ONE, TWO, THREE = (message(n, step=n) for n in (1, 2, 3))
         TWO[:-4] + b"0000" + THREE,
         TWO[:16] + b"\xff" * 4 + TWO[20:] + THREE,
         bytes(10**5),
+        TWO[:30] + b"\x0d" + TWO[31:],
+        OLD[:-10],
+        OLD[:8] + b"\x01" + OLD[9:],
     ],
-    ids=["cut", "cut early", "cut in length", "cut inside", "start", "end", "section", "zeros"],
+    ids="cut early length inside start end section zeros month cut-1 section-1".split(),  # noqa: SIM905
 )
 def test_a_truncated_or_damaged_file_is_refused(tmp_path, target, rest):
     with pytest.raises(UnreadableFile, match=r"a\.grib is (truncated|damaged)"):
@@ -175,61 +260,31 @@ def test_a_truncated_or_damaged_file_is_refused(tmp_path, target, rest):
 )
 def test_an_odd_file_converts(tmp_path, target, data):
     serial.netcdf([write(tmp_path / "a.grib", data)], target)
-    assert fields_in(target) == fields_of(write(tmp_path / "plain.grib", ONE, TWO))
+    store = assert_has_every_message(target, write(tmp_path / "plain.grib", ONE, TWO))
+    assert list(store.data_vars) == ["t"] and "surface" in store.coords
 
 
-@pytest.mark.parametrize("days", [[1], [1, 2]])
-def test_a_file_per_lead_time_converts(tmp_path, target, days):
-    files = [
-        write(tmp_path / f"{day}-{n}.grib", message(10 * day + n, dataDate=20200100 + day, step=n))
-        for n in (0, 6, 12)
-        for day in days
-    ]
-    serial.netcdf(files, target)
-    assert fields_in(target) == [field for file in files for field in fields_of(file)]
+@slow
+def test_a_first_edition_message_of_over_16_megabytes_converts(tmp_path, target):
+    grid = {"Ni": 3600, "Nj": 1801, "iDirectionIncrement": 100, "jDirectionIncrement": 100}
+    grid |= {"latitudeOfFirstGridPoint": 90000, "latitudeOfLastGridPoint": -90000}
+    grid |= {"longitudeOfLastGridPoint": 359900, "bitsPerValue": 24}
+    serial.netcdf([write(tmp_path / "a.grib", message(0, "regular_ll_sfc_grib1", grid))], target)
+    (field,) = stored(target).data_vars.values()
+    np.testing.assert_array_equal(field.values.ravel(), np.arange(3600 * 1801) / 16)
 
 
 def test_a_member_that_lacks_a_step_gets_a_warning(tmp_path, target):
-    members = (
-        message(10 * n + step, productDefinitionTemplateNumber=1, number=n, step=step)
-        for n, step in ((1, 0), (1, 6), (2, 0))
-    )
+    members = (member(10 * n + step, n, step=step) for n, step in ((1, 0), (1, 6), (2, 0)))
     (note,) = serial.netcdf([file := write(tmp_path / "a.grib", *members)], target).notes
     assert note.startswith("Warning: 't' has missing values")
-    assert fields_in(target) == [*fields_of(file), np.full(12, -1, "f4").tobytes()]
+    assert_has_every_message(target, file)
 
 
-@pytest.mark.slow
-def test_the_corpus_loses_no_message(corpus, tmp_path):
-    for file in sorted((corpus / "grib").iterdir()):
-        if file.stem in ("fields_with_missing_values", "reduced_gg"):
-            serial.netcdf([file], tmp_path / file.stem)
-            assert fields_in(tmp_path / file.stem) == fields_of(file)
-        elif file.stem.startswith("nam"):  # Its dozens of stores would take most of a minute.
-            assert len(advice([file], tmp_path / file.stem)) > 12
-        else:
-            assert_the_advice_gives_every_message(file, tmp_path / file.stem)
-
-
-@pytest.mark.parametrize(
-    ("key", "values", "shared"),
-    [
-        ("parameterNumber", (250, 251), {"discipline": 0, "parameterCategory": 1}),
-        ("derivedForecast", (0, 4), {"productDefinitionTemplateNumber": 2}),
-        ("percentileValue", (10, 90), {"productDefinitionTemplateNumber": 6}),
-    ],
-)
-def test_two_quantities_of_one_name_do_not_become_one_series(tmp_path, target, key, values, shared):
-    def days(*own):
-        return [message(i, dataDate=20200101 + i, **shared, **{key: v}) for i, v in enumerate(own)]
-
-    def apart(messages):
-        return [write(tmp_path / f"{i}.grib", one) for i, one in enumerate(messages)]
-
-    together = write(tmp_path / "both.grib", *days(*values))
-    assert_the_advice_gives_every_message(together, tmp_path)
-    with pytest.raises(SchemaConflict, match=f"has GRIB_{key} {values[0]} in"):
-        serial.netcdf(apart(days(*values)), target)
-    files = apart(days(values[0], values[0]))
-    serial.netcdf(files, target)
-    assert fields_in(target) == [field for file in files for field in fields_of(file)]
+@slow
+def test_the_corpus_equals_eccodes_message_by_message(corpus, tmp_path):
+    files = sorted((corpus / "grib").iterdir())
+    assert len(files) >= 7
+    for file in files:
+        serial.netcdf([file], tmp_path / file.stem)
+        assert_has_every_message(tmp_path / file.stem, file)

@@ -30,9 +30,9 @@ def changed(attrs: Mapping[str, JSON], changes: Mapping[str, JSON]) -> dict[str,
 def variable_attrs(
     draft: DatasetDraft, stored: StoreVariables, changes: AttrsByName
 ) -> AttrsByName:
-    """Returns each variable's attributes in a new store, and notes those that are left out."""
+    """Returns the attributes of each variable that no store has yet, and notes those left out."""
     merged, left_out = {}, []
-    for name, held in draft.variables.items():
+    for name, held in ((n, held) for n, held in draft.variables.items() if not held.in_store):
         variants = [variant.attrs for variant in held.variants]
         attrs, dropped = merge_attrs(variants)
         attrs |= same_meaning(variants, ("calendar", *projection_keys(draft.concat)))
@@ -159,7 +159,7 @@ def continued_attrs(
         return dict.fromkeys(false) | gained
 
     variables, left_out = dict(changes), []
-    for name, held in ((n, held) for n, held in draft.variables.items() if stored[n].axes):
+    for name, held in ((n, held) for n, held in draft.variables.items() if held.in_store):
         old, attrs = existing.variables[name], existing.arrays[name].attrs
         meanings = stored_meanings([old, *held.variants], draft.growing)
         new, settled = (v.attrs for v in held.variants), {*meanings, *changes[name]}

@@ -19,6 +19,7 @@ from beam_io.netcdf.combine import questions
 from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover, disagreements, files_at
 from beam_io.netcdf.combine.draft import DatasetDraft
+from beam_io.netcdf.combine.forecasts import may_lack
 from beam_io.netcdf.combine.questions import Answers, Fingerprint, differ_by_rounding
 from beam_io.netcdf.combine.variants import Variants
 from beam_io.netcdf.description import Index, match_dims
@@ -96,7 +97,7 @@ def resolve(draft: DatasetDraft, held: Variants, evidence: Evidence) -> Cover:
     axes = draft.needed_axes(held)
     found = draft.cover(held, axes)
     ordered_by_it = any(a.has_coordinate(held.name) and a.steps is not None for a in axes)
-    if draft.existing is not None and not axes:
+    if held.in_store and not axes:
         _compare_with_store(draft, held, evidence)
     elif found.shared and not ordered_by_it:
         found = _settle_shared(draft, held, evidence, found)
@@ -121,7 +122,7 @@ def _settle_shared(draft: DatasetDraft, held: Variants, evidence: Evidence, foun
     if draft.is_grid(held) and (settled := _settle_grid(draft, held, evidence)):
         return settled
     every = draft.axes_for(held)
-    spare = [] if draft.existing else [axis for axis in every if axis not in found.axes]
+    spare = [] if held.in_store else [axis for axis in every if axis not in found.axes]
     axes = found.axes
     for gained in (c for n in range(len(spare)) for c in itertools.combinations(spare, n + 1)):
         axes = [axis for axis in every if axis in (*found.axes, *gained)]
@@ -238,7 +239,15 @@ def _check_present(draft: DatasetDraft, held: Variants, found: Cover) -> None:
     )
     first = (f"{a.dim} {a.label(run.target)}" for a, run in zip(axes, holes[0], strict=True))
     message = f"{held.name!r} is absent {where}, first at {', '.join(first)}."
-    if draft.options.missing == "error":
+    # A variable that joins a store is not expected at the steps that the store has.
+    refused = draft.options.missing == "error" and not all(
+        axes[-1].in_store[run.target :][: run.length].all() for *_, run in holes
+    )
+    having, others = ([draft.files[i] for i in own] for own in (held.holders, there))
+    if refused and may_lack(held.name, having, others, draft.concat):
+        if held.first.role == "data":
+            draft.findings.warn(f"{message} It has missing values there.")
+    elif refused:
         draft.findings.conflict(
             message,
             "If each variable has its own files, their coordinates disagree or a file is missing. "

@@ -1,0 +1,94 @@
+"""The rules for GRIB files that are cut by run, member, lead time or level."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from beam_io.netcdf.description import DatasetDescription, Index, base_name, distinct_variables
+
+Files = Sequence[DatasetDescription]
+
+
+def are_grib(files: Files) -> bool:
+    return all(file.grib for file in files)
+
+
+def forecast_dims(files: Files, asked: Sequence[str]) -> list[str]:
+    """Returns the concat dimensions, or none where the rules for all files find the right ones.
+
+    Unless the user has `asked` for some, they are the fewest that give each file its own place. The
+    last is the one along which files may have different numbers of steps.
+    """
+    if not are_grib(files):
+        return []
+    dims = list(asked) or _telling_apart(files)
+    if dims == ["time"] and not asked:
+        return []
+    uneven = [dim for dim in dims if len({file.size(dim) for file in files}) > 1]
+    if asked and not uneven:
+        return []
+    return sorted(dims, key=lambda dim: (dim in uneven, dim == "time"))
+
+
+def in_asked_order(dims: tuple[str, ...], files: Files, asked: Sequence[str]) -> tuple[str, ...]:
+    """Returns a variable's dimensions, with the concat dimensions in the user's order."""
+    if len(asked) < 2 or not are_grib(files):
+        return dims
+    chosen = [dim for dim in dims if base_name(dim) in asked]
+    ordered = iter(sorted(chosen, key=lambda dim: asked.index(base_name(dim))))
+    return tuple(next(ordered) if dim in chosen else dim for dim in dims)
+
+
+def may_lack(name: str, holders: Files, others: Files, concat: Sequence[str]) -> bool:
+    """Whether it is usual that a variable has no message at some places of the store.
+
+    `holders` are the files that have it, and `others` those that lie at such places. A member may
+    lack a step, and a forecast has some fields only at some lead times. But where the files of a
+    variable are absent altogether, they have more likely been forgotten.
+    """
+    if not are_grib([*holders, *others]):
+        return False
+    fields = (field for file in holders[:1] if file.grib for field in file.grib.variables)
+    if "number" in concat or any(f.extra and name in (f.name, f"{f.name}_start") for f in fields):
+        return True
+    beside = _data_names(holders)
+    return (
+        bool(others)
+        and "step" in concat
+        and all(beside & _data_names([file]) or _is_first_step(file) for file in others)
+    )
+
+
+def _data_names(files: Files) -> set[str]:
+    return {variable.name for variable in distinct_variables(files) if variable.role == "data"}
+
+
+def _is_first_step(file: DatasetDescription) -> bool:
+    return (index := file.index("step")) is not None and not index.steps.array().any()
+
+
+def _telling_apart(files: Files) -> list[str]:
+    """Returns the fewest coordinates that tell apart the files that have a variable in common."""
+    levels = {str(v.attr("GRIB_typeOfLevel")) for v in distinct_variables(files)}
+    names = ["number", "step", *sorted(levels), "time"]
+    fields = {key: _data_names([file]) for key, file in {f.variables_id: f for f in files}.items()}
+
+    def places(dims: Sequence[str], labels: Callable[[Index], Sequence[object]]) -> int:
+        """Counts the distinct places along `dims` of all variables."""
+        found: dict[int, set[object]] = {key: set() for key in fields}
+        for file in files:
+            indexes = (labels(x) if (x := file.index(dim)) else [None] for dim in dims)
+            found[file.variables_id].update(itertools.product(*indexes))
+        return len({(name, at) for key, own in found.items() for name in fields[key] for at in own})
+
+    def each_step(index: Index) -> Sequence[object]:
+        return index.steps.array().ravel().tolist()
+
+    differing = [n for n in names if places([n], lambda x: [x.steps]) > places([], each_step)]
+    # Files with different sets of levels are more likely faulty than meant to be joined.
+    long = {dim for sizes in {file.sizes for file in files} for dim, _ in sizes} - levels
+    needed = [dim for dim in differing if dim == "time" or dim in long]
+    spare = [dim for dim in differing if dim not in needed]
+    choices = (c for n in range(len(spare) + 1) for c in itertools.combinations(spare, n))
+    most = places(differing, each_step)
+    more = next(choice for choice in choices if places([*needed, *choice], each_step) == most)
+    return [dim for dim in differing if dim in (*needed, *more)]

@@ -1,0 +1,100 @@
+"""The rule that one GRIB field has one name in all the files of a store."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from beam_io.engine.layout import Note
+from beam_io.engine.target import REBUILD
+from beam_io.errors import SchemaConflict
+from beam_io.netcdf.description import GRIB_NAMES, DatasetDescription, as_attrs
+from beam_io.text import listed
+from beam_io.values import JSON
+
+Files = list[DatasetDescription]
+_FULL_NAMES = """open_kwargs={"full_names": True} (--open-kwargs '{"full_names": true}')"""
+
+
+def named_alike(files: Files, store: Mapping[str, JSON] | None) -> Files:
+    """Returns the files under their full names, if the store or any of them needs those.
+
+    `store` has the global attributes of the store that the job continues.
+    """
+    if not any(file.grib for file in files):
+        return files
+    if store is not None:
+        full = GRIB_NAMES.items() <= store.items()
+    else:
+        full = any(map(_has_full_names, files)) or _short_names_clash(files)
+    return [(full and file.grib and file.grib.with_full_names) or file for file in files]
+
+
+def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
+    """Returns `named_alike(files, store)`, and refuses a field that would still have two names."""
+    files = named_alike(files, store)
+    if not (grib := [file for file in files if file.grib]):
+        return files
+    full = [file.input.name for file in grib if _has_full_names(file)]
+    short = [file.input.name for file in grib if not _has_full_names(file)]
+    if full and store is not None and not GRIB_NAMES.items() <= store.items():
+        raise SchemaConflict(
+            f"The store has cfgrib's names for its fields, which do not tell apart those of "
+            f"{listed(full)}.\n{REBUILD}"
+        )
+    if short and (full or GRIB_NAMES.items() <= (store or {}).items()):
+        raise SchemaConflict(
+            f"The fields have their full names in {listed(full) or 'the store'}, but were loaded "
+            f"or computed under their short ones in {listed(short)}.\nOpen all with {_FULL_NAMES}."
+        )
+    _check_not_contested(grib)
+    first, *others = files
+    return [replace(first, notes=(*first.notes, *_uneven_periods(grib if short else []))), *others]
+
+
+def _has_full_names(file: DatasetDescription) -> bool:
+    return set(as_attrs(GRIB_NAMES)) <= set(file.attrs)
+
+
+def _short_names_clash(files: Files) -> bool:
+    """Whether a short name means different fields, or a vertical coordinate different levels."""
+    kinds: dict[str, set[str]] = collections.defaultdict(set)
+    levels: dict[str, set[str]] = collections.defaultdict(set)
+    axes: dict[str, object] = {}
+    for file in files:
+        for field in file.grib.variables if file.grib else ():
+            if variable := file.variable(field.name):
+                axes.setdefault(field.name, variable.attr("GRIB_typeOfLevel"))
+                kinds[field.name].add(field.kind)
+                levels[field.name].update(field.levels)
+    by_axis = {(axes[name], frozenset(own)) for name, own in levels.items()}
+    return any(len(own) > 1 for own in kinds.values()) or len(by_axis) > len(dict(by_axis))
+
+
+def _check_not_contested(files: Files) -> None:
+    """Refuses a field that needs a longer name in some files than in others."""
+    fields = {v: file.input.name for file in files if file.grib for v in file.grib.variables}
+    plain = {v.name.rpartition("/")[2]: source for v, source in fields.items() if not v.contested}
+    for field, source in fields.items():
+        if field.contested in plain:
+            raise SchemaConflict(
+                f"{source} has several fields that would be called {field.contested!r}, such as "
+                f"{field.name!r}, and {plain[field.contested]} has only one.\nWrite a store for "
+                "each value of the key in that name, with filter_by_keys in open_kwargs."
+            )
+
+
+def _uneven_periods(files: Sequence[DatasetDescription]) -> Iterator[Note]:
+    """Warns of accumulations that have neither one start nor one length, under short names."""
+    periods: dict[str, set[tuple[float, float]]] = collections.defaultdict(set)
+    for field in {v for file in files if file.grib for v in file.grib.variables}:
+        periods[field.name] |= field.periods
+    for name, own in sorted(periods.items()):
+        if len({start for start, _ in own}) > 1 and len({end - start for start, end in own}) > 1:
+            hours = listed(
+                f"{start:g}-{end:g}" for start, end in sorted(own, key=lambda p: p[::-1])
+            )
+            yield Note(
+                f"{name!r} covers periods of different lengths (hours {hours}). To store where "
+                f"each starts, use {_FULL_NAMES}.",
+                warning=True,
+            )
