@@ -27,14 +27,14 @@ _DEFINITIONS = (int, float, str, property, classmethod, functools.cached_propert
 """The kinds of private member of a class that count, besides callables. Others may be its state."""
 
 
-def load(name: str) -> Callable[..., Any]:
+def load(name: str, flag: str = "--apply") -> Callable[..., Any]:
     """Imports the function that "module:function" names, looking in the working folder first.
 
     The modules that it brings from there are pickled by value, so that workers need not have them.
     """
     module_name, _, attribute = name.rpartition(":")
     if not module_name or not attribute:
-        raise InvalidArgument(f"--apply {name} is not like module:function.")
+        raise InvalidArgument(f"{flag} {name} is not like module:function.")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     before, folder = set(sys.modules), os.getcwd()
     sys.path.insert(0, folder)
@@ -42,7 +42,7 @@ def load(name: str) -> Callable[..., Any]:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise InvalidArgument(
-            f"--apply {name}: there is no module {error.name!r} in {folder} or among the "
+            f"{flag} {name}: there is no module {error.name!r} in {folder} or among the "
             "installed packages."
         ) from None
     finally:
@@ -52,7 +52,7 @@ def load(name: str) -> Callable[..., Any]:
             cloudpickle.register_pickle_by_value(new)
     if not callable(function := getattr(module, attribute, None)):
         raise InvalidArgument(
-            f"--apply {name}: {module.__file__} has no function {attribute!r}."
+            f"{flag} {name}: {module.__file__} has no function {attribute!r}."
             + did_you_mean(attribute, vars(module))
         )
     return function

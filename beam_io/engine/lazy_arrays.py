@@ -12,8 +12,11 @@ from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.storage.source import Source
+from beam_io.text import KiB
 from beam_io.values import item_bytes
 
+SMALL_BYTES = 32 * KiB
+"""Fewer loaded values than this are not worth an object in scratch."""
 Buffers = Sequence[np.ndarray]
 """The arrays that a lazy array is read into, one for each of its types."""
 Carry = Callable[["InMemory"], "LazyArray"]
@@ -111,7 +114,7 @@ class InMemory(LazyArray):
 
     def carried(self, carry: Carry) -> LazyArray:
         repeats = any(array.shape != self.shape for array in self.arrays)
-        return self if repeats else carry(self)
+        return self if repeats or self.nbytes < SMALL_BYTES else carry(self)
 
     def _cut(self, region: Region) -> Self:
         def part(array: np.ndarray) -> np.ndarray:

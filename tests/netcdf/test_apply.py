@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 import beam_io
 from beam_io import functions
 from beam_io.limits import LIMITS
-from beam_io.netcdf.compute import tracing
 from beam_io.netcdf.read.lazy_variables import FileVariable, find_selection
 from tests.support import climate, serial
 from tests.support.climate import assert_equal, maps, stored
@@ -120,7 +119,7 @@ def test_it_equals_the_eager_result(tmp_path_factory, data):
     datasets = [maps(6 * i, 6, ("tas", "pr"), ny=4, nx=6) for i in range(2)]
     files = climate.save_all(datasets, folder, tas=PACKED | source, pr=source)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tracing, "CHUNK_BYTES", data.draw(st.sampled_from([400, 2**20])))
+        patch.setattr(LIMITS, "dask_chunk_bytes", data.draw(st.sampled_from([400, 2**20])))
         elements = applied(
             files, *fns, materialize=data.draw(st.sampled_from(["staged"] * 3 + ["memory"]))
         )

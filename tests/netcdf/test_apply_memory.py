@@ -7,7 +7,7 @@ import dask.array
 import numpy as np
 import pytest
 
-from beam_io.netcdf.compute.dask_memory import footprint
+from beam_io.netcdf.compute.dask_arrays import Computed
 from beam_io.text import MiB
 from tests.netcdf.test_memory import PEAK, advised
 from tests.support import climate
@@ -20,6 +20,10 @@ spread = lambda ds: ((ds - ds.mean("time")) ** 2).mean("time")
 anomaly = lambda ds: ds - ds.mean("time")
 mean = lambda ds: ds.mean("time")
 """
+
+
+def footprint(array):
+    return Computed.of(array, "maps").workspace
 
 
 def test_only_a_graph_that_gathers_takes_more_than_a_few_chunks():

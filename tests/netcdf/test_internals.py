@@ -125,8 +125,13 @@ def test_graphs_that_index_read_or_work_by_chunk_are_told_from_others(chunked):
     read = xr.Dataset({"v": (("y", "x"), VALUES)}).chunk(y=1).v[1:].T
     assert dask_internals.only_reads(read.data), DASK
     assert not dask_internals.only_reads((read + 1).data), DASK
-    assert dask_internals.is_chunkwise((chunked + 1).data), DASK
-    assert not dask_internals.is_chunkwise(chunked.mean().data), DASK
+
+
+def test_a_task_tells_what_it_needs_and_a_held_array_becomes_a_read(chunked):
+    nodes = dask_internals.nodes_of(array := (chunked + 1).data)
+    (need,) = (last := nodes[array.name, 0, 0]).needs
+    assert last.size == VALUES[:2, :4].nbytes, DASK
+    assert nodes[need].task().tolist() == VALUES[:2, :4].tolist(), DASK
 
 
 def test_each_layer_tells_its_array(chunked):

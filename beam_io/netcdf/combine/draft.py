@@ -265,8 +265,11 @@ def _apply_rules(draft: DatasetDraft) -> None:
 
 
 def _to_sample(files: Sequence[DatasetDescription]) -> frozenset[str]:
-    """Names the first and the middle computed file, unless the plan will find them too large."""
-    computed = [file for file in files if any(v.workspace for v in file.variables)]
+    """Names the first and the middle computed file, unless the plan will find them too large.
+
+    No other job trusts the work on an input whose content nothing vouches for, so it needs none.
+    """
+    computed = [f for f in files if any(v.workspace for v in f.variables) and f.input.content]
     chosen = computed[:1] + computed[len(computed) // 2 :][:1]
     fits = all(has_room(v.workspace) for file in chosen for v in file.variables)
     return frozenset(file.input.id for file in chosen if fits)

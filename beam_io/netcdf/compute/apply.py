@@ -5,16 +5,24 @@ file again, and the others become graphs that the writing tasks compute. If the 
 values, it runs a second time on the dataset itself.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
 from beam_io.engine.layout import Note
+from beam_io.limits import LIMITS
 from beam_io.netcdf.cf.times import calendar_of
 from beam_io.netcdf.compute.dask_arrays import Computed, naming_in_errors
-from beam_io.netcdf.compute.tracing import Function, Trace, may_skip_values, steps_used
+from beam_io.netcdf.compute.others import NO_OTHERS, Others, signature
+from beam_io.netcdf.compute.tracing import (
+    Function,
+    Trace,
+    copies_for_step,
+    may_skip_values,
+    steps_used,
+)
 from beam_io.netcdf.inheritance.between_steps import lost_support, prepare_for_step, update_lineage
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.lineage import (
@@ -33,10 +41,13 @@ from beam_io.netcdf.read.lazy_variables import (
 )
 from beam_io.netcdf.xarray_internals import share_data
 from beam_io.quiet import quiet
+from beam_io.text import format_size
 from beam_io.values import digest
 
 
-def apply(function: Function, token: str, dataset: xr.Dataset, name: str) -> object:
+def apply(
+    function: Function, token: str, dataset: xr.Dataset, name: str, others: Others = NO_OTHERS
+) -> object:
     """Returns the function's result, with the dataset's provenance and an updated lineage.
 
     `token` identifies the function, and `name` is what messages call the dataset.
@@ -48,7 +59,8 @@ def apply(function: Function, token: str, dataset: xr.Dataset, name: str) -> obj
     unlimited = dataset.encoding.get("unlimited_dims")
 
     given, outline, support = prepare_for_step(dataset)
-    call = _Call(function, _signature(dataset), name, outline)
+    outline = others.added_to(outline)
+    call = _Call(function, others.like(given), signature(dataset), name, outline)
     result, reason = call.run(given)
     if not isinstance(result, xr.Dataset):
         return result
@@ -61,25 +73,41 @@ def apply(function: Function, token: str, dataset: xr.Dataset, name: str) -> obj
     )
     known = known.over(DatasetProvenance.of(result))
     if reason:
-        note = Note(f"Apply ran {what} on loaded values, file by file, as {reason}.")
+        where = "all at once" if outline.is_combined else "file by file"
+        note = Note(f"Apply ran {what} on loaded values, {where}, as {reason}.")
         known = replace(known, notes=(*known.notes, note))
+    if outline.is_combined and (warning := _far_reaching(result, what)):
+        warning.log()
+        # Checking an earlier job's work by a sample would read as much again, so none is trusted.
+        origin = known.origin and replace(known.origin, version="")
+        known = replace(known, origin=origin, notes=(*known.notes, warning))
     known.attach(result)
     return with_method(result, apply=what, token=token)
 
 
-def _signature(dataset: xr.Dataset) -> str:
-    """Returns a digest of what the dataset selects from its file, and of its loaded values."""
-    parts = []
-    for name, variable in sorted(dataset.variables.items(), key=lambda item: str(item[0])):
-        if found := find_selection(variable):
-            own = digest(found[0].token(), found[1].coding.to_json())
-        elif variable.chunks is not None:
-            own = variable.data.name
-        else:
-            values = np.asarray(variable.values)
-            own = digest(values.astype(str) if values.dtype.kind in "OT" else values)
-        parts.append(digest(str(name), tuple(map(str, variable.dims)), own))
-    return digest(*parts)
+def _far_reaching(result: xr.Dataset, what: str) -> Note | None:
+    """Returns a warning if a typical chunk of some variable takes much of the whole archive."""
+    for label, variable in result.variables.items():
+        found = find_selection(variable)
+        if not (found and isinstance(found[0], Derived)):
+            continue
+        if not isinstance(values := found[0].values, Computed):
+            continue
+        one = values.bytes_read(by_one_chunk=True)
+        if one >= LIMITS.far_reaching_bytes and 3 * one >= (every := values.bytes_read()):
+            who = (
+                "One worker reads that before any is written"
+                if values.shares
+                else ("Each task that writes one reads that")
+            )
+            return Note(
+                f"After Apply({what}), a chunk of {label!r} depends on {format_size(one)} of the "
+                f"{format_size(every)} that it is made from. {who}. For means and the like, Reduce "
+                "(--reduce) reads each value once, on all workers, and Apply takes its result as a "
+                "further argument.",
+                warning=True,
+            )
+    return None
 
 
 def _still_support(result: xr.Dataset, support: set[str]) -> Iterator[Hashable]:
@@ -95,8 +123,9 @@ class _Call:
     """One application of the user's function to one dataset."""
 
     function: Function
+    others: Sequence[xr.Dataset]
     signature: str
-    """The `_signature` of the dataset, from which computed variables get their names."""
+    """The `signature` of the dataset, from which computed variables get their names."""
     name: str
     outline: Outline
 
@@ -105,7 +134,7 @@ class _Call:
 
         It returns the result, and the reason if a lazy dataset had to be loaded.
         """
-        trace = Trace(dataset)
+        trace = Trace(dataset, self.others)
         result: object
         result, reason = trace.run(self.function)
         effects = trace.effects(_variables(result))
@@ -113,7 +142,7 @@ class _Call:
         # Of loaded values, the try on dask serves only to see what the function does to them.
         if result is None or not trace.is_lazy:
             with naming_in_errors(self.name), room_for_temporaries():
-                result = self.function(let_steps_copy_attrs(dataset))
+                result = self.function(let_steps_copy_attrs(dataset), *copies_for_step(self.others))
             if isinstance(result, xr.Dataset | xr.DataArray):
                 result = result.copy(deep=False)
         else:
@@ -135,7 +164,7 @@ class _Call:
             reduced = dim not in result or since_opening(result[dim]) > Level.SELECTED
             graphs = (v.data for v in result.values() if v.chunks is not None)
             if reduced and dates.size == dataset.sizes[dim] and any(map(may_skip_values, graphs)):
-                used = steps_used(self.function, dataset, dim)
+                used = steps_used(self.function, dataset, dim, self.others)
                 given_axes[dim] = dates[used] if used.size else dates
         return replace(self.outline, given_axes=given_axes)
 
@@ -146,7 +175,7 @@ class _Call:
 
         Any that the function drops, or that do not fit `sizes`, are left out.
         """
-        trace = Trace(dataset)
+        trace = Trace(dataset, self.others)
         found: dict[Hashable, xr.Variable] = {
             label: variable
             for label, variable in _variables(trace.run(self.function)[0]).items()

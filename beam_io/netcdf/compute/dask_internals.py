@@ -4,15 +4,20 @@ dask does not promise how it names and annotates the layers of a graph, nor that
 subclassed. Importing this module imports dask, which a plain copy must not do.
 """
 
-from collections.abc import Callable, Collection
+import collections
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
 import dask.array
+import dask.core
 import numpy as np
 import xarray as xr
 from dask.array.utils import meta_from_array
-from dask.blockwise import Blockwise
 from dask.utils import key_split
+
+from beam_io.netcdf.compute.chunk_graph import ChunkGraph, Key, Node, Read, node_for
 
 TRACED = "traced"
 """The start of the names of the dask arrays that `Apply` puts in place of variables."""
@@ -70,15 +75,6 @@ def only_reads(array: dask.array.Array) -> bool:
     return all(name.startswith(_ONLY_READS) for name in array.dask.layers)
 
 
-def is_chunkwise(array: dask.array.Array) -> bool:
-    """Returns whether every layer either reads or maps a function over matching chunks."""
-    graph = array.dask
-    return all(
-        isinstance(layer, Blockwise) or not graph.dependencies[name]
-        for name, layer in graph.layers.items()
-    )
-
-
 class LayerArray(NamedTuple):
     """The array that one layer of a graph makes. A size that dask does not know is NaN."""
 
@@ -95,6 +91,42 @@ def layer_arrays(array: dask.array.Array) -> dict[str, LayerArray]:
         for name, layer in array.dask.layers.items()
         if "chunks" in (facts := layer.collection_annotations or {})
     }
+
+
+def nodes_of(array: dask.array.Array) -> dict[Key, Node]:
+    """Returns dask's tasks for the array, each with what it needs and the size of its result."""
+    tasks: dict[Any, Any] = dict(array.dask)
+    graph = ChunkGraph({key: _node(tasks, key) for key in tasks})
+    nodes = dict(graph.walk(dask.core.flatten(array.__dask_keys__())))
+    users = collections.Counter(need for node in nodes.values() for need in node.needs)
+    arrays = layer_arrays(array)
+    for key, node in nodes.items():
+        # What is no chunk is part of one that a rechunk splits off, or the object that is read.
+        parts = (nodes[need].size // users[need] for need in node.needs)
+        size = node.size or _chunk_bytes(key, arrays) or max(parts, default=0)
+        nodes[key] = node._replace(size=size)
+    return nodes
+
+
+def _node(tasks: Mapping[Any, Any], key: Any) -> Node:
+    """Returns one task as a node. Values that the graph holds become reads, which can travel."""
+    task = tasks[key]
+    if type(task) is tuple and task and isinstance(task[0], Read):
+        return Node(replace(task[0], guard=None), (), 0)
+    if type(values := getattr(task, "value", task)) is np.ndarray and values.ndim:
+        return node_for(values)
+    needs = getattr(task, "dependencies", None)
+    return Node(task, tuple(dask.core.get_dependencies(tasks, key) if needs is None else needs), 0)
+
+
+def _chunk_bytes(key: Key, arrays: Mapping[str, LayerArray]) -> int:
+    """Returns the size of the chunk with this key, or 0 if it is none. An unknown length is 1."""
+    if not isinstance(key, tuple) or not (own := arrays.get(key[0])):
+        return 0
+    if len(key) != len(own.chunks) + 1:
+        return 0
+    shape = (sizes[at] for sizes, at in zip(own.chunks, key[1:], strict=True))
+    return int(math.prod(n if n == n else 1 for n in shape)) * own.dtype.itemsize
 
 
 Select = Callable[[xr.Variable], xr.Variable]

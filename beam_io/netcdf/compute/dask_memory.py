@@ -1,17 +1,11 @@
 """Estimates from its graph the memory that dask takes to compute a part of an array."""
 
 import collections
-import math
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from beam_io.engine import grid
+from beam_io.netcdf.compute.chunk_graph import REMEMBERED_BYTES, ChunkGraph, Key, Node
 from beam_io.text import MiB
-
-if TYPE_CHECKING:
-    import dask.array
-
-    from beam_io.netcdf.compute.dask_internals import LayerArray
 
 PART_BYTES = 64 * MiB
 """The most of a result that is computed at one time."""
@@ -20,59 +14,29 @@ _TEMPORARIES = 4
 """How many chunks' worth of memory a function may take on one. NumPy's quantiles add three."""
 
 
-def footprint(array: "dask.array.Array") -> int:
-    """Returns the most bytes that computing one part of the array holds, with temporaries."""
-    from beam_io.netcdf.compute.dask_internals import is_chunkwise, layer_arrays
-
-    arrays = layer_arrays(array)
-    held = _TEMPORARIES * max(_bytes(own, own.chunksize) for own in arrays.values())
-    whole = max(_bytes(own, own.shape) for own in arrays.values())
-    held += (
-        held if is_chunkwise(array) or 2 * whole <= _LEAST else _peak(_middle_part(array), arrays)
-    )
-    return grid.round_up(max(held, _LEAST), 16 * MiB)
+def footprint(graph: ChunkGraph, part: Iterable[Key]) -> int:
+    """Returns the most bytes that computing holds, with temporaries, going by a typical part."""
+    sizes, shared = [node.size for node in graph.nodes.values()], graph.shared
+    held = sum(sizes)
+    if held > _LEAST // 2:
+        stages = graph.walk(part, past_shared=False), graph.walk(shared)
+        held = max(_peak(dict(stage)) for stage in stages)
+        held += min(sum(graph.nodes[key].size for key in shared), REMEMBERED_BYTES)
+    return grid.round_up(max(held + _TEMPORARIES * max(sizes), _LEAST), 16 * MiB)
 
 
-def _bytes(array: "LayerArray", shape: tuple[float, ...]) -> int:
-    """Returns the size of a box of the array.
-
-    A length that dask does not know (NaN) counts as 1.
-    """
-    return int(math.prod(n if n == n else 1 for n in shape)) * array.dtype.itemsize
-
-
-def _middle_part(array: "dask.array.Array") -> "dask.array.Array":
-    """Returns a part of the size that is computed at once, from the middle, as a typical one."""
-    box = grid.trailing_box(array.shape, PART_BYTES // array.dtype.itemsize)
-    return array[
-        tuple(slice((n - b) // 2, (n + b) // 2) for n, b in zip(array.shape, box, strict=True))
-    ]
-
-
-def _peak(part: "dask.array.Array", arrays: dict[str, "LayerArray"]) -> int:
+def _peak(nodes: dict[Key, Node]) -> int:
     """Returns the most bytes of chunks that are held at once, by simulating dask's order of work.
 
     A chunk is held until the last of dask's tasks that needs it.
     """
-    import dask.core
     import dask.order
 
-    results = set(dask.core.flatten(part.__dask_keys__()))
-    tasks = dict(part.dask.cull(results))
-    needs, users = dask.core.get_deps(tasks)
-    waiting = collections.Counter({key: len(own) for key, own in users.items()})
-    sizes: dict[Hashable, int] = {}
+    waiting = collections.Counter(need for node in nodes.values() for need in node.needs)
+    order = dask.order.order({key: (print, *node.needs) for key, node in nodes.items()})
     held = peak = 0
-    for key in sorted(tasks, key=dask.order.order(tasks).__getitem__):
-        if (
-            isinstance(key, tuple)
-            and (own := arrays.get(key[0]))
-            and len(key) == len(own.chunks) + 1
-        ):
-            sizes[key] = _bytes(own, tuple(c[i] for c, i in zip(own.chunks, key[1:], strict=True)))
-        else:  # Part of a chunk that a rechunk splits off, or the object that is read.
-            sizes[key] = sum(sizes[need] // len(users[need]) for need in needs[key])
-        peak = max(peak, held := held + sizes[key])
-        waiting.subtract(needs[key])
-        held -= sum(sizes[done] for done in (*needs[key], key) if not waiting[done])
+    for key in sorted(nodes, key=order.__getitem__):
+        peak = max(peak, held := held + nodes[key].size)
+        waiting.subtract(needs := nodes[key].needs)
+        held -= sum(nodes[done].size for done in (*needs, key) if not waiting[done])
     return peak

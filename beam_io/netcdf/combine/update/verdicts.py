@@ -1,14 +1,14 @@
 """The second phase: what the compared values say of each listed file."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.engine.same_method import OTHER_FUNCTION, SAME_STEPS, other_method
-from beam_io.manifest.sources import KnownSources
+from beam_io.manifest.sources import KnownSources, SourceRecord
 from beam_io.netcdf.combine.update.comparison import Answer, Outcome, StoreComparison
 from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_STORE, Update
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
@@ -64,6 +64,7 @@ def _judge(matches: Matches, outcome: Outcome) -> Update:
     for one in drafted:
         records.enter(one)
     records.retire_superseded(drafted)
+    _check_same_basis(files, records.kept.values(), findings)
     differing = {(o.input.id, name): mask for o in drafted for name, mask in o.differing.items()}
     must_supply = records.must_supply
     if matches.overwrites and differing:
@@ -233,6 +234,32 @@ def _check_method(
     if refusal := other_method(known, unproved):
         findings.refuse(refusal)
     return refusal is None
+
+
+def _check_same_basis(
+    files: Sequence[ListedFile], kept: Iterable[SourceRecord], findings: Findings
+) -> None:
+    """Refuses to keep values that were computed from something else than this job's are.
+
+    A function of a combined dataset may use all its steps, and one with further arguments those.
+    """
+    ways = {one.input.options: one.input for one in files}
+    bases = [source.record().depends_on for source in ways.values()]
+    if not (stale := [record for record in kept if record.depends_on not in bases]):
+        return
+
+    def seen(basis: dict[str, str]) -> str:
+        start = basis.get("combined_from")
+        return f"the files combined from {start} on" if start else "each file on its own"
+
+    was, now = seen(stale[0].depends_on), seen(bases[0])
+    cause = f"{was}, and this job has {now}"
+    findings.conflict(
+        f"The store would keep values of {listed((record.name for record in stale), 3)} that were "
+        f"computed from {'other further arguments of Apply' if was == now else cause}.",
+        f"List all the files that the store was made from. {OR_REPLACE_STORE}",
+        OTHER_FUNCTION,
+    )
 
 
 def _check_order(files: Sequence[ListedFile], findings: Findings) -> None:

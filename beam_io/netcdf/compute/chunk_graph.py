@@ -1,0 +1,175 @@
+"""dask's graph of an array, chunk by chunk, in a form that can be cut down to any of its chunks.
+
+dask's own graph is made of layers that each span the whole array, and so name all its files.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
+from beam_io.netcdf.cf.coding import Coding
+from beam_io.netcdf.inheritance.value_sample import ValueSample
+from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
+from beam_io.text import MiB
+
+Key = Any
+"""dask's name for a chunk, or for a result on the way to one."""
+REMEMBERED_BYTES = 32 * MiB
+"""A graph keeps this much of the shared values that it has computed, for its next part."""
+_NEIGHBOURS = 6
+"""A value that more chunks of the result need is needed by several tasks."""
+_WORTH_SHARING = 8
+"""Such a value is computed once if that reads this many times its own size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """The function in a graph that reads one chunk of an input."""
+
+    values: LazyArray
+    coding: Coding | None = None
+    """How to decode the values, unless they are decoded already."""
+    guard: Callable[[], None] | None = None
+    """Runs before the read, and may forbid it."""
+
+    def __call__(self) -> np.ndarray:
+        if self.guard is not None:
+            self.guard()
+        if self.coding is None:
+            return self.values.read()[0]
+        lazy = LazyValues(Derived.of(self.values, None, ""), self.coding, {})
+        lazy.seen = None
+        return lazy.read_outer((slice(None),) * len(lazy.shape))
+
+
+class Node(NamedTuple):
+    """One of dask's tasks, or a `Read`."""
+
+    task: Any
+    needs: tuple[Key, ...]
+    size: int
+    """The bytes of its result, or an estimate."""
+    shared: bool = False
+    """Whether it is to be computed once, and handed to all the tasks that need it."""
+
+
+class Pickler(cloudpickle.Pickler):
+    """Pickles a graph for the workers. It may hold lambdas."""
+
+    def reducer_override(self, part: object) -> object:
+        if isinstance(part, ValueSample):  # No step is left that could load these values.
+            return type(None), ()
+        return super().reducer_override(part)
+
+
+@dataclass(eq=False)
+class ChunkGraph:
+    """The nodes by their keys. Parts of one array hold the same graph until they are pickled."""
+
+    nodes: dict[Key, Node]
+    _remembered: dict[Key, Node] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.nodes)
+        return _unpickled, (stream.getvalue(),)
+
+    def walk(self, keys: Iterable[Key], past_shared: bool = True) -> Iterator[tuple[Key, Node]]:
+        """Yields the nodes that these keys take, each after all that it needs.
+
+        Without `past_shared`, a shared node stands as if its value were there.
+        """
+        seen: set[Key] = set()
+        stack: list[tuple[Key, Node | None]] = [(key, None) for key in keys]
+        while stack:
+            key, node = stack.pop()
+            if node is not None:
+                yield key, node
+            elif key not in seen:
+                seen.add(key)
+                node = self._remembered.get(key) or self.nodes[key]
+                if node.shared and not past_shared:
+                    node = Node(None, (), node.size)
+                stack.append((key, node))
+                stack += ((need, None) for need in node.needs)
+
+    def culled(self, keys: Iterable[Key]) -> "ChunkGraph":
+        return ChunkGraph(dict(self.walk(keys)))
+
+    @property
+    def shared(self) -> list[Key]:
+        return [key for key, node in self.nodes.items() if node.shared]
+
+    def mark_shared(self, results: Collection[Key]) -> None:
+        """Marks the small values that many of the results need, and that take much reading.
+
+        A mean over time is one, and so is every few chunks the total that `cumsum` carries on.
+        """
+        order = list(self.walk(results))
+        users: dict[Key, set[Key]] = {key: {key} for key in results}
+        handed_out: set[Key] = set()
+        for key, node in reversed(order):
+            for need in node.needs:
+                if len(own := users.setdefault(need, set())) <= _NEIGHBOURS:
+                    own |= users[key]
+            if len(users[key]) <= _NEIGHBOURS:
+                handed_out.update(node.needs)
+        for key, node in order:
+            widely = key in handed_out and len(users[key]) > _NEIGHBOURS
+            if widely and node.size and self._reads_over(key, _WORTH_SHARING * node.size):
+                self.nodes[key] = node._replace(shared=True)
+
+    def _reads_over(self, key: Key, size: int) -> bool:
+        """Returns whether a node is computed from inputs and shared values of `size` bytes."""
+        sizes: dict[Key, int] = {}
+        for own, node in self.walk([key], past_shared=False):
+            sizes[own] = node.size
+            is_input = not any(sizes[need] for need in node.needs)
+            if is_input and (size := size - node.size) <= 0:
+                return True
+        return False
+
+    def compute(self, keys: Collection[Key], take: Callable[[Key, Any], None]) -> None:
+        """Has dask compute the keys, and hands each value to `take` as soon as it is made."""
+        import dask
+
+        tasks: dict[Any, Any] = {
+            key: (node.task,) if isinstance(node.task, Read) else node.task
+            for key, node in self.walk(keys)
+        }
+        ends = {("taken", at): (_Take(take, key), key) for at, key in enumerate(keys)}
+        dask.get(tasks | ends, list(ends))
+
+    def remember(self, key: Key, value: object) -> None:
+        """Keeps a shared value, and forgets the earliest ones if there are too many."""
+        self._remembered[key] = node_for(value)
+        held = sum(node.size for node in self._remembered.values())
+        while held > REMEMBERED_BYTES and len(self._remembered) > 1:
+            held -= self._remembered.pop(next(iter(self._remembered))).size
+
+
+@dataclass(frozen=True)
+class _Take:
+    """Calls `take` with a key, which as an argument dask would replace with its value."""
+
+    take: Callable[[Key, Any], None]
+    key: Key
+
+    def __call__(self, value: object) -> None:
+        self.take(self.key, value)
+
+
+def node_for(value: object, carry: Callable[[InMemory], LazyArray] = lambda own: own) -> Node:
+    """Returns a node that gives a value which has been computed already."""
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return Node(Read(carry(InMemory.of(value))), (), value.nbytes)
+    return Node((lambda: value,), (), getattr(value, "nbytes", 0))
+
+
+def _unpickled(nodes: bytes) -> ChunkGraph:
+    return ChunkGraph(pickle.loads(nodes))
