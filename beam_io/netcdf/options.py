@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from beam_io.text import check_choices
+from beam_io.text import check_choice, check_choices
 from beam_io.values import JSON
 
 Overlap = Literal["error", "first", "last"]
-Gaps = Literal["warn", "error", "ignore"]
+Gaps = Literal["warn", "error", "ignore", "fill"]
 Missing = Literal["error", "fill"]
 Acceptable = Literal[
     "meanings",
@@ -51,8 +51,8 @@ class Options:
     """The attributes to set on the store."""
     overlap: Overlap = "error"
     """Which of two overlapping datasets wins."""
-    gaps: Gaps = "warn"
-    """What a gap in a regular time axis gives."""
+    gaps: Gaps | None = None
+    """What a gap in a regular time axis gives. With None, the store and `if_exists` decide."""
     missing: Missing = "error"
     """What a variable that some datasets lack gives."""
     accept: Sequence[str] = ()
@@ -60,3 +60,5 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choices(self)
+        if self.gaps is not None:
+            check_choice(self.gaps, Gaps, "gaps")

@@ -82,7 +82,7 @@ class DatasetDraft:
     not_overwriting: set[str] = field(default_factory=set)
     """The inputs whose revised values an append leaves out, since the user accepts that."""
     _holders: dict[FileNumbers, FileNumbers] = field(default_factory=dict)
-    _covers: dict[tuple[FileNumbers, tuple[str, ...]], Cover] = field(default_factory=dict)
+    _covers: dict[tuple[FileNumbers, tuple[str, ...], bool], Cover] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves out the cached covers, which unpickled would not share the files' ids and runs."""
@@ -182,10 +182,14 @@ class DatasetDraft:
 
     def cover(self, held: Variants, axes: Sequence[Axis]) -> Cover:
         """Returns which file supplies each part of the variable, if it is stored along `axes`."""
-        key = held.holders, tuple(axis.dim for axis in axes)
+        key = held.holders, tuple(axis.dim for axis in axes), self.adds(held)
         if key not in self._covers:
-            self._covers[key] = Cover.of(self.files, self.holders(held), axes)
+            self._covers[key] = Cover.of(self.files, self.holders(held), axes, self.adds(held))
         return self._covers[key]
+
+    def adds(self, held: Variants) -> bool:
+        """Whether the job continues a store that lacks the variable."""
+        return self.existing is not None and not held.in_store
 
     def is_grid(self, held: Variants) -> bool:
         """Whether the variable says where other variables' values lie, or is the bounds of one."""
@@ -341,15 +345,18 @@ def _question(draft: DatasetDraft, held: Variants, as_numbers: bool) -> Question
     """Returns what the planner must know of a variable's values, or None if nothing.
 
     It must compare values that several files or the store supply for one place, learn the range of
-    times that need a new encoding, and see that recoded values fit the store's encoding.
+    times that need a new encoding, and see that recoded values fit the store's encoding. It needs
+    the very values of a grid, and of times that it must continue into filled steps.
     """
     axes, codings, existing = draft.needed_axes(held), held.codings, draft.existing
-    in_store = existing.variables[held.name].coding if existing else None
+    in_store = existing.variables[held.name].coding if existing and held.in_store else None
     compared = draft.cover(held, axes).shared or (in_store is not None and not axes)
     recoded = not all(coding.stores_like(in_store or codings[0]) for coding in codings)
-    timed = codings[0].timed and (recoded or draft.options.missing == "fill")
+    may_lack = draft.options.missing == "fill" or draft.adds(held) or any(a.filled for a in axes)
+    timed = codings[0].timed and (recoded or may_lack)
+    dated = any(axis.is_dated_by(held.first) for axis in axes)
     fits = in_store if recoded and axes else None
-    if not (compared or timed or fits):
+    if not (compared or timed or dated or fits):
         return None
     stepwise = axes and axes[-1].dim in held.dims and axes[-1].name == draft.concat[-1]
     rounded = None
@@ -361,4 +368,4 @@ def _question(draft: DatasetDraft, held: Variants, as_numbers: bool) -> Question
     ):
         rounded = in_store, Adjustment(keepbits=existing.state.keepbits.get(held.name))
     along = axes[-1].dim if stepwise else None
-    return Question(along, draft.is_grid(held), fits, as_numbers, rounded)
+    return Question(along, draft.is_grid(held) or dated, fits, as_numbers, rounded)

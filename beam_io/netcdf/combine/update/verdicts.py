@@ -198,7 +198,8 @@ def _made_otherwise(one: ListedFile, matches: Matches) -> list[str]:
         for name in own.variables & one.differing.keys()
         for dim in own.positions.keys() & matches.existing.variables[name].dims
         if (
-            matches.stored_steps.count(dim, own.positions[dim][one.differing[name]], name) <= 1
+            matches.stored_steps.count(dim, own.positions[dim][one.differing[name]], name, own.slot)
+            <= 1
         ).any()
     ]
 
