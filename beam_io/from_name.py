@@ -1,5 +1,6 @@
 """Fields that only a file's name holds, such as its date or its ensemble member."""
 
+import contextlib
 import datetime
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -7,6 +8,7 @@ from urllib.parse import unquote
 import parse
 
 from beam_io.errors import InvalidArgument, SchemaConflict
+from beam_io.storage.member_names import possible_archives
 
 Field = str | int | float | datetime.datetime
 
@@ -32,7 +34,16 @@ class NamePattern:
             )
 
     def fields(self, source: str) -> dict[str, Field]:
-        """The values of the pattern's fields in a path or a URL."""
+        """The values of the pattern's fields in a path or a URL, or else in that of its archive."""
+        try:
+            return self._fields(source)
+        except SchemaConflict:
+            for archive, _ in reversed(list(possible_archives(source))):
+                with contextlib.suppress(SchemaConflict):
+                    return self._fields(archive)
+            raise
+
+    def _fields(self, source: str) -> dict[str, Field]:
         path = unquote(source.partition("?")[0]) if source.startswith("http") else source
         name = "/".join(path.split("/")[-1 - self.pattern.count("/") :])
         try:

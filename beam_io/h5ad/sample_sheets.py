@@ -16,6 +16,8 @@ from beam_io.from_name import NamePattern
 from beam_io.storage.backend import Options
 from beam_io.storage.listing import read_text
 from beam_io.storage.location import Location
+from beam_io.storage.matrix_names import sample_name
+from beam_io.storage.member_names import without_query
 from beam_io.text import as_utf8, listed
 
 Constants = Mapping[str, pd.api.extensions.ExtensionArray]
@@ -73,8 +75,11 @@ class Sheet:
         return cls(name, tuple(urls), {head: table[head].array for head in table}, rows)
 
     def constants(self, source: str) -> Constants:
-        """Returns the row of the file with this name, and refuses a file that has none."""
-        if (row := self.rows.get(_lookup_name(source))) is None:
+        """Returns the row of the source with this name, or else of its archive or its folder."""
+        address, query = without_query(_lookup_name(source))
+        parts = address.split("/")
+        names = ("/".join(parts[:end]) + query for end in range(len(parts), 0, -1))
+        if (row := next((self.rows[name] for name in names if name in self.rows), None)) is None:
             raise SchemaConflict(
                 f"{self.name} has no row for {source}.\nAdd one, or take the file off the list. "
                 f"The paths that it has are like {Location.of(self.urls[0]).name}."
@@ -123,8 +128,9 @@ def _url(path: str, folder: str) -> str:
 
 
 def _lookup_name(name: str) -> str:
-    """Resolves the links in a local path, so that two paths to one file find the same row."""
-    return name if "://" in name else os.path.realpath(name)
+    """Returns one spelling for all paths to a source: without links, and an mtx file's sample."""
+    name = sample_name(name)
+    return name.rstrip("/") if "://" in name else os.path.realpath(name)
 
 
 def _parse(text: str, name: str) -> pd.DataFrame:

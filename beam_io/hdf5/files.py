@@ -11,7 +11,8 @@ import h5py
 
 from beam_io.cached import cached_property
 from beam_io.errors import BeamIOError, UnreadableFile
-from beam_io.storage import copies, streams
+from beam_io.storage import archives, compressed, copies, members, streams
+from beam_io.storage.member_names import member_name
 from beam_io.storage.source import Source
 
 T = TypeVar("T")
@@ -20,8 +21,8 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _FETCH_AGAIN = "Fetch or write the file again, or take it off the list."
 _OTHER_KINDS = {
     b"\x0e\x03\x13\x01": "an HDF4 file",
-    b"PK\x03\x04": "a zip archive",
-    b"BZh": "a bzip2 archive",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"Rar!": "a RAR archive",
     b"version https://git-lfs": "a Git LFS pointer",
 }
 
@@ -102,6 +103,8 @@ def _what_instead(head: bytes) -> str:
             "is an HTML or XML page, not a data file. It may be a login or error page.\n"
             "Check the URL and the credentials, and fetch it again."
         )
+    if head.startswith(b"%%MatrixMarket"):
+        return "is a matrix in mtx format.\nGive it to OpenH5AD or beam-io h5ad, as matrix.mtx."
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             return f"is {kind}, not netCDF or h5ad.\nUnpack, fetch or convert it first."
@@ -132,20 +135,46 @@ def open_file(source: Source) -> Iterator[File]:
         yield file
 
 
-def peek_file(source: Source, read: Callable[[File], T], whole: bool = False) -> tuple[T, Source]:
+def peek_file(
+    source: Source,
+    read: Callable[[File], T],
+    whole: bool = False,
+    is_known: Callable[[File], bool] = lambda file: file.is_hdf5,
+) -> tuple[T, Source]:
     """Runs `read`, which needs only a little of the file and may run several times.
 
     It returns the result, and a source that accepts only the bytes that were read and knows whether
-    it is gzipped. With `whole`, a remote file is staged however large it is.
+    it is compressed. Such a file is inflated only if `is_known` accepts its first bytes. With
+    `whole`, a remote file is staged however large it is, and an archive of one file is that file.
     """
 
-    def unless_gzipped(stream: BinaryIO) -> list[T]:
+    def unless_packed(stream: BinaryIO) -> list[T]:
         with contextlib.closing(File(stream, source.name)) as file:
-            is_gzip = file.head.startswith(copies.GZIP_MAGIC) and not file.is_hdf5
-            if is_gzip and source.gzipped:
-                raise UnreadableFile(f"{source.name} is gzipped twice.\nUnpack it first.")
-            return [] if is_gzip else [read(file)]
+            # The first member of a tar lies where HDF5 would after a user block.
+            if archives.is_archive(file.head):
+                return []
+            return [] if compressed.is_compressed(file.head) and not file.is_hdf5 else [read(file)]
 
     with _naming_damage(source):
-        found, source = streams.peek(source, unless_gzipped, whole)
-    return (found[0], source) if found else peek_file(replace(source, gzipped=True), read)
+        found, source = streams.peek(source, unless_packed, whole)
+    if found:
+        return found[0], source
+    return peek_file(_unpacked(source, whole, is_known), read, whole, is_known)
+
+
+def _unpacked(source: Source, may_be_archive: bool, is_known: Callable[[File], bool]) -> Source:
+    """Returns the one file that a compressed file or an archive holds."""
+    if archive := archives.as_archive(source):
+        found = members.members(archive) if may_be_archive else []
+        if len(found) == 1 and isinstance(only := found[0], Source):
+            return replace(only, origin=source.origin)
+        raise members.HoldsMembers(
+            f"{source.name} is an archive of several files, though its name does not say so.\n"
+            f"List it as {member_name(source.name, '**')}."
+        )
+    start = File(io.BytesIO(copies.inflated_head(source)), source.name)
+    if compressed.is_compressed(start.head):
+        raise UnreadableFile(f"{source.name} is gzipped twice.\nUnpack it first.")
+    if not is_known(start):
+        raise start.of_no_known_kind()
+    return replace(source, gzipped=True)

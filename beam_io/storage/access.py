@@ -57,8 +57,7 @@ class Access:
     def pin(self, wheres: Sequence[object], stages: bool) -> list[Source | Fault]:
         """Pins each source, or gives the fault that prevents it.
 
-        With `stages`, it also checks that this worker has room for the largest and can write the
-        cache.
+        With `stages`, it also calls `check_room`.
         """
         new = [Location.of(where, self.storage_options) for where in wheres if not pinned(where)]
         checked = iter(checks.pin_sources(new, self.staging, self.max_concurrency))
@@ -68,15 +67,27 @@ class Access:
         ]
         if self.ranged:
             found = [replace(s, ranged=True) if isinstance(s, Source) else s for s in found]
-        remote = [s for s in found if isinstance(s, Source) and s.remote and not s.is_store]
-        if self.cache is None:
-            remote = [source for source in remote if not range_reader.stays_remote(source)]
-        if remote and stages:
-            largest = max(remote, key=lambda source: source.pin.size or 0)
-            staging.area(self.staging).check_room(largest.name, largest.pin.size or 0)
-            if self.cache is not None:
-                checks.check_writable(self._cache_for(largest), "cache")
+        if stages:
+            self.check_room([source for source in found if isinstance(source, Source)])
         return found
+
+    def check_room(self, sources: Sequence[Source]) -> None:
+        """Checks that this worker has room for the largest copy, and can write the cache."""
+        copied = [s for s in sources if (s.remote or s.recipe) and not s.is_store]
+        if self.cache is None:
+            copied = [source for source in copied if not range_reader.stays_remote(source)]
+        if copied:
+            largest = max(copied, key=lambda source: source.pin.size or 0)
+            staging.area(self.staging).check_room(largest.name, largest.pin.size or 0)
+            if self.cache is not None and largest.remote:
+                checks.check_writable(self._cache_for(largest), "cache")
+
+    def cached(self, source: Source) -> Source:
+        """Returns the source's copy in the cache, if there is a cache and it is a remote file."""
+        if self.cache is None or not source.remote or source.recipe or source.is_store:
+            return source
+        copy = cache.cached(source, self._cache_for(source))
+        return replace(copy, uncached=source.uncached or source.location)
 
     def _cache_for(self, source: Source) -> Location:
         """Returns the cache, with the sources' options if it is in the same kind of storage."""
@@ -92,9 +103,7 @@ class Access:
         def fetch(source: Source) -> Source:
             if source.is_store:
                 return source
-            if self.cache is not None and source.remote:
-                copy = cache.cached(source, self._cache_for(source))
-                source = replace(copy, uncached=source.uncached or source.location)
+            source = self.cached(source)
             if source.remote and (whole or not range_reader.by_range(source)):
                 return copies.bound_to_its_bytes(source)
             return source

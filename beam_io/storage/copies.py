@@ -1,10 +1,9 @@
 """Turning a pinned source into a verified file on this machine."""
 
 import contextlib
-import gzip
 import hashlib
 import os
-import zlib
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -13,16 +12,13 @@ import xxhash
 
 from beam_io.errors import UnreadableFile
 from beam_io.limits import LIMITS
-from beam_io.storage import download_meter, faults, page_cache, staging
+from beam_io.storage import compressed, download_meter, faults, page_cache, staging
 from beam_io.storage.backend import NoRanges, Pin, Span, changed
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source
 from beam_io.storage.staging import Copy, NewCopy
-from beam_io.text import MiB
 from beam_io.values import digest
-
-GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
@@ -31,7 +27,7 @@ def local_path(source: Source) -> Iterator[str]:
     if source.gzipped:
         with derived(source, "inflated", lambda copy: _inflate(source, copy)) as path:
             yield path
-    elif source.remote:
+    elif source.remote or source.recipe:
         with staged(source) as copy:
             yield copy.path
     else:
@@ -51,17 +47,32 @@ def derived(source: Source, purpose: str, produce: Callable[[NewCopy], None]) ->
 
     The file is kept like a staged copy. `purpose` tells it from others made from that source.
     """
-    key = digest(_key(source), purpose, source.seen)
+    key = digest(key_of(source), purpose, source.seen)
     with staging.area(source.staging).hold(key, source.name, produce) as copy:
         yield copy.path
 
 
 @contextlib.contextmanager
+def temporary(source: Source, produce: Callable[[NewCopy], None]) -> Iterator[str]:
+    """Like `derived`, for a file that is removed when the context ends."""
+    area, key = staging.area(source.staging), uuid.uuid4().hex
+    try:
+        with area.hold(key, source.name, produce) as copy:
+            yield copy.path
+    finally:
+        area.discard(key)
+
+
+@contextlib.contextmanager
 def staged(source: Source) -> Iterator[Copy]:
-    """Gives the source's copy in the staging folder, and downloads it first if need be."""
+    """Gives the source's copy in the staging folder, and downloads or makes it if need be."""
     area = staging.area(source.staging)
+
+    def produce(copy: NewCopy) -> None:
+        return source.recipe.write(copy, source.name) if source.recipe else _download(source, copy)
+
     for last_try in (False, True):
-        with area.hold(_key(source), source.name, lambda new: _download(source, new)) as copy:
+        with area.hold(key_of(source), source.name, produce) as copy:
             if _agrees(source, copy):
                 yield copy
                 return
@@ -80,23 +91,23 @@ def is_sound(source: Source) -> bool:
 
 
 def is_staged(source: Source) -> bool:
-    return staging.area(source.staging).has(_key(source))
+    return staging.area(source.staging).has(key_of(source))
 
 
 def discard(source: Source) -> None:
     """Removes the staged copy, so that the next reader fetches the file afresh."""
-    if source.remote:
-        staging.area(source.staging).discard(_key(source))
+    if source.remote or source.recipe:
+        staging.area(source.staging).discard(key_of(source))
 
 
 def release(source: Source) -> None:
     """Frees the room of a sound copy, unless another process is still reading it."""
-    staging.area(source.staging).discard_if_idle(_key(source))
+    staging.area(source.staging).discard_if_idle(key_of(source))
 
 
 def page_out(source: Source) -> None:
     """Frees the memory that a copy takes. It stays on the disk, for any later reader."""
-    path = staging.area(source.staging).folder / _key(source)
+    path = staging.area(source.staging).folder / key_of(source)
     page_cache.write_behind(str(path), source.pin.size or 0)
 
 
@@ -106,7 +117,10 @@ def bound_to_its_bytes(source: Source) -> Source:
         return replace(source, seen=((0, copy.size, copy.digest),))
 
 
-def _key(source: Source) -> str:
+def key_of(source: Source) -> str:
+    """Returns the name of the source's copy in the staging folder."""
+    if source.recipe:
+        return digest(repr(source.recipe.key))
     pin = source.pin
     return digest(source.location.url, source.location.name, pin.version, pin.size, pin.nonce)
 
@@ -193,13 +207,29 @@ def _hasher(algorithm: str) -> "google_crc32c.Checksum | hashlib._Hash":
     return hashlib.md5(usedforsecurity=False) if algorithm == "md5" else hashlib.sha256()
 
 
+def inflated_head(source: Source) -> bytes:
+    """Returns the first bytes of what a compressed source holds, without inflating the rest."""
+    with _compressed_path(source) as path:
+        return compressed.head_of(path, source.name)
+
+
 def _inflate(source: Source, copy: NewCopy) -> None:
+    area = staging.area(source.staging)
+    with _compressed_path(source) as path:
+        size = os.path.getsize(path)
+
+        def check(expanded: int) -> None:
+            compressed.check_expansion(source.name, size, expanded)
+            area.check_room(source.name, expanded)
+
+        compressed.inflate(path, source.name, size, copy, check)
+
+
+@contextlib.contextmanager
+def _compressed_path(source: Source) -> Iterator[str]:
     try:
-        with local_path(replace(source, gzipped=False)) as path, gzip.open(path) as file:
-            while block := file.read(4 * MiB):
-                copy.write(block)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        with local_path(replace(source, gzipped=False)) as path:
+            yield path
+    except UnreadableFile:
         discard(source)
-        raise UnreadableFile(
-            f"{source.name} is a truncated or damaged gzip file ({error}).\nFetch it again."
-        ) from None
+        raise

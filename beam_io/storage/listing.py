@@ -4,13 +4,16 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from beam_io.errors import InvalidArgument, StorageCheckFailed, TooLarge
 from beam_io.storage import copies, faults
-from beam_io.storage.backend import Options
+from beam_io.storage.backend import Options, has_wildcard
+from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
+from beam_io.storage.member_names import member_name, possible_archives
 from beam_io.storage.secrets import DATA_SUFFIX
-from beam_io.storage.walking import Skipped, walk
+from beam_io.storage.walking import Skipped, by_sample, walk
 from beam_io.text import MiB, format_size, listed
 
 _MOST_TEXT = 256 * MiB
@@ -37,7 +40,7 @@ def list_files(patterns: Iterable[str], options: Options | None = None) -> Listi
         entries = read_list(pattern[1:], options) if pattern.startswith("@") else [pattern]
         for entry in entries:
             location = Location.of(entry, options)
-            urls, skipped = walk(location)
+            urls, skipped = by_sample(*_walk_into_archives(location))
             found += urls
             found.skipped += skipped
             if not urls:
@@ -49,7 +52,38 @@ def list_files(patterns: Iterable[str], options: Options | None = None) -> Listi
             f"No file matches {listed(unmatched, 20)}.\n"
             "Check the spelling. * stays within a folder, and ** also searches subfolders."
         )
+    # A shell expands a glob, and so names the tables of mtx samples one by one.
+    found[:] = by_sample(found, [])[0]
     return found
+
+
+def _walk_into_archives(location: Location) -> tuple[list[str], list[Skipped]]:
+    """Walks a location. A pattern for the members of archives is passed on for each archive."""
+    if has_wildcard(location.url):
+        for outer, within in possible_archives(location.url):
+            urls, skipped = walk(replace(location, url=outer)) if has_wildcard(outer) else ([], [])
+            urls = urls or [outer]
+            # A folder, too, may be named like a file.
+            if all(_is_file(replace(location, url=url)) for url in urls):
+                return [member_name(url, within) for url in urls], skipped
+    return walk(location)
+
+
+def _is_file(location: Location) -> bool:
+    try:
+        location.pin()
+    except Fault as fault:
+        if fault.kind == "unavailable":
+            raise
+        return False
+    return True
+
+
+def decoded(data: bytes) -> str:
+    """Decodes text in UTF-8, Windows-1252, or UTF-16 with a byte order mark."""
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def read_text(
@@ -59,8 +93,6 @@ def read_text(
 
     Line ends are left as they are. `remedy` ends the message for a file that is not text.
     """
-    from bs4 import UnicodeDammit
-
     location = Location.of(where, options)
     pin = location.pin()
     if (pin.size or 0) > _MOST_TEXT:
@@ -69,7 +101,7 @@ def read_text(
             f"{format_size(_MOST_TEXT)}.\n{remedy}"
         )
     data = faults.retrying(lambda: b"".join(copies.read(location, pin, None)))
-    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    text = decoded(data)
     if "\0" in text:
         raise InvalidArgument(f"{location.name} is not a text file.\n{remedy}")
     return text

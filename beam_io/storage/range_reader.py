@@ -42,10 +42,15 @@ _recent: collections.OrderedDict[Source, dict[int, bytes]] = collections.Ordered
 _recent_lock = threading.Lock()
 
 
+def has_ranges(source: Source) -> bool:
+    """Says whether the source is remote, and large enough for parts of it to be worth a request."""
+    large = source.pin.ranges and (source.pin.size or 0) > _SMALL_FILE
+    return source.remote and large and not source.gzipped
+
+
 def by_range(source: Source) -> bool:
     """Says whether the source's header is better read by range than from a staged copy."""
-    large = source.pin.ranges and (source.pin.size or 0) > _SMALL_FILE
-    return source.remote and large and not source.gzipped and not copies.is_staged(source)
+    return has_ranges(source) and not copies.is_staged(source)
 
 
 def stays_remote(source: Source) -> bool:

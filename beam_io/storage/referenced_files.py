@@ -62,6 +62,8 @@ class Unreachable(Exception):
 def referenced_file(source: Source) -> ReferencedFile:
     """Returns the source as references name it, or raises `Unreachable`."""
     origin, location = source.origin, source.uncached or source.location
+    if source.recipe:
+        raise Unreachable("lies in an archive")
     if source.gzipped:
         raise Unreachable("is gzipped as a whole")
     if not origin.remote:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from beam_io.storage.backend import Pin, stamp_of
 from beam_io.storage.location import Location
@@ -21,6 +22,8 @@ class Origin(Compact):
     max_concurrency: int | None = None
     stamp: int | None = None
     """A hash of the inode and the change time of a file on a disk."""
+    is_store: bool = False
+    """Whether it is a Zarr store or an Icechunk repository, of which a task reads only a part."""
 
     def depending_on(self, others: Sequence["Origin"]) -> "Origin":
         """Returns the origin of values that also come from other files.
@@ -40,6 +43,17 @@ class Staging:
     limit: int | None = None
 
 
+class Recipe(Protocol):
+    """How a worker makes a source's bytes from other sources. It is a frozen value."""
+
+    @property
+    def key(self) -> object:
+        """A value whose `repr` differs between any two recipes that may give different bytes."""
+
+    def write(self, copy: Any, name: str) -> None:
+        """Fills a `staging.NewCopy`. `name` is that of the source, for messages."""
+
+
 @dataclass(frozen=True, repr=False)
 class Source:
     """A file at a pinned version, with all that a worker needs to read it."""
@@ -50,6 +64,7 @@ class Source:
     """The file that the user named. `location` differs from it once the file is cached."""
     staging: Staging = field(default_factory=Staging)
     gzipped: bool = False
+    """Whether it is compressed as a whole, by gzip, bzip2 or xz."""
     seen: tuple[tuple[int, int, str], ...] = field(default=(), compare=False)
     """The (start, stop, digest) of bytes that were already used.
 
@@ -61,6 +76,8 @@ class Source:
     """The location of the file that the user named, if `location` is in a cache."""
     is_store: bool = False
     """Whether it is a Zarr store or an Icechunk repository, which is read in place by key."""
+    recipe: Recipe | None = None
+    """How it is made, if it is no file of its own. `location` is then where it comes from."""
 
     @property
     def name(self) -> str:

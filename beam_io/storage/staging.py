@@ -66,6 +66,10 @@ class NewCopy:
         self._file.write(data)
         self.size = max(self.size, end)
 
+    def read(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(count)
+
     def restart(self) -> None:
         self.size = 0
 

@@ -1,17 +1,19 @@
 """Finding the files of a folder or a glob. The result is complete, or there is an error."""
 
 import fnmatch
+import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from beam_io.storage import cache, faults
+from beam_io import events
+from beam_io.storage import cache, faults, matrix_names
 from beam_io.storage.backend import Backend, Child
 from beam_io.storage.location import Location
-from beam_io.storage.secrets import DATA_SUFFIX
-from beam_io.text import natural
+from beam_io.storage.secrets import DATA_SUFFIX, redact
+from beam_io.text import listed, natural
 
 Reason = Literal["hidden", "document", "Zarr store", "working folder", "duplicate", "subfolder"]
 _Positions = frozenset[int]
@@ -22,7 +24,8 @@ _STORE_SUFFIX = re.compile(r"\.(zarr|icechunk)/?$", re.IGNORECASE)
 _HIDDEN = re.compile(r"\..*|__MACOSX|lost\+found|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _DOCUMENT = re.compile(
     r"^(readme|licen[cs]e|md5sums|sha\d*sums)(?![a-z])"
-    r"|\.(txt|md|rst|pdf|html?|xml|json|ya?ml|[ct]sv|log|md5|sha\d*|png|jpe?g|py|sh|ipynb|idx)$",
+    r"|\.(txt|md|rst|pdf|html?|xml|json|ya?ml|[ct]sv|log|md5|sha\d*|png|jpe?g|py|sh|ipynb|idx)"
+    r"(\.gz)?$",
     re.IGNORECASE,
 )
 _WORKING = re.compile(rf"beam-io-(v\d+-[0-9a-f]{{12}}|{os.getuid()})")
@@ -41,9 +44,32 @@ class Skipped:
 def walk(location: Location) -> tuple[list[str], list[Skipped]]:
     """Returns the URLs that a folder or glob stands for, in natural order, and what was skipped."""
     backend = location.backend
-    if backend.is_one_file() or not (search := faults.with_retries(location, backend.search)):
-        return [location.url], []
-    return _Walk(backend, *search).run()
+    return ([location.url], []) if backend.is_one_file() else search(backend)
+
+
+def search(backend: Backend) -> tuple[list[str], list[Skipped]]:
+    """Does what `walk` does, with any backend."""
+    if not (found := faults.with_retries(backend.location, backend.search)):
+        return [backend.location.url], []
+    return _Walk(backend, *found).run()
+
+
+def by_sample(urls: list[str], skipped: list[Skipped]) -> tuple[list[str], list[Skipped]]:
+    """Lets the matrix of each mtx sample stand for its tables too, even if it is missing."""
+    documents = (own.name for own in skipped if own.reason == "document")
+    names = [redact(url) for url in urls] if skipped else []
+    absent = list(matrix_names.absent_matrices(names, documents))
+    tables = matrix_names.tables_of([*urls, *names, *absent])
+    kept = [url for url in urls if url not in tables]
+    return kept + absent, [own for own in skipped if own.name not in tables]
+
+
+def report(skipped: list[Skipped]) -> None:
+    """Tells the log and the command what was left out."""
+    if skipped:
+        passed = listed((f"{item.name} ({item.reason})" for item in skipped), 20)
+        logging.getLogger("beam_io").info("Skipped %s.", passed)
+        events.emit("skipped", skipped)
 
 
 class _Walk:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import apache_beam as beam
 
@@ -14,7 +14,9 @@ from beam_io.storage.access import Access
 from beam_io.storage.checks import Mount
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
+from beam_io.storage.members import HoldsMembers
 from beam_io.storage.source import Source
+from beam_io.storage.unpacking import Found, Unpacking
 from beam_io.text import MiB
 from beam_io.transforms.steps import (
     Batch,
@@ -23,6 +25,7 @@ from beam_io.transforms.steps import (
     Send,
     Sent,
     Step,
+    add,
     all_items,
     capped,
     items,
@@ -85,8 +88,10 @@ class CheckStorage(beam.PTransform):
 
 
 class PinSources(beam.PTransform):
-    """Pins each element's source, and emits lists of `(element, source)` if none failed its
-    check."""
+    """Pins each element's source, and emits lists of `(element, source)` if none failed its check.
+
+    With `unpacking`, an element may give several sources.
+    """
 
     def __init__(
         self,
@@ -94,14 +99,16 @@ class PinSources(beam.PTransform):
         stages: bool,
         target: Location | None = None,
         mount: Mount | None = None,
+        unpacking: Unpacking | None = None,
     ) -> None:
         super().__init__()
-        self._arguments = access, stages, target, mount
-        self._cap = access.max_concurrency
+        self._arguments = access, stages, target, mount, unpacking
+        self._cap, self._unpacking = access.max_concurrency, unpacking
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         begin = start(elements.pipeline)
-        batches = (elements | "Batch" >> Step(_batch, self._cap, outputs=("urls",))).urls
+        batch = Step(_batch, self._cap, self._unpacking, outputs=("urls",))
+        batches = (elements | "Batch" >> batch).urls
         if self._cap:
             batches = batches | "Cap" >> Group()
         pinned = batches | "Pin" >> Step(_pin, *self._arguments)
@@ -118,7 +125,9 @@ def split_element(element: object) -> tuple[object, object]:
     return element, element
 
 
-def _batch(element: object, cap: int | None) -> Iterator[Send]:
+def _batch(element: object, cap: int | None, unpacking: Unpacking | None) -> Iterator[Send]:
+    if unpacking is not None and unpacking.check_name is not None:
+        unpacking.check_early(split_element(element)[1])
     yield Send("urls", element, cap and capped(Location.of(split_element(element)[1]).name, cap))
 
 
@@ -128,6 +137,7 @@ def _pin(
     stages: bool,
     target: Location | None,
     mount: Mount | None,
+    unpacking: Unpacking | None,
 ) -> Iterator[Send]:
     """Checks a batch of URLs, and sends the pinned sources as "good" and the faults as "bad"."""
     if target is not None:
@@ -136,15 +146,60 @@ def _pin(
         checks.check_writable(target, "target")
     remaining = items(batch)
     while some := list(itertools.islice(remaining, _CHECKED_AT_ONCE)):
-        found = access.pin([split_element(element)[1] for element in some], stages)
+        wheres = [split_element(element)[1] for element in some]
+        found = access.pin(wheres, stages=False)
+        each = unpacking.sources(wheres, found) if unpacking else [[own] for own in found]
+        good, bad = _paired(some, found, each)
+        if stages:
+            access.check_room([source for _, source in good])
         events.advance("Checking", len(some))
-        yield from (Send("bad", fault) for fault in found if isinstance(fault, Fault))
-        good = [
-            (e, source) for e, source in zip(some, found, strict=True) if isinstance(source, Source)
-        ]
+        yield from (Send("bad", fault) for fault in bad)
         for group in _groups(good):
             cap = group[0][1].origin.max_concurrency
             yield Send("good", group, capped(group[0][1].name, cap) if cap else uuid.uuid4().hex)
+
+
+def _paired(
+    elements: Sequence[object], named: Sequence[Found], each: Sequence[list[Found]]
+) -> tuple[Pinned, list[Fault]]:
+    """Pairs each element with the sources that it gave, and sets the faults apart.
+
+    They all keep its key. Where that is just its URL, a member or a sample has its own name.
+    """
+    good: Pinned = []
+    for element, whole, found in zip(elements, named, each, strict=True):
+        key, where = split_element(element)
+        is_url = key is where or (isinstance(key, str) and key == where)
+        sources = [own for own in found if isinstance(own, Source)]
+        good += [(s.name if is_url and s is not whole else element, s) for s in sources]
+    events.expect("Opening", max(len(good) - len(elements), 0))
+    return good, [own for found in each for own in found if isinstance(own, Fault)]
+
+
+def opened(
+    pinned: Pinned, unpacking: Unpacking, opener: Callable[[list[Source]], Iterator[object]]
+) -> Iterator[tuple[object, object]]:
+    """Yields the key and the opened value of each source.
+
+    If one turns out to be an archive, all that are left are looked into, since they may be alike.
+    """
+    values = opener([source for _, source in pinned])
+    for at, (element, _) in enumerate(pinned):
+        try:
+            value = next(values)
+        except HoldsMembers:
+            elements, sources = zip(*pinned[at:], strict=True)
+            inside = [unpacking.by_content(source) for source in sources]
+            if not any(inside):
+                raise
+            each = [own or [source] for own, source in zip(inside, sources, strict=True)]
+            good, bad = _paired(elements, sources, each)
+            checks.raise_for(bad)
+            yield from opened(good, unpacking, opener)
+            return
+        yield split_element(element)[0], value
+        add("files")
+    events.advance("Opening", len(pinned))
 
 
 def _groups(pinned: Pinned) -> Iterator[Pinned]:

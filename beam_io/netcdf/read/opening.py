@@ -59,6 +59,11 @@ class OpenOptions:
                 )
         return cls(load, frozenset(names), kwargs)
 
+    @property
+    def names_backend(self) -> bool:
+        """Whether the user names an engine for a format that no reader here knows."""
+        return self.kwargs.get("engine") not in (*NETCDF_ENGINES, "cfgrib")
+
     @cached_property
     def recorded(self) -> dict[str, Any]:
         """The options that decide the values, as JSON for the manifest.

@@ -168,5 +168,7 @@ def recognise(source: Source, reading: Reading) -> Recognised:
                 return reader, reader.read_contents(file, source)
         raise file.of_no_known_kind()
 
-    found, bound = peek_file(source, by_content)
+    found, bound = peek_file(
+        source, by_content, is_known=lambda file: any(own.recognises(file) for own in readers)
+    )
     return Recognised(bound, *found)
