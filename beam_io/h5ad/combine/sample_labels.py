@@ -53,7 +53,8 @@ def _stem(source: Input) -> str:
 
 
 def _without_suffix(name: str) -> str:
-    return re.sub(r"(\.h5ad|\.h5)?(\.gz)?$", "", as_utf8(name).partition("?")[0], flags=re.I)
+    suffix = r"(\.h5ad|\.h5)?(\.gz|\.zarr|\.icechunk)?$"
+    return re.sub(suffix, "", as_utf8(name).partition("?")[0], flags=re.I)
 
 
 def _endings(stem: str) -> Iterator[str]:

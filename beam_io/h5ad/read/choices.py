@@ -5,12 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Self
 
-import h5py
 import pandas as pd
 
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.h5ad.cells.expression import Expression
-from beam_io.h5ad.read import gene_choices
+from beam_io.h5ad.read import gene_choices, tree
 from beam_io.h5ad.read.elements import FIXED, STACKED, Elements
 from beam_io.h5ad.read.entries import Entries, Given, checked, first_of, in_order
 from beam_io.h5ad.read.frames import StoredFrame, is_frame
@@ -179,7 +178,7 @@ def _remove(mapping: dict[str, object], path: str) -> bool:
         return True
     name, _, rest = path.partition("/")
     inner = mapping.get(name)
-    if isinstance(inner, h5py.Group) and encoding(inner) in ("", "dict") and not is_frame(inner):
+    if isinstance(inner, tree.Group) and encoding(inner) in ("", "dict") and not is_frame(inner):
         inner = mapping[name] = {key: inner[key] for key in inner}
     return isinstance(inner, dict) and _remove(inner, rest)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import anndata
-import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -31,7 +30,7 @@ from beam_io.h5ad.description import (
     NamesBlock,
     SampleDescription,
 )
-from beam_io.h5ad.read import digests, extras, loading, opening
+from beam_io.h5ad.read import digests, extras, loading, opening, tree
 from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
 from beam_io.h5ad.read.elements import Elements, Symbols, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
@@ -43,9 +42,9 @@ from beam_io.h5ad.read.provenance import Provenance
 from beam_io.h5ad.row_selection import take_rows
 from beam_io.h5ad.rows import Band, Rows, band_edges, narrowed
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5.files import File
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
+from beam_io.stores.opening import Container
 from beam_io.values import Values, digest, item_bytes, native
 
 _STAGED_BLOCK_ROWS = 2**20
@@ -125,7 +124,7 @@ class _Describer:
         self.owner = self.input.id, self.input.name
 
     @property
-    def staged(self) -> tuple[Source, File]:
+    def staged(self) -> tuple[Source, Container]:
         assert self.elements.staged is not None
         return self.elements.staged
 
@@ -151,7 +150,7 @@ class _Describer:
     def _column(self, name: str, data: object, size: int) -> tuple[Column, LazyArray]:
         """Describes a column and returns its lazy values for the selected cells. `size` is the
         length of its frame before any cells were selected."""
-        if isinstance(loading.usable(data), h5py.HLObject):
+        if isinstance(loading.usable(data), tree.Node):
             column, cells = staged_column(name, data, *self.staged, size)
             taken = self.elements.cells
             return column, cells if taken is None else take_rows(cells, taken)
@@ -294,7 +293,7 @@ class _Describer:
         )
         for node, values in leaves:
             whole = grid.whole(node.shape)
-            if isinstance(values, h5py.Dataset):
+            if isinstance(values, tree.Array):
                 yield ExtraBlock(*self.owner, InFile.of(self.staged[0], values), node.path, whole)
             elif values is not None:
                 for region in grid.bounded(whole, BLOCK_BYTES // item_bytes(values.dtype)):

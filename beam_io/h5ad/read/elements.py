@@ -6,21 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import anndata
-import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
 from beam_io.engine.plan import check_loadable
 from beam_io.h5ad import row_selection
-from beam_io.h5ad.read import extras, loading
+from beam_io.h5ad.read import extras, loading, tree
 from beam_io.h5ad.read.columns import Unsupported
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame, open_frame
 from beam_io.h5ad.read.lazy_elements import check_matrix, open_matrix
 from beam_io.h5ad.rows import Band, Rows
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5.files import File
 from beam_io.storage.source import Source
+from beam_io.stores.opening import Container
 
 STACKED, FIXED = ("layers", "obsm", "obsp"), ("uns", "varm", "varp")
 """The mappings whose entries have a row for each cell, and those whose entries do not."""
@@ -52,7 +51,7 @@ class Elements:
     """The matrices X and raw/X, by path."""
     mappings: dict[str, dict[str, object]]
     """The entries of layers, obsm, obsp, uns, varm, varp and raw/varm."""
-    staged: tuple[Source, File] | None = None
+    staged: tuple[Source, Container] | None = None
     """The source and its open file, or None for an AnnData in memory."""
     notes: list[str] = field(default_factory=list)
     constants: Constants = field(default_factory=dict)
@@ -105,7 +104,7 @@ class Elements:
     def opened(self, value: object) -> object:
         """Opens an HDF5 node as a `Table` or as lazy `Rows`. Any other value is returned as it
         is."""
-        if not isinstance(loading.usable(value), h5py.HLObject):
+        if not isinstance(loading.usable(value), tree.Node):
             return value
         assert self.staged is not None
         if is_frame(value):

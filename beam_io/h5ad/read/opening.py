@@ -13,9 +13,9 @@ from beam_io.h5ad.read.indexing import moved, positions
 from beam_io.h5ad.read.provenance import Provenance
 from beam_io.h5ad.read.selection import Selection, with_unique_names
 from beam_io.h5ad.sample_sheets import Constants
-from beam_io.hdf5.files import peek_file
 from beam_io.storage.access import Access
 from beam_io.storage.source import Source
+from beam_io.stores.opening import peek_container
 
 _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), which keep the rows."
 
@@ -216,7 +216,7 @@ def staged(handle: StagedAnnData, needs: Needs = lambda _: True) -> Selection:
     source is now pinned to those bytes. `needs` is left on the handle for `Opener`."""
     if handle._shape is None:
         selection = handle._selection
-        handle._shape, source = peek_file(selection.source, selection.shape, whole=True)
+        handle._shape, source = peek_container(selection.source, selection.shape, whole=True)
         handle._selection, handle._needs = replace(selection, source=source), needs
     return handle._selection
 
