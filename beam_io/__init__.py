@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from beam_io.local.runner import LocalRunner
     from beam_io.transforms.apply import Apply
     from beam_io.transforms.check_storage import CheckStorage
+    from beam_io.transforms.combine import CombineDatasets
     from beam_io.transforms.rechunk import Rechunk
     from beam_io.transforms.sources import ListFiles, OpenH5AD, OpenNetCDF
     from beam_io.transforms.write_references import WriteReferences
@@ -31,6 +32,7 @@ __all__ = [
     "Apply",
     "BeamIOError",
     "CheckStorage",
+    "CombineDatasets",
     "DamagedStore",
     "InvalidArgument",
     "ListFiles",
@@ -56,6 +58,7 @@ __all__ = [
 _MODULES = {
     "Apply": "transforms.apply",
     "CheckStorage": "transforms.check_storage",
+    "CombineDatasets": "transforms.combine",
     "ListFiles": "transforms.sources",
     "LocalRunner": "local.runner",
     "OpenH5AD": "transforms.sources",

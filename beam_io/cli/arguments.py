@@ -187,6 +187,7 @@ def _add_netcdf(section: _Section) -> None:
     add("--sel", **_PAIRS, metavar="DIM=LABELS", help="like lat=30:60,time=2001-03:2001-06")
     add("--rename", **_PAIRS, metavar="OLD=NEW", help="variables or dimensions")
     add("--apply", metavar="MODULE:FUNCTION", help="a function from a dataset to a dataset")
+    add("--apply-combined", metavar="MODULE:FUNCTION", help="the same, on all files as one dataset")
 
     add = section("joining the files")
     add(

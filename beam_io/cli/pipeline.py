@@ -16,6 +16,7 @@ from beam_io.netcdf.compute.selecting import Selection
 from beam_io.storage import listing
 from beam_io.storage.location import Location
 from beam_io.transforms.apply import Apply
+from beam_io.transforms.combine import CombineDatasets
 from beam_io.transforms.sources import ListFiles, Open, OpenH5AD, OpenNetCDF
 from beam_io.transforms.steps import Step
 from beam_io.transforms.write_references import WriteReferences
@@ -101,7 +102,7 @@ def _references(target: str, **options: Any) -> Write:
 
 
 def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
-    """The transforms for --variables, --sel, --rename and --apply."""
+    """The transforms for --variables, --sel, --rename, --apply and --apply-combined."""
     steps = []
     if args.variables or args.sel or args.rename:
         labels = tuple((dim, Labels.of(text)) for dim, text in args.sel or ())
@@ -109,6 +110,10 @@ def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
         steps.append("Select" >> Step(selection))
     if args.apply:
         steps.append(Apply(functions.load(args.apply)))
+    if args.apply_combined:
+        function = functions.load(args.apply_combined, "--apply-combined")
+        steps.append(CombineDatasets(**_keywords(args, CombineDatasets)))
+        steps.append("ApplyCombined" >> Apply(function))
     return steps
 
 
