@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
 Kind = Literal["expect", "advance", "skipped", "plan", "result"]
-Phase = Literal["Checking", "Opening", "Reading", "Writing", "Committing", "Verifying", "Sampling"]
+Phase = Literal[
+    "Checking", "Opening", "Reading", "Reducing", "Writing", "Committing", "Verifying", "Sampling"
+]
 Listener = Callable[[Kind, object], None]
 T = TypeVar("T")
 _listener: Listener | None = None

@@ -1,4 +1,4 @@
-"""The sizes by which work is cut into parts. No stored value depends on any of them.
+"""The sizes by which work is cut into parts. They change no value but the last bits of a sum.
 
 All code reads them from `LIMITS` at the moment of use. A test lowers some with `LIMITS.using`, so
 that a few bytes take the paths that gigabytes take in a real job.
@@ -41,6 +41,11 @@ class Limits:
     """Tasks that compute are larger than `task_bytes`, as each repeats its neighbours' edges."""
     far_reaching_bytes: int = 128 * MiB
     """A function is remarked on if each chunk of its result takes this much of a whole archive."""
+
+    reduced_block_bytes: int = 8 * MiB
+    """`Reduce` reads this much at a time."""
+    reduced_steps: int = 64
+    """A task of `Reduce` adds up about this many steps of a group before it sends their sums."""
 
     task_references: int = 2**8
     """A task takes at least this many references."""

@@ -13,6 +13,7 @@ _UNITS: dict[Phase, str] = {
     "Checking": "file",
     "Opening": "file",
     "Reading": "part",
+    "Reducing": "byte",
     "Writing": "byte",
     "Committing": "object",
     "Verifying": "object",

@@ -35,7 +35,7 @@ LOADED_TILE_BYTES = 256 * KiB
 _SMALL_BYTES = 32 * KiB
 _CHECKSUM = 8
 _BLOSC_HEADER = 56
-_LOADED, _MARKER = "loaded", "ready"
+_LOADED, _MARKER, _RELEASED = "loaded", "ready", "released"
 _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 
@@ -202,6 +202,11 @@ class Exchange:
         self._folder(self.job).put(_MARKER, b"")
         return set(self._folder(self.job).entries())
 
+    def forget_readers(self) -> None:
+        """Undoes what `release` has recorded in a job that then failed."""
+        if self.scratch is not None:
+            self._folder().delete_tree(_RELEASED)
+
     def check_visible(self) -> None:
         """Raises an error unless this worker sees the folder that `prepare` made."""
         if self.scratch is not None and self._folder(self.job).get(_MARKER) is None:
@@ -219,6 +224,14 @@ class Exchange:
                 folder.delete_tree(f"beam-io-v{version}-{self.owner}")
             if self.by_default:
                 folder.remove_if_empty()
+
+    def release(self, reader: int, readers: int) -> None:
+        """Says that one of several readers has finished. The last of them removes all."""
+        if self.scratch is None or not (folder := self._folder()).names():
+            return
+        folder.put(f"{_RELEASED}/{reader}", b"")
+        if len(set(self._folder(_RELEASED).names())) >= readers:
+            self.remove()
 
     def remove_loaded(self) -> None:
         """Tidies up after a job that does not commit, and keeps what a resume may still use."""

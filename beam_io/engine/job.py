@@ -1,7 +1,7 @@
 """A job: all that a worker needs in order to run any of its tasks.
 
-Writing a store and rechunking are its two kinds. They share the plan, the way in which pieces reach
-their tasks, and the first of two passes.
+Writing a store, rechunking and reducing are its kinds. They share the plan, and the way in which
+pieces reach their tasks.
 """
 
 import collections
@@ -52,6 +52,10 @@ class Job(ABC):
                 task = Task(piece.path, index)
                 yield Assignment(self.plan.batch(task), task, part)
 
+    def position(self, task: Task) -> float:
+        """Tells how far into the archive a first-pass task lies, from 0 to 1."""
+        return self.plan.position(task)
+
     @abstractmethod
     def run(self, batch: Iterable[Assignment]) -> Iterator[object]:
         """Runs a batch. It yields receipts, second-pass assignments, or elements for the user."""
@@ -71,7 +75,7 @@ class Job(ABC):
         for _, task, piece in batch:
             # A file that is listed twice sends the same pieces twice.
             found[task] |= {} if piece is None else {piece.region: piece}
-        order = sorted(found, key=lambda t: (t.stage == 1 and self.plan.position(t), t))
+        order = sorted(found, key=lambda t: (t.stage == 1 and self.position(t), t))
         work = {task: [found[task][region] for region in sorted(found[task])] for task in order}
         sources = (s for pieces in work.values() for piece in pieces for s in piece.values.sources)
 

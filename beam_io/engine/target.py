@@ -192,6 +192,10 @@ class Target(Protocol):
     @property
     def if_exists(self) -> IfExists: ...
 
+    @property
+    def dry_run(self) -> bool:
+        """Whether the job is only planned, and writes nothing."""
+
     def check(self) -> None:
         """Raises an error unless this worker can write there."""
 

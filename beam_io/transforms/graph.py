@@ -1,4 +1,4 @@
-"""The one graph that the writers and Rechunk run.
+"""The one graph that the writers, Rechunk and Reduce run.
 
 Beam builds its graph before any schema is known, so the graph is fixed and the plan is data. `run`
 wires it, and the function of each step follows in the order in which the steps run.
@@ -7,18 +7,20 @@ wires it, and the function of each step follows in the order in which the steps 
 import collections
 import contextlib
 import uuid
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 
 from beam_io import events
+from beam_io.engine import later_writers
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Description, Input, in_order
 from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
+from beam_io.engine.later_writers import LaterWriters
 from beam_io.engine.layout import Note
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.target import CONTINUING, Receipt, name_job
@@ -48,7 +50,7 @@ from beam_io.values import digest
 
 Keyed = tuple[Any, Any] | list[Any]
 """The Beam type of `(key, data)`."""
-_PASSES = ("first", "second")
+_PASSES = ("first", "second", "third")
 _PLANNING = "planning"
 """The key of the batches that hold the memory needed to plan each input, which is checked first."""
 _ANSWERED_GROUPS = 16
@@ -56,10 +58,10 @@ _ANSWERED_GROUPS = 16
 
 
 class Outputs(NamedTuple):
-    """The two ends of the graph. Rechunk emits the first, and a writer the second."""
+    """The two ends of the graph. Rechunk and Reduce emit the first, and a writer the second."""
 
     elements: beam.PCollection
-    """The elements that the second pass emits."""
+    """The elements that the last pass emits."""
     results: beam.PCollection
     """The results that the last step emits."""
 
@@ -69,7 +71,7 @@ def display_data(operation: Operation) -> dict[str, str]:
     return {name: str(value) for name, value in operation.combiner.settings().items() if value}
 
 
-def run(elements: beam.PCollection, operation: Operation) -> Outputs:
+def run(elements: beam.PCollection, operation: Operation, passes: int = 2) -> Outputs:
     """Wires the steps from `(key, data)` elements to the operation's result."""
     begin = start(elements.pipeline)
     download_meter.take("receipt")  # What this process downloaded before is no part of this job.
@@ -89,27 +91,26 @@ def run(elements: beam.PCollection, operation: Operation) -> Outputs:
     drafted = begin | "ShareDraft" >> Share(draft, "draft", "questions")
     answered = _ask_and_answer(described.blocks, drafted.questions)
     plan = drafted.draft | "Prepare" >> Step(_prepare, operation, answered.answers)
-    prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *_PASSES)
-    job = prepared.job
-    outputs = *_PASSES, "blocks"
+    names = _PASSES[:passes]
+    prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *names)
+    job, outputs = prepared.job, (*names, "blocks")
     placed = described.blocks | "Place" >> Step(_place, job, drafted.questions, outputs=outputs)
-    also = (
+    rest = (
         placed.blocks
         | "GroupRest" >> Group(answered.blocks)
-        | "PlaceRest" >> Step(_place_rest, job, outputs=(*_PASSES, "receipts"))
+        | "PlaceRest" >> Step(_place_rest, job, outputs=(*names, "receipts"))
     )
-    first = (
-        prepared.first
-        | "GroupFirst" >> Group(placed.first, also.first)
-        | "FirstPass" >> Step(_run_batch, job, outputs=("second", "receipts"))
-    )
-    second = (
-        prepared.second
-        | "GroupSecond" >> Group(placed.second, also.second, first.second)
-        | "SecondPass" >> Step(_run_batch, job, outputs=("receipts",))
-    )
-    receipts = (step.receipts for step in (*steps, answered, also, first, second))
-    return Outputs(second.main, prepared.finish | "Finish" >> Step(_finish, *receipts))
+    senders = [rest]
+    for number, name in enumerate(names, 1):
+        senders.append(
+            getattr(prepared, name)
+            | f"Group{name.title()}" >> Group(*(getattr(s, name) for s in (placed, *senders)))
+            | f"{name.title()}Pass" >> Step(_run_batch, job, outputs=(*names[number:], "receipts"))
+        )
+    receipts = (step.receipts for step in (*steps, answered, *senders))
+    borrowed = later_writers.join(elements.pipeline, operation)
+    results = prepared.finish | "Finish" >> Step(_finish, borrowed, *receipts)
+    return Outputs(senders[-1].main, results)
 
 
 def _ask_and_answer(blocks: beam.PCollection, questions: beam.PCollection, name: str = "") -> Any:
@@ -348,7 +349,7 @@ def _place_rest(group: Grouped, jobs: list[Batch]) -> Iterator[Send]:
 
 
 def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
-    """Runs a batch of tasks, and sends on their receipts and their pieces for the second pass."""
+    """Runs a batch of tasks, and sends on their receipts and their pieces for a later pass."""
     for output in only(jobs).run(items(group)):
         if isinstance(output, Receipt):
             add("bytes_written", output.written)
@@ -359,7 +360,12 @@ def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
     yield from _downloads()
 
 
-def _finish(batch: Batch, *receipts: Sequence[Batch]) -> Iterable[object]:
+def _finish(
+    batch: Batch, borrowed: Sequence[tuple[LaterWriters, int]], *receipts: Sequence[Batch]
+) -> Iterator[object]:
     """Ends the job with all the receipts. For a writer, this is the commit."""
     (finish,) = items(batch)
-    return finish(receipt for batches in receipts for receipt in all_items(batches))
+    results = list(finish(receipt for batches in receipts for receipt in all_items(batches)))
+    for writers, number in borrowed:
+        writers.release(number)
+    yield from results

@@ -19,8 +19,8 @@ from beam_io.storage.folder import each, open_folder
 from beam_io.text import MiB
 from beam_io.values import digest
 
-Stage = Literal[1, 2]
-"""A job makes two passes. The second works on what the first has sent through the exchange."""
+Stage = Literal[1, 2, 3]
+"""A job's passes. Each works on what earlier ones have sent, and only `Reduce` has a third."""
 Message = Literal["slab", "summary"]
 """The kinds of object that a first-pass task may put in scratch."""
 Reader = Callable[[Piece, Buffers], None]

@@ -75,7 +75,7 @@ def check_reductions(files: Sequence[DatasetDescription], findings: Findings) ->
     """
     series: dict[object, dict[Reduction, str]] = collections.defaultdict(dict)
     for file in files:
-        for one in file.reductions:
+        for one in (one for one in file.reductions if not one.by_reduce):
             fields = frozenset(v.name for v in file.variables if v.role == "data")
             series[one.dim, one.steps.calendar, fields].setdefault(one, file.input.name)
     for named in series.values():
@@ -149,7 +149,7 @@ def _fault_under(
     else:
         cut, partial = _cut_and_partial(names, whole, rule)
         gather = f'Rechunk({{"{dim}": -1}})' if rule.closed else gather
-        regather = f"Gather whole periods first: {gather}, then Apply."
+        regather = f"Use Reduce, or gather whole periods first: {gather}, then Apply."
     if cut:
         return (
             f"A step has resampled {dim!r} at {frequency!r} in each dataset on its own, which "

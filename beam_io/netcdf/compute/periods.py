@@ -28,6 +28,7 @@ _LABELLED_BY_END = re.compile(r"\d*(B?[MQY]E|W)")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 _UNITS = ((_DAY, "D"), (_HOUR, "h"), (10**6, "s"), (1, "us"))
+_ENDS: tuple[Side, Side] = ("left", "right")
 _USUAL = ("YS", "MS", "D")
 _SIDES: tuple[tuple[Side, Side], ...] = (
     *((None, None), ("right", None), ("right", "right")),
@@ -95,24 +96,36 @@ class Steps:
         """Returns other times in the same calendar."""
         return replace(self, values=Values.of(ticks))
 
+    def _resampled(self, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the labels that `resample` gives, as dates, and the number of each step's."""
+        axis = xr.DataArray(dates := as_dates(self.ticks, self.calendar), {"t": dates}, "t")["t"]
+        with quiet():
+            groups = xr.groupers.TimeResampler(*rule).factorize(axis)
+        return np.asarray(groups.full_index), groups.codes.values
+
     def bins(self, rule: Rule) -> Bins:
         """Returns the periods into which `resample` sorts the steps.
 
         It raises ValueError if xarray has no such frequency in this calendar.
         """
-        axis = xr.DataArray(dates := as_dates(self.ticks, self.calendar), {"t": dates}, "t")["t"]
-        with quiet():
-            groups = xr.groupers.TimeResampler(*rule).factorize(axis)
-        codes, starts = np.unique(groups.codes.values, return_index=True)
-        labels = times.ticks(np.asarray(groups.full_index)[codes]).microseconds()
-        return Bins(labels, np.append(starts, dates.size))
+        labels, codes = self._resampled(rule)
+        used, starts = np.unique(codes, return_index=True)
+        return Bins(times.ticks(labels[used]).microseconds(), np.append(starts, codes.size))
+
+    def periods(self, rule: Rule) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the labels and the bounds of all periods, also empty ones, and each step's."""
+        (left, codes), (right, _) = (self._resampled(rule._replace(label=s)) for s in _ENDS)
+        bounds = times.ticks(np.c_[left, right]).microseconds()
+        by_end = bool(_LABELLED_BY_END.match(rule.frequency))
+        labels = bounds[:, _ENDS.index(rule.label) if rule.label else int(by_end)]
+        return labels.copy(), bounds + _DAY * (by_end and rule.closed != "left"), codes
 
     def lacking(self, rule: Rule) -> np.ndarray:
         """Returns for each period whether it has room for one more step, at an end or in a gap."""
         ticks, bins = self.ticks, self.bins(rule)
         if ticks.size < 2:
             return np.zeros(1, bool)
-        usual = self._usual_interval()
+        usual = self.usual_interval()
         gaps = np.flatnonzero(np.diff(ticks) > usual + usual // 2)
         absent = [ticks[gaps] + usual, ticks[gaps + 1] - usual, ticks[-1:] + usual]
         more = self.at(np.unique(np.concatenate([ticks, *absent]))).bins(rule)
@@ -127,9 +140,10 @@ class Steps:
         lacks[0] |= ticks[0] - usual >= start
         return lacks
 
-    def _usual_interval(self) -> int:
+    def usual_interval(self) -> int:
         """Returns the median interval between steps. For months and years it is the longest one."""
-        intervals = np.sort(np.diff(self.ticks))
+        if not (intervals := np.sort(np.diff(self.ticks))).size:
+            return 0
         usual = int(intervals[(intervals.size - 1) // 2])
         if 28 * _DAY <= usual <= 31 * _DAY and self.calendar != "360_day":
             return 31 * _DAY
@@ -233,7 +247,7 @@ def as_dates(ticks: np.ndarray, calendar: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Period:
-    """The calendar period of the whole archive that one dataset from `Rechunk` holds."""
+    """The calendar period of the whole archive that one dataset holds, or was reduced from."""
 
     dim: str
     frequency: str
@@ -245,6 +259,13 @@ class Period:
     lacks_steps: bool
     partial: Partial
     """What the user wants done with it if it lacks steps."""
+    closed: Side = None
+    labelled: Side = None
+    """This and `closed` are the arguments `label` and `closed` of `resample`."""
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.frequency, self.closed, self.labelled)
 
     @property
     def name(self) -> str:
@@ -271,9 +292,18 @@ class Reduction:
     labels: Values
     """The times that it made of them."""
     period: Period | None
-    """The period that the dataset held, if it came from `Rechunk`."""
+    """The period that the dataset held, if it came from `Rechunk` or `Reduce`."""
+    by_reduce: bool = False
+    """Whether `Reduce` made it instead, which has seen the whole archive. It may have no steps."""
 
     @property
     def is_finer(self) -> bool:
         """Whether the user's step has made more times, and not fewer."""
-        return self.labels.array().size > self.steps.ticks.size
+        return not self.by_reduce and self.labels.array().size > self.steps.ticks.size
+
+
+@dataclass(frozen=True, eq=False)
+class ReducedOffsets(Offsets):
+    """The key of a period that `Reduce` has made, which tells the writer from which steps."""
+
+    reductions: tuple[Reduction, ...] = field(default=(), repr=False)

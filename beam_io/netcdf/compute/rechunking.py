@@ -3,7 +3,6 @@
 Output datasets of a given size are loaded. Those that are calendar periods stay lazy.
 """
 
-import bisect
 import collections
 import functools
 import itertools
@@ -19,28 +18,32 @@ import xarray as xr
 from beam_io.engine import grid
 from beam_io.engine.combiner import Schema
 from beam_io.engine.exchange import Exchange
-from beam_io.engine.grid import ChunkIndex, Region
+from beam_io.engine.grid import ChunkIndex
 from beam_io.engine.inputs import Offsets
 from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.layout import Layout, Note, Piece
-from beam_io.engine.lazy_arrays import InMemory, Joined
 from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
-from beam_io.engine.routes.route import Reader, check_covered, views
+from beam_io.engine.routes.route import Reader
 from beam_io.engine.target import Receipt, WriteResult
 from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.limits import LIMITS
-from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
+from beam_io.netcdf.combine.pieces import DatasetPlacement
 from beam_io.netcdf.combiner import DatasetCombiner
+from beam_io.netcdf.compute.assembling import (
+    as_opened,
+    coordinate,
+    cuts,
+    global_attrs,
+    inputs_of,
+    joined_variable,
+    joint_origin,
+)
 from beam_io.netcdf.compute.periods import Partial, Period, PeriodOffsets, Rule, Steps
 from beam_io.netcdf.description import base_name
-from beam_io.netcdf.inheritance.lineage import record
-from beam_io.netcdf.method import with_method
-from beam_io.netcdf.provenance import DatasetProvenance
-from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
 from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import count, format_size, listed
-from beam_io.values import digest, item_bytes
+from beam_io.values import item_bytes
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,10 @@ class Rechunking:
         origins: dict[str, list[Origin]] = {}
         periods: dict[str, list[Period]] = {}
         for dim in (dim for dim in edges if base_name(dim) in self.frequencies):
-            periods[dim] = self._periods(dim, _coordinate(schema, dim))
+            periods[dim] = self._periods(dim, coordinate(schema, dim))
             edges[dim] = [0, *itertools.accumulate(period.size for period in periods[dim])]
             layout = replace(layout, notes=(*layout.notes, *_partial_period_notes(periods[dim])))
-            origins[dim] = _origins(schema, dim, edges[dim])
+            origins[dim] = list(map(joint_origin, inputs_of(schema, [dim], edges[dim])))
         for note in layout.notes:
             note.log()
         plan = Plan({}, 1, 0, 0, False) if origins else self._plan(schema)
@@ -147,42 +150,6 @@ def _partial_period_notes(periods: Sequence[Period]) -> Iterator[Note]:
         )
 
 
-def _coordinate(schema: Schema[DatasetPlacement], dim: str) -> np.ndarray:
-    """Returns the decoded values of a dimension's coordinate over all the inputs."""
-    if (placed := schema.placement.variables.get(dim)) is None or placed.dims != (dim,):
-        raise SchemaConflict(f"{dim!r} has no coordinate to cut it by.\nGive it a size instead.")
-    raw = np.empty(placed.shape, placed.coding.dtype)
-    pieces = [piece for piece in schema.constants if piece.path == placed.path]
-    for piece, outs in views(placed.path, grid.whole(placed.shape), pieces, [raw]):
-        piece.values.read_into(outs)
-    return placed.coding.decode(raw)
-
-
-def _origins(schema: Schema[DatasetPlacement], dim: str, edges: Sequence[int]) -> list[Origin]:
-    """Returns an origin for each period, with a name and a version made from its files'."""
-    used: list[dict[str, None]] = [{} for _ in edges[1:]]
-    for placed in schema.placement.variables.values():
-        for input_id, parts in placed.parts.items() if dim in placed.dims else ():
-            for part in parts:
-                for period, _ in _cuts(edges, placed.region(part)[placed.dims.index(dim)]):
-                    used[period][input_id] = None
-    rank = {source.id: number for number, source in enumerate(schema.layout.inputs)}
-    origins = []
-    for ids in used:
-        own = [schema.layout.inputs[number] for number in sorted(map(rank.__getitem__, ids))]
-        names = listed((source.name for source in own), 1)
-        version = digest([(s.origin.version, s.origin.size, s.view, s.digest) for s in own])
-        origins.append(Origin(names, version).depending_on([s.origin for s in own if not s.digest]))
-    return origins
-
-
-def _cuts(edges: Sequence[int], span: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Yields the number of each interval of `edges` that the span touches, and their overlap."""
-    start, stop = span
-    for i in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
-        yield i, (max(start, edges[i]), min(stop, edges[i + 1]))
-
-
 def _finish(exchange: Exchange, _: Iterable[Receipt]) -> Iterable[WriteResult]:
     exchange.remove()
     return ()
@@ -214,8 +181,8 @@ class RechunkJob(Job):
         """Cuts a piece at the edges, and assigns the parts to the datasets that are kept."""
         dims = next(v.dims for v in self.placement.variables.values() if v.path == piece.path)
         spans = dict(zip(dims, piece.region, strict=True))
-        cuts = (_cuts(edges, spans.get(dim, (0, edges[-1]))) for dim, edges in self.edges.items())
-        for chosen in itertools.product(*cuts) if grid.volume(piece.region) else ():
+        each = (cuts(edges, spans.get(dim, (0, edges[-1]))) for dim, edges in self.edges.items())
+        for chosen in itertools.product(*each) if grid.volume(piece.region) else ():
             inside = spans | {dim: span for dim, (_, span) in zip(self.edges, chosen, strict=True)}
             region, index = tuple(inside[dim] for dim in dims), tuple(i for i, _ in chosen)
             if not any(p.lacks_steps and p.partial == "drop" for p in self._periods_at(index)):
@@ -250,49 +217,12 @@ class RechunkJob(Job):
         variables = {}
         for name, placed in self.placement.variables.items():
             region = tuple(spans[dim] for dim in placed.dims)
-            variables[name] = self._variable(
-                placed, region, pieces.get(placed.path, []), read, origin
+            found = pieces.get(placed.path, [])
+            variables[name] = joined_variable(
+                self.layout, placed, region, found, read, bool(origin)
             )
-        groups = {
-            path: {key: value for key, value in attrs.items() if key != "coordinates"}
-            for path, attrs in self.layout.groups.items()
-        }
-        root = groups.pop("") | {f"{path}/": own for path, own in groups.items()}
-        dataset = xr.Dataset(variables, attrs=root).set_coords(sorted(self.placement.coordinates))
-        dataset.encoding = {"source": origin.name} if origin else {}
-        DatasetProvenance(origin, notes=tuple(self.layout.notes)).attach(dataset)
-        record(with_method(dataset, **self.method))
+        attrs, coordinates = global_attrs(self.layout.groups), self.placement.coordinates
+        dataset = xr.Dataset(variables, attrs=attrs).set_coords(sorted(coordinates))
+        as_opened(dataset, origin, self.layout.notes, self.method)
         starts, periods = tuple((dim, spans[dim][0]) for dim in at), self._periods_at(index)
         return PeriodOffsets(starts, periods) if periods else Offsets(starts), dataset
-
-    def _variable(
-        self,
-        placed: StoreVariable,
-        region: Region,
-        pieces: list[Piece],
-        read: Reader,
-        origin: Origin | None,
-    ) -> xr.Variable:
-        """Joins pieces into one decoded variable.
-
-        A field of a period, which has an `origin`, stays lazy unless all its pieces are loaded
-        already.
-        """
-        group = next(group for group in self.layout.array_groups if group.path == placed.path)
-        coding, shape, dtype = placed.coding, grid.shape_of(region), group.arrays[0].dtype
-        hidden = {*coding.attrs, "coordinates"}
-        attrs = {key: value for key, value in group.arrays[0].attrs.items() if key not in hidden}
-        encoding = {} if coding.kind == "text" else coding.attrs | {"dtype": dtype}
-        is_field = coding.kind != "text" and placed.dims != (placed.path,)
-        if origin and is_field and not all(isinstance(p.values, InMemory) for p in pieces):
-            check_covered(placed.path, region, pieces)
-            parts = tuple((grid.relative(piece.region, region), piece.values) for piece in pieces)
-            name = digest(placed.path, shape)
-            whole = Derived.of(Joined(shape, (dtype,), parts), group.source_chunks, name)
-            return xr.Variable(
-                placed.dims, LazyValues(whole, coding, encoding).as_opened_data(), attrs, encoding
-            )
-        raw = np.empty(shape, dtype)
-        for piece, outs in views(placed.path, region, pieces, [raw]):
-            read(piece, outs)
-        return xr.Variable(placed.dims, coding.decode(raw), attrs, encoding)

@@ -1,0 +1,213 @@
+"""Plans a reduction: what becomes of each variable, which periods are needed, and the tasks."""
+
+import collections
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from beam_io import events
+from beam_io.engine.combiner import Findings, Schema
+from beam_io.engine.exchange import Exchange
+from beam_io.engine.job import Assignment, Begun, Finish, Job
+from beam_io.engine.later_writers import LaterWriters
+from beam_io.engine.plan import make_plan, memory_budget
+from beam_io.engine.target import Receipt, WriteResult
+from beam_io.limits import LIMITS
+from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
+from beam_io.netcdf.combiner import DatasetCombiner
+from beam_io.netcdf.compute import assembling
+from beam_io.netcdf.inheritance.cf_links import BOUNDS, in_group_of
+from beam_io.netcdf.reduce.fields import Field, Tallier
+from beam_io.netcdf.reduce.grouping import LEFT_OUT, Grouping, group_steps
+from beam_io.netcdf.reduce.request import Request
+from beam_io.netcdf.reduce.results import Results
+from beam_io.netcdf.reduce.statistics import Statistics
+from beam_io.netcdf.reduce.tasks import ReduceJob
+from beam_io.netcdf.reduce.tiling import Tiling
+from beam_io.storage import machine
+from beam_io.storage.source import Origin
+from beam_io.text import listed
+
+_DECODED_BYTES = 32
+"""What decoding a value and choosing its step may take, beside the stored number."""
+
+
+@dataclass(frozen=True)
+class Reducing:
+    """The `Operation` of `Reduce`."""
+
+    combiner: DatasetCombiner
+    request: Request
+    max_memory: int | None
+    writers: LaterWriters
+    target = None
+
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange() if self.writers.only_plan else self.writers.exchange
+
+    def check(self) -> None:
+        if not self.exchange.by_default:
+            self.exchange.usable()
+
+    def prepare(
+        self, begun: Begun, schema: Schema[DatasetPlacement]
+    ) -> tuple[Job, Iterable[Assignment], Finish]:
+        """Groups the steps, and returns the job that reduces those of each group."""
+        request, layout, findings = self.request, schema.layout, Findings()
+        grouping = group_steps(schema, request, findings)
+        origins = _origins(schema, grouping)
+        deferred = np.full(grouping.labels.size, self.writers.only_plan)
+        if request.rule:
+            deferred |= np.fromiter(map(self.writers.stored(), origins), bool)
+
+        budget = memory_budget(self.max_memory)
+        plan = make_plan(layout, budget, machine.cores(), gather=False)
+        bounds = dict(_step_bounds(schema, grouping))
+        fields = {
+            placed.path: _field(schema, name, grouping, request, deferred, plan.remote)
+            for name, placed in _reducible(schema, grouping, request, bounds, findings)
+        }
+        most = max(field.memory for field in fields.values())
+        plan = replace(plan, routes={}, overhead=plan.overhead + most)
+        plan.check_fits(self.max_memory or machine.memory_limit())
+
+        first, variables = layout.inputs[0], schema.placement.variables
+        results = Results(
+            request,
+            grouping,
+            schema.placement,
+            replace(layout, inputs=(), extents=(), notes=(*layout.notes, *findings.notes)),
+            fields,
+            [name for name, v in variables.items() if set(v.dims).isdisjoint(grouping.dims)],
+            bounds,
+            origins,
+            json.loads(first.options) | request.options() | {"token": first.token},
+            () if request.rule else tuple(dict.fromkeys(f for s in layout.inputs for f in s.files)),
+        )
+        _check_names(results, findings)
+        for note in results.layout.notes:
+            note.log()
+
+        step = sum(math.prod(field.tiling.cells) * field.item_bytes for field in fields.values())
+        events.expect("Reducing", step * int(grouping.sizes[~deferred].sum()))
+        exchange = self._exchange_for(sum(field.sent_bytes(deferred) for field in fields.values()))
+        # Without a writer, nothing tells when results are no longer needed.
+        keeps = exchange if self.writers.writers else Exchange()
+        job = ReduceJob(schema.placement, plan, self.exchange, results, deferred, exchange, keeps)
+        return job, job.bundles(), self._finish
+
+    def _exchange_for(self, size: int) -> Exchange:
+        """Returns the exchange for results of so many bytes, which has scratch if they are many."""
+        exchange = self.exchange.usable() if size > LIMITS.shuffled_bytes else Exchange()
+        exchange.check_room(size)
+        exchange.forget_readers()
+        return exchange
+
+    def _finish(self, _: Iterable[Receipt]) -> Iterable[WriteResult]:
+        if not self.writers.writers:
+            self.exchange.remove()
+        return ()
+
+
+def _origins(schema: Schema[DatasetPlacement], grouping: Grouping) -> list[Origin]:
+    """Returns the origin of each dataset, which is that of the files with its steps."""
+    if grouping.ranges is None:
+        return [assembling.joint_origin(schema.layout.inputs)]
+    edges = np.unique([0, *grouping.ranges.flat, grouping.codes.size]).tolist()
+    inputs = dict(zip(edges, assembling.inputs_of(schema, grouping.dims, edges), strict=False))
+    return [
+        assembling.joint_origin(inputs[start]) if start < stop else Origin("an empty period", "0")
+        for start, stop in grouping.ranges.tolist()
+    ]
+
+
+def _step_bounds(schema: Schema[DatasetPlacement], grouping: Grouping) -> Iterator[tuple[str, str]]:
+    """Yields each dimension whose times have bounds, with the name of those."""
+    variables = schema.placement.variables
+    for dim in grouping.dims if grouping.steps else ():
+        attrs = assembling.own_attrs(schema.layout, variables[dim]) if dim in variables else {}
+        for name in (in_group_of(dim, str(attrs[key])) for key in BOUNDS if key in attrs):
+            own = variables.get(name)
+            if (
+                own
+                and own.coding.kind == "time"
+                and own.dims[:1] == (dim,)
+                and own.shape[1:] == (2,)
+            ):
+                yield dim, name
+
+
+def _reducible(
+    schema: Schema[DatasetPlacement],
+    grouping: Grouping,
+    request: Request,
+    bounds: Mapping[str, str],
+    findings: Findings,
+) -> list[tuple[str, StoreVariable]]:
+    """Lists the variables that are reduced, and warns of the others that run along the axis."""
+    variables, found, left_out = schema.placement.variables, [], []
+    attrs = {name: assembling.own_attrs(schema.layout, v) for name, v in variables.items()}
+    support = {in_group_of(n, str(own[k])) for n, own in attrs.items() for k in BOUNDS if k in own}
+    for name, placed in variables.items():
+        along = [dim for dim in placed.dims if dim in grouping.dims]
+        if not along or name in grouping.dims or name in bounds.values():
+            continue
+        kind = np.dtype(placed.coding.decoded).kind
+        has_all = kind in "biuf" or (kind in "Mm" and {"sum", "std"}.isdisjoint(request.hows))
+        if has_all and len(along) == 1 and name not in support | schema.placement.coordinates:
+            found.append((name, placed))
+        else:
+            left_out.append(name)
+    dim, hows = grouping.dims[0], " and ".join(request.hows)
+    if left_out:
+        findings.warn(f"Left out {listed(map(repr, left_out), 20)}: no {hows} along {dim!r}.")
+    if not found:
+        findings.conflict(
+            f"No data variable has numbers along {dim!r}, so there is no {hows} to take.",
+            "Reduce along a dimension that the data has, or keep more variables.",
+        )
+    findings.raise_conflicts()
+    return found
+
+
+def _field(
+    schema: Schema[DatasetPlacement],
+    name: str,
+    grouping: Grouping,
+    request: Request,
+    deferred: np.ndarray,
+    remote: bool,
+) -> Field:
+    """Plans the tasks of one variable."""
+    placed = schema.placement.variables[name]
+    group, codes = assembling.array_group(schema.layout, placed), grouping.codes
+    axis = next(axis for axis, dim in enumerate(placed.dims) if dim in grouping.dims)
+    statistics = Statistics(request.hows, np.dtype(placed.coding.decoded), not grouping.sizes.all())
+    chunks = group.source_chunks or placed.shape
+    tiling = Tiling.of(placed, axis, chunks, grouping, statistics.cell_bytes, remote)
+    sharers = np.zeros(grouping.labels.size, "i4")
+    for start, stop in itertools.pairwise(tiling.spans):
+        sharers[np.setdiff1d(codes[start:stop], LEFT_OUT)] += 1
+    read = np.r_[0, np.cumsum((codes != LEFT_OUT) & ~deferred[codes])][tiling.spans]
+    block = tiling.area * int(np.diff(tiling.blocks).max())
+    each = placed.item_bytes * (2 + group.copies) + _DECODED_BYTES * placed.coding.packed
+    workspace = group.workspace + math.ceil(block * each)
+    tallier = Tallier(placed.coding, axis, statistics)
+    return Field(name, tallier, tiling, sharers, read / max(read[-1], 1), workspace)
+
+
+def _check_names(results: Results, findings: Findings) -> None:
+    """Refuses results that would take the name of another variable or of a dimension."""
+    others = {*results.static, *results.placement.sizes}
+    names = collections.Counter([*others, *results.own_names()])
+    if taken := [name for name, uses in names.items() if uses > 1]:
+        findings.conflict(
+            f"The results would be named {listed(map(repr, taken))}, which the files use already.",
+            "Rename that in a step before Reduce (--rename), or leave it out.",
+        )
+    findings.raise_conflicts()
