@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from beam_io.transforms.check_storage import CheckStorage
     from beam_io.transforms.combine import CombineDatasets
     from beam_io.transforms.rechunk import Rechunk
+    from beam_io.transforms.reduce import Reduce
     from beam_io.transforms.sources import ListFiles, OpenH5AD, OpenNetCDF
     from beam_io.transforms.write_references import WriteReferences
     from beam_io.transforms.writers import WriteToAnnDataZarr, WriteToZarr
@@ -41,6 +42,7 @@ __all__ = [
     "OpenH5AD",
     "OpenNetCDF",
     "Rechunk",
+    "Reduce",
     "SchemaConflict",
     "SourceChanged",
     "StagedAnnData",
@@ -65,6 +67,7 @@ _MODULES = {
     "OpenNetCDF": "transforms.sources",
     "Offsets": "engine.inputs",
     "Rechunk": "transforms.rechunk",
+    "Reduce": "transforms.reduce",
     "StagedAnnData": "h5ad.read.opening",
     "WriteReferences": "transforms.write_references",
     "WriteResult": "engine.target",

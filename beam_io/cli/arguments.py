@@ -184,10 +184,22 @@ def _add_netcdf(section: _Section) -> None:
 
     add = section("selecting and computing, in this order")
     add("--variables", **_NAMES, metavar="A,B", help="keep these, and what they need")
-    add("--sel", **_PAIRS, metavar="DIM=LABELS", help="like lat=30:60,time=2001-03:2001-06")
+    add("--sel", **_PAIRS, metavar="DIM=LABELS", help="like lat=30:60,level=500/850,time=2001")
     add("--rename", **_PAIRS, metavar="OLD=NEW", help="variables or dimensions")
     add("--apply", metavar="MODULE:FUNCTION", help="a function from a dataset to a dataset")
     add("--apply-combined", metavar="MODULE:FUNCTION", help="the same, on all files as one dataset")
+    add(
+        "--reduce",
+        metavar="BY:HOW",
+        help="statistics of the archive, like MS:mean, time.month:mean,std or time:max",
+    )
+    add(
+        "--partial",
+        choices=["error", "drop", "keep"],
+        help="for a period of --reduce that lacks steps (default: error)",
+    )
+    add("--closed", choices=["left", "right"], help="the end that a period of --reduce includes")
+    add("--label", choices=["left", "right"], help="the end that labels a period of --reduce")
 
     add = section("joining the files")
     add(

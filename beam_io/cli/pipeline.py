@@ -13,10 +13,12 @@ from beam_io.cli.console import Console
 from beam_io.cli.stored_flags import carried_over
 from beam_io.netcdf.compute.label_ranges import Labels
 from beam_io.netcdf.compute.selecting import Selection
+from beam_io.netcdf.reduce.request import parse_flag
 from beam_io.storage import listing
 from beam_io.storage.location import Location
 from beam_io.transforms.apply import Apply
 from beam_io.transforms.combine import CombineDatasets
+from beam_io.transforms.reduce import Reduce
 from beam_io.transforms.sources import ListFiles, Open, OpenH5AD, OpenNetCDF
 from beam_io.transforms.steps import Step
 from beam_io.transforms.write_references import WriteReferences
@@ -46,8 +48,11 @@ class Conversion:
             opening.setdefault("materialize", "ranges")
         sources = [listing.absolute(source) for source in args.sources]
         opener = opens(storage_options=args.storage_options, **opening)
+        writing = _keywords(args, writes)
+        if netcdf and (args.apply_combined or args.reduce):
+            writing.pop("concat_dim", None)  # It has joined the files, and may be gone by now.
         writer = (_references if virtual else writes)(
-            args.target, storage_options=_target_options(args), **_keywords(args, writes)
+            args.target, storage_options=_target_options(args), **writing
         )
         if args.dry_run:
             writer.target = writer.target.for_dry_run()
@@ -102,7 +107,7 @@ def _references(target: str, **options: Any) -> Write:
 
 
 def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
-    """The transforms for --variables, --sel, --rename, --apply and --apply-combined."""
+    """The transforms for --variables, --sel, --rename, --apply, --apply-combined and --reduce."""
     steps = []
     if args.variables or args.sel or args.rename:
         labels = tuple((dim, Labels.of(text)) for dim, text in args.sel or ())
@@ -114,6 +119,15 @@ def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
         function = functions.load(args.apply_combined, "--apply-combined")
         steps.append(CombineDatasets(**_keywords(args, CombineDatasets)))
         steps.append("ApplyCombined" >> Apply(function))
+    if args.reduce:
+        options = _keywords(args, Reduce)
+        if options.get("gaps") == "fill":  # The writer fills in the periods that are absent.
+            del options["gaps"]
+        if args.apply_combined:
+            options.pop("concat_dim", None)
+        steps.append(Reduce(**parse_flag(args.reduce), **options))
+    elif args.partial or args.closed or args.label:
+        raise errors.InvalidArgument("--partial, --closed and --label go with --reduce. Add that.")
     return steps
 
 

@@ -1,7 +1,7 @@
 """An append or update reads its files as the store's were read, unless a flag says otherwise.
 
 Only the command can do that, since a pipeline's opener knows nothing of the writer after it.
-`--apply` is never carried over: a store must not choose the code that a job runs.
+A function is never carried over: a store must not choose the code that a job runs.
 """
 
 import argparse
@@ -13,7 +13,10 @@ from beam_io.manifest.states import DatasetState
 from beam_io.targets.stores import find_store
 
 _FLAGS = {
-    "netcdf": ("from_name", "open_kwargs", "drop_variables", "variables", "sel", "rename"),
+    "netcdf": (
+        *("from_name", "open_kwargs", "drop_variables", "variables", "sel", "rename"),
+        *("reduce", "partial", "closed", "label"),
+    ),
     "h5ad": ("from_name", "x", "drop", "var_index", "gene_symbols", "keep_genes"),
 }
 
