@@ -75,12 +75,6 @@ class File:
         """Returns the error for a file that no reader recognises."""
         return UnreadableFile(f"{self.name} {_what_instead(self.head)}")
 
-    @property
-    def kind(self) -> str:
-        if self.is_hdf5 or self.head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05", b"GRIB")):
-            return "hdf5" if self.is_hdf5 else "other"
-        raise self.of_no_known_kind()
-
     def close(self) -> None:
         if "hdf5" not in self.__dict__:
             return

@@ -57,7 +57,7 @@ def staging_ahead(sources: Iterable[Source]) -> Iterator[Using]:
 
     `sources` names each once for every use, so that its memory can be freed after the last.
     """
-    uses = collections.Counter(source for source in sources if source.remote)
+    uses = collections.Counter(own for own in sources if own.remote and not own.is_store)
     unique = [source for source in uses if not range_reader.stays_remote(source)]
     largest = max(unique, key=lambda source: source.pin.size or 0, default=None)
     waiting = set(unique) if largest is not None and may_run_ahead(largest) else set()

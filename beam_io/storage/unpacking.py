@@ -66,6 +66,8 @@ class Unpacking:
             location = Location.of(where, self.access.storage_options)
             is_absent = found.kind in ("missing", "unusable")
             return (is_absent and self._instead_of(location, known)) or [found]
+        if found.is_store:
+            return [found]
         if found.location.url.endswith("/") and (samples := self._samples_at(found.location)):
             return samples  # What was pinned is a web server's page for the folder.
         is_worth_a_look = not found.remote or is_archive_name(found.name)

@@ -17,6 +17,7 @@ from beam_io.storage.location import Location
 from beam_io.storage.members import HoldsMembers
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Found, Unpacking
+from beam_io.stores.opening import pin_stores
 from beam_io.text import MiB
 from beam_io.transforms.steps import (
     Batch,
@@ -147,7 +148,7 @@ def _pin(
     remaining = items(batch)
     while some := list(itertools.islice(remaining, _CHECKED_AT_ONCE)):
         wheres = [split_element(element)[1] for element in some]
-        found = access.pin(wheres, stages=False)
+        found = pin_stores(access.pin(wheres, stages=False))
         each = unpacking.sources(wheres, found) if unpacking else [[own] for own in found]
         good, bad = _paired(some, found, each)
         if stages:
