@@ -37,8 +37,10 @@ class Progress:
     Phases are shown one at a time, in the order in which their work was announced.
     """
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, may_be_idle: bool = False) -> None:
+        """A job that `may_be_idle` does not announce that it opens files, to keep its log short."""
         self._stream = stream
+        self._announced = ("Writing",) if may_be_idle else ("Opening", "Writing")
         self._phases: dict[Phase, _Work] = {}
         self._bar: tqdm | None = None
         self._shown: Phase | None = None
@@ -99,7 +101,7 @@ class Progress:
                 smoothing=0.05,
                 leave=False,
             )
-        elif phase in ("Opening", "Writing"):
+        elif phase is not None and phase in self._announced:
             print(phase, _amount(phase, self._phases[phase].total), file=self._stream, flush=True)
 
 
