@@ -14,7 +14,7 @@ from beam_io.hdf5.files import File, peek_file
 from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.read import classic, netcdf4, zarr_stores
 from beam_io.netcdf.read.contents import Contents, contents_of
-from beam_io.netcdf.read.decoding import as_opened, decode_contents
+from beam_io.netcdf.read.decoding import DECODERS, as_opened, decode_contents
 from beam_io.netcdf.read.grib import open_grib
 from beam_io.netcdf.read.header import Group
 from beam_io.netcdf.read.other_backends import open_with_engine
@@ -23,6 +23,8 @@ from beam_io.storage.source import Source
 from beam_io.stores.opening import open_store
 
 NETCDF_ENGINES = (None, "netcdf4", "h5netcdf", "scipy")
+GRIB_KWARGS = ("filter_by_keys", "full_names", "values_dtype")
+"""The `open_kwargs` for GRIB that need no engine named beside them."""
 Opened = tuple[xr.Dataset, tuple[Note, ...]]
 """A lazy dataset, and what the job's result should say about it."""
 
@@ -72,10 +74,10 @@ class NetCDF4(Reader):
 
     def read_contents(self, file: File, source: Source) -> Contents:
         reading = self.reading
-        if "filter_by_keys" in reading.kwargs:
+        for name in reading.kwargs.keys() & GRIB_KWARGS:
             raise InvalidArgument(
-                f"open_kwargs has filter_by_keys, which is for GRIB, and {file.name} is netCDF.\n"
-                "Choose its variables with drop_variables (--drop-variables) instead."
+                f"open_kwargs has {name}, which is for GRIB, and {file.name} is netCDF.\n"
+                "Take it out. To choose variables, use drop_variables (--drop-variables)."
             )
         groups = self.read_header(file)
         return contents_of(groups, file, source, reading.kwargs, reading.drop, reading.traces)
@@ -99,6 +101,8 @@ class NetCDF3(NetCDF4):
 class ZarrStore(NetCDF4):
     """A Zarr store or an Icechunk repository, whose header is decoded as a netCDF file's is."""
 
+    _KWARGS = (*DECODERS, "decode_cf", "group", "chunks", "engine")
+
     def takes(self, source: Source) -> bool:
         return source.is_store
 
@@ -107,6 +111,11 @@ class ZarrStore(NetCDF4):
 
     def read_in_place(self, source: Source) -> Contents:
         store, reading = open_store(source), self.reading
+        for name in sorted(reading.kwargs.keys() - self._KWARGS):
+            raise InvalidArgument(
+                f"open_kwargs has {name}, which does not apply to the store {source.name}.\n"
+                f"Take it out. A store takes: {', '.join(self._KWARGS)}."
+            )
         groups = zarr_stores.read_header(store)
         # Neither traces nor chunk indexes apply, which are all that would need a file.
         file, source = cast(File, store), replace(source, ranged=False)
