@@ -5,6 +5,8 @@ dask's own graph is made of layers that each span the whole array, and so name a
 
 import io
 import pickle
+import threading
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +23,9 @@ from beam_io.text import MiB
 Key = Any
 """dask's name for a chunk, or for a result on the way to one."""
 REMEMBERED_BYTES = 32 * MiB
-"""A graph keeps this much of the shared values that it has computed, for its next part."""
+"""A process keeps this much of the shared values that it has computed."""
+HELD_BYTES = 192 * MiB
+"""It may keep this much of the chunks that it read for those, until it needs them again."""
 _NEIGHBOURS = 6
 """A value that more chunks of the result need is needed by several tasks."""
 _WORTH_SHARING = 8
@@ -56,7 +60,7 @@ class Node(NamedTuple):
     size: int
     """The bytes of its result, or an estimate."""
     shared: bool = False
-    """Whether it is to be computed once, and handed to all the tasks that need it."""
+    """Whether it is to be computed once for all the tasks that need it."""
 
 
 class Pickler(cloudpickle.Pickler):
@@ -73,11 +77,12 @@ class ChunkGraph:
     """The nodes by their keys. Parts of one array hold the same graph until they are pickled."""
 
     nodes: dict[Key, Node]
-    _remembered: dict[Key, Node] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """What all parts of one graph have in common. dask's keys may recur in another."""
 
     def __reduce__(self) -> tuple[object, ...]:
         Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.nodes)
-        return _unpickled, (stream.getvalue(),)
+        return _unpickled, (stream.getvalue(), self.id)
 
     def walk(self, keys: Iterable[Key], past_shared: bool = True) -> Iterator[tuple[Key, Node]]:
         """Yields the nodes that these keys take, each after all that it needs.
@@ -92,14 +97,15 @@ class ChunkGraph:
                 yield key, node
             elif key not in seen:
                 seen.add(key)
-                node = self._remembered.get(key) or self.nodes[key]
+                node = self.nodes[key]
+                node = (node.shared and _REMEMBERED.get((self.id, key))) or node
                 if node.shared and not past_shared:
                     node = Node(None, (), node.size)
                 stack.append((key, node))
                 stack += ((need, None) for need in node.needs)
 
     def culled(self, keys: Iterable[Key]) -> "ChunkGraph":
-        return ChunkGraph(dict(self.walk(keys)))
+        return ChunkGraph(dict(self.walk(keys)), self.id)
 
     @property
     def shared(self) -> list[Key]:
@@ -134,34 +140,73 @@ class ChunkGraph:
                 return True
         return False
 
-    def compute(self, keys: Collection[Key], take: Callable[[Key, Any], None]) -> None:
-        """Has dask compute the keys, and hands each value to `take` as soon as it is made."""
+    def bytes_behind(self, keys: Iterable[Key]) -> int:
+        """Measures the reads that it takes to compute these keys."""
+        return sum(node.size for _, node in self.walk(keys) if isinstance(node.task, Read))
+
+    def compute(
+        self, keys: Collection[Key], take: Callable[[Key, Any], None], hold: bool = False
+    ) -> None:
+        """Has dask compute the keys, and hands each value to `take` as soon as it is made.
+
+        With `hold`, the chunks that are read stay in memory for their next use.
+        """
         import dask
 
-        tasks: dict[Any, Any] = {
-            key: (node.task,) if isinstance(node.task, Read) else node.task
+        def read(key: Key, node: Node) -> np.ndarray:
+            if (values := _HELD.pop((self.id, key))) is None:
+                values = node.task()
+            if hold:
+                _HELD.put((self.id, key), values, node.size)
+            return values
+
+        tasks = {
+            key: (_Call(read, key, node),) if isinstance(node.task, Read) else node.task
             for key, node in self.walk(keys)
         }
-        ends = {("taken", at): (_Take(take, key), key) for at, key in enumerate(keys)}
+        ends = {("taken", at): (_Call(take, key), key) for at, key in enumerate(keys)}
         dask.get(tasks | ends, list(ends))
 
     def remember(self, key: Key, value: object) -> None:
-        """Keeps a shared value, and forgets the earliest ones if there are too many."""
-        self._remembered[key] = node_for(value)
-        held = sum(node.size for node in self._remembered.values())
-        while held > REMEMBERED_BYTES and len(self._remembered) > 1:
-            held -= self._remembered.pop(next(iter(self._remembered))).size
+        """Keeps a shared value in this process, for the other parts that it will compute."""
+        _REMEMBERED.put((self.id, key), node := node_for(value), node.size)
 
 
-@dataclass(frozen=True)
-class _Take:
-    """Calls `take` with a key, which as an argument dask would replace with its value."""
+class _Call:
+    """A function with its first arguments, among which dask would replace a key with its value."""
 
-    take: Callable[[Key, Any], None]
-    key: Key
+    def __init__(self, function: Callable[..., Any], *args: object) -> None:
+        self._function, self._args = function, args
 
-    def __call__(self, value: object) -> None:
-        self.take(self.key, value)
+    def __call__(self, *values: object) -> Any:
+        return self._function(*self._args, *values)
+
+
+class _Recent:
+    """The values that were put last, up to a number of bytes, or else only the very last."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._size, self._lock = most, 0, threading.RLock()
+        self._values: dict[Key, tuple[Any, int]] = {}
+
+    def get(self, key: Key) -> Any:
+        return self._values.get(key, (None, 0))[0]
+
+    def pop(self, key: Key) -> Any:
+        with self._lock:
+            value, size = self._values.pop(key, (None, 0))
+            self._size -= size
+        return value
+
+    def put(self, key: Key, value: object, size: int) -> None:
+        with self._lock:
+            self.pop(key)
+            while self._values and self._size + size > self._most:
+                self.pop(next(iter(self._values)))
+            self._values[key], self._size = (value, size), self._size + size
+
+
+_REMEMBERED, _HELD = _Recent(REMEMBERED_BYTES), _Recent(HELD_BYTES)
 
 
 def node_for(value: object, carry: Callable[[InMemory], LazyArray] = lambda own: own) -> Node:
@@ -171,5 +216,5 @@ def node_for(value: object, carry: Callable[[InMemory], LazyArray] = lambda own:
     return Node((lambda: value,), (), getattr(value, "nbytes", 0))
 
 
-def _unpickled(nodes: bytes) -> ChunkGraph:
-    return ChunkGraph(pickle.loads(nodes))
+def _unpickled(nodes: bytes, name: str) -> ChunkGraph:
+    return ChunkGraph(pickle.loads(nodes), name)

@@ -13,10 +13,20 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
+from beam_io.engine.budget import has_room
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import Buffers, Carry, InMemory, Joined, LazyArray
 from beam_io.errors import BeamIOError, SchemaConflict
-from beam_io.netcdf.compute.chunk_graph import ChunkGraph, Key, Node, Pickler, Read, node_for
+from beam_io.limits import LIMITS
+from beam_io.netcdf.compute.chunk_graph import (
+    HELD_BYTES,
+    ChunkGraph,
+    Key,
+    Node,
+    Pickler,
+    Read,
+    node_for,
+)
 from beam_io.netcdf.compute.dask_memory import PART_BYTES, footprint
 from beam_io.netcdf.read.lazy_variables import Derived
 from beam_io.storage.source import Source
@@ -26,6 +36,9 @@ from beam_io.values import exact_cast, native
 
 if TYPE_CHECKING:
     import dask.array
+
+_TASK_ROOM = 256 * MiB
+"""What must be left of the budget for a task's buffers and transfers, if chunks are held."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +62,12 @@ class Computed(LazyArray):
     """The bytes that computing a part of it takes."""
     unplaced: tuple[Source, ...] = ()
     """The sources that the graph holds other than in a `Read`, which any part may need."""
+    holds: bool = False
+    """Whether its shared values take so little reading that a worker can hold all of that.
+
+    The first task to need them then computes them, and those that follow it read nothing again.
+    Otherwise they are computed before any task starts.
+    """
 
     @classmethod
     def of(cls, array: "dask.array.Array", what: str) -> Self | None:
@@ -76,7 +95,10 @@ class Computed(LazyArray):
         whole = replace(whole, graph=graph.culled(results), unplaced=tuple(dict.fromkeys(unplaced)))
         size = footprint(whole.graph, whole._middle(PART_BYTES)._chunks())
         earlier = (part.workspace for part in whole.inner)
-        return replace(whole, footprint=size + max([found.workspace, *earlier]))
+        size += max([found.workspace, *earlier])
+        behind = whole.graph.bytes_behind(whole.graph.shared)
+        holds = 0 < behind <= LIMITS.direct_bytes and has_room(size + HELD_BYTES + _TASK_ROOM)
+        return replace(whole, footprint=size + holds * min(2 * behind, HELD_BYTES), holds=holds)
 
     def __reduce__(self) -> tuple[object, ...]:
         own = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -144,7 +166,8 @@ class Computed(LazyArray):
 
     @cached_property
     def shares(self) -> bool:
-        return bool(self._needed.shared) or any(part.shares for part in self.inner)
+        ahead = not self.holds and bool(self._needed.shared)
+        return ahead or any(part.shares for part in self.inner)
 
     def shared(self, carry: Carry) -> LazyArray:
         if not self.shares:
@@ -156,7 +179,7 @@ class Computed(LazyArray):
 
         with naming_in_errors(self.what), keeping_open():
             own.graph.compute(own.graph.shared, keep)
-        return replace(own, graph=ChunkGraph(own.graph.nodes | found))
+        return replace(own, graph=replace(own.graph, nodes=own.graph.nodes | found))
 
     # Computing
 
@@ -179,7 +202,7 @@ class Computed(LazyArray):
             out[grid.slices(grid.relative(both, self.region))] = checked[part]
 
         if shared := self._needed.shared:
-            self.graph.compute(shared, self.graph.remember)
+            self.graph.compute(shared, self.graph.remember, self.holds)
         self.graph.compute(chunks, put)
 
     def _checked(self, values: np.ndarray, region: Region) -> np.ndarray:

@@ -5,7 +5,9 @@ subclassed. Importing this module imports dask, which a plain copy must not do.
 """
 
 import collections
+import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
@@ -104,7 +106,7 @@ def nodes_of(array: dask.array.Array) -> dict[Key, Node]:
         # What is no chunk is part of one that a rechunk splits off, or the object that is read.
         parts = (nodes[need].size // users[need] for need in node.needs)
         size = node.size or _chunk_bytes(key, arrays) or max(parts, default=0)
-        nodes[key] = node._replace(size=size)
+        nodes[key] = node._replace(task=_quicker(key, node, arrays), size=size)
     return nodes
 
 
@@ -119,14 +121,46 @@ def _node(tasks: Mapping[Any, Any], key: Any) -> Node:
     return Node(task, tuple(dask.core.get_dependencies(tasks, key) if needs is None else needs), 0)
 
 
+def _quicker(key: Key, node: Node, arrays: Mapping[str, LayerArray]) -> Any:
+    """Returns a task that gives the very same values, and sooner if it is part of a short sum.
+
+    A rolling window makes two such sums, which as dask runs them take a third of its time.
+    """
+    if len(node.needs) != 1 or not (isinstance(key, tuple) and str(key[0]).startswith("sum-")):
+        return node.task
+    function = getattr(node.task, "func", None)
+    if isinstance(function, functools.partial) and function.func is np.sum:
+        given = function.keywords | node.task.kwargs
+        if given.keys() == {"axis", "dtype", "keepdims"} and isinstance(given["axis"], tuple):
+            return functools.partial(_sum, **given), *node.needs
+    shape = _chunk_shape(key, arrays)
+    if key_split(key) == "sum-aggregate" and shape and not np.isnan(shape).any():
+        # It would add up a single partial sum.
+        return operator.methodcaller("reshape", shape), *node.needs
+    return node.task
+
+
+def _sum(values: np.ndarray, axis: tuple[int, ...], dtype: np.dtype, keepdims: bool) -> np.ndarray:
+    """Is `np.sum`, but counts a few booleans in bytes, and not each as a 64-bit integer."""
+    counts = type(values) is np.ndarray and values.dtype == bool and np.dtype(dtype).kind in "iu"
+    if counts and math.prod(values.shape[at] for at in axis) < 2**8:
+        return values.view(np.uint8).sum(axis, np.uint8, keepdims=keepdims).astype(dtype)
+    return np.sum(values, axis, dtype, keepdims=keepdims)
+
+
+def _chunk_shape(key: Key, arrays: Mapping[str, LayerArray]) -> tuple[float, ...] | None:
+    """Returns the shape of the chunk with this key, or None if the key is no chunk's."""
+    own = arrays.get(key[0]) if isinstance(key, tuple) else None
+    if own is None or len(key) != len(own.chunks) + 1:
+        return None
+    return tuple(sizes[at] for sizes, at in zip(own.chunks, key[1:], strict=True))
+
+
 def _chunk_bytes(key: Key, arrays: Mapping[str, LayerArray]) -> int:
     """Returns the size of the chunk with this key, or 0 if it is none. An unknown length is 1."""
-    if not isinstance(key, tuple) or not (own := arrays.get(key[0])):
+    if (shape := _chunk_shape(key, arrays)) is None:
         return 0
-    if len(key) != len(own.chunks) + 1:
-        return 0
-    shape = (sizes[at] for sizes, at in zip(own.chunks, key[1:], strict=True))
-    return int(math.prod(n if n == n else 1 for n in shape)) * own.dtype.itemsize
+    return int(math.prod(n if n == n else 1 for n in shape)) * arrays[key[0]].dtype.itemsize
 
 
 Select = Callable[[xr.Variable], xr.Variable]
