@@ -161,6 +161,8 @@ def identify(key: object, origin: Origin | None, outline: str) -> Input:
     chosen = isinstance(key, str) and not is_source and not is_path
     ranked = origin.name if order or is_source else text
     tie = key if isinstance(key, str) and "?" in key else ""
+    if ranked != origin.name:  # The members of an archive share its key.
+        tie += origin.name
     return Input(
         id=digest(text, origin.name, origin.version, origin.size, outline),
         origin=origin,

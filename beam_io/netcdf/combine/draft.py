@@ -152,8 +152,18 @@ class DatasetDraft:
             for axis in axes
             if axis.dim in held.dims
             or axis.has_coordinate(held.name)
+            or self._may_move_with(held, axis)
             or (is_field and (axis.stacked or self._all_single_steps(held, axis)))
         ]
+
+    def _may_move_with(self, held: Variants, axis: Axis) -> bool:
+        """Whether it is a time, like a forecast's valid time, in a store of a single run so far.
+
+        Nothing shows yet that it changes from run to run, and a later job could not store that.
+        """
+        is_to_grow = len(self.concat) > 1 or self.options.gaps == "fill"
+        is_time = held.is_coordinate and held.first.is_time and not held.first.is_index
+        return is_to_grow and is_time and axis.size == 1 and axis.calendar is not None
 
     def _all_single_steps(self, held: Variants, axis: Axis) -> bool:
         """Whether its files lack the dimension that others have, yet each has a place along it."""

@@ -44,7 +44,8 @@ def prepare_for_step(dataset: xr.Dataset) -> tuple[xr.Dataset, Outline, set[str]
         {},
     )
     support = support_names({str(name): v for name, v in given.variables.items()})
-    demoted = {name for name in support if name in given.data_vars}
+    # The time of a cycle from `Reduce` is a data variable, and names its bounds like a coordinate.
+    demoted = {name for name in (*support, *support.values()) if name and name in given.data_vars}
     return given.set_coords(sorted(demoted)), outline, demoted
 
 

@@ -6,7 +6,7 @@ import xarray as xr
 
 from beam_io.engine.layout import Note
 from beam_io.engine.refusals import Refusal
-from beam_io.netcdf.compute.periods import PeriodOffsets, Reduction
+from beam_io.netcdf.compute.periods import PeriodOffsets, ReducedOffsets, Reduction
 from beam_io.netcdf.inheritance.bounds import restore_support
 from beam_io.netcdf.inheritance.effects import Level, since_opening
 from beam_io.netcdf.inheritance.extents import follow_extents
@@ -40,13 +40,14 @@ class Reviewed:
 def review(key: object, dataset: xr.Dataset) -> Reviewed:
     """Corrects or removes the bounds and attributes that steps have made untrue, in a copy.
 
-    `key` tells which calendar period the dataset is, if it comes from `Rechunk`.
+    `key` tells which calendar period the dataset is, if it comes from `Rechunk` or `Reduce`.
     """
     periods = key.periods if isinstance(key, PeriodOffsets) else ()
     outline = outline_of(dataset)
     notes = (*(outline.notes if outline else ()), *DatasetProvenance.of(dataset).notes)
     found = Reviewed(dataset, outline is not None, list(dict.fromkeys(notes)))
     found.made_from = outline.made_from if outline else ()
+    found.reductions += key.reductions if isinstance(key, ReducedOffsets) else ()
     if not periods and (outline is None or _untouched(dataset, outline)):
         return found
     found.dataset = dataset = dataset.copy()
