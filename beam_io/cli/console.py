@@ -14,6 +14,7 @@ from beam_io import events
 from beam_io.cli.progress import Progress
 from beam_io.engine.layout import WARNING
 from beam_io.engine.target import WriteResult
+from beam_io.targets.decision import NOTHING_TO_DO
 from beam_io.text import count, format_size, listed
 
 _MOST_ARRAYS = 40
@@ -29,6 +30,7 @@ class Console:
         self._progress = Progress(self._stderr)
         self._skipped: dict[str, str] = {}
         self._job: dict[str, str] = {}
+        self._carried = ""
         self.plan: dict[str, Any] | None = None
         self.result: WriteResult | None = None
 
@@ -37,10 +39,12 @@ class Console:
         if kind == "skipped":
             self._skipped.update({skipped.name: skipped.reason for skipped in detail})
         elif kind == "plan" and self.plan is None:
+            if idle := _why_idle(detail["notes"]):
+                self._carried = ""
             self.close()
             notes = [*_skipped_notes(self._skipped), *detail["notes"]]
             self.plan = detail = detail | {"skipped": len(self._skipped), "notes": notes}
-            if not self._args.json:
+            if not (self._args.json or idle):
                 print(describe_plan(detail), flush=True)
             if not self._args.dry_run:
                 self._progress("expect", ("Writing", detail["work_bytes"]))
@@ -49,11 +53,14 @@ class Console:
 
     def close(self) -> None:
         self._progress.close()
+        if self._carried:
+            print(self._carried, file=self._stderr, flush=True)
+        self._carried = ""
 
     def carried(self, flags: Iterable[str]) -> None:
-        """Says which flags were taken from the existing store."""
+        """Says which flags were taken from the existing store, once the job has work or fails."""
         names = listed((f"--{name.replace('_', '-')}" for name in flags), 10)
-        print(f"Reads the files like the store's, with its {names}.", file=self._stderr, flush=True)
+        self._carried = f"Reads the files like the store's, with its {names}."
 
     def submitted(self, job_id: str, console: str, waits: bool) -> None:
         """Prints a submitted job's id, and the address of its page in the runner's console."""
@@ -71,6 +78,10 @@ class Console:
             extra = {"dry_run": self._args.dry_run, "seconds": round(seconds, 2), "plan": self.plan}
             print(json.dumps(asdict(result) | extra | self._job))
             return
+        if idle := _why_idle(result.notes):
+            warnings = (note for note in result.notes if _is_warning(note))
+            print(f"Nothing to do for {result.target}. {idle}", *map(_bullet, warnings), sep="\n")
+            return
         if self._args.dry_run:
             print("Dry run: every check passed, and nothing was written.")
             return
@@ -79,8 +90,8 @@ class Console:
         did = [count(result.files, "file"), count(result.chunks, "chunk")]
         did += [f"{format_size(result.bytes_written)} written"]
         did += _unless_zero(result.bytes_downloaded, "downloaded")
-        warnings = sum(map(_is_warning, result.notes))
-        above = f" See the {count(warnings, 'warning')} above." if warnings else ""
+        warned = sum(map(_is_warning, result.notes))
+        above = f" See the {count(warned, 'warning')} above." if warned else ""
         print(f"Done in {seconds:.1f} s: {', '.join(did)}.{above}\n")
         print(f"To look it over:\n\n    beam-io report {shlex.quote(result.target)}\n")
         print(f"To open it:\n\n    {self._opening_line(result)}\n")
@@ -114,6 +125,11 @@ def _repository_line(target: str, virtual: bool) -> str:
         access = ", authorize_virtual_chunk_access=dict.fromkeys(places)"
     lines += [f"session = icechunk.Repository.open(storage{access}).readonly_session('main')"]
     return "".join(f"{line}\n    " for line in lines)
+
+
+def _why_idle(notes: Iterable[str]) -> str | None:
+    """Returns the note that says that the job has nothing to do, if there is one."""
+    return next((note for note in notes if note in NOTHING_TO_DO), None)
 
 
 def _unless_zero(size: int, what: str) -> list[str]:

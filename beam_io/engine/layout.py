@@ -96,6 +96,8 @@ class ArrayGroup:
     """The bytes that reading one piece takes, beyond the task's buffers."""
     copies: float = 0
     """The number of further copies of a task's buffers that converting values takes."""
+    computed: bool = False
+    """Whether a user's function makes the values, in chunks of its own that tasks cut across."""
     derivation: Derivation | None = None
     """What computes the values, if no pieces bring them."""
     permutation: Permutation | None = None

@@ -17,6 +17,7 @@ from beam_io.netcdf.combine.arrays import ChunkRule
 from beam_io.netcdf.combine.chunking import ChunkOption, parse_chunking
 from beam_io.netcdf.combine.draft import DatasetDraft, make_draft
 from beam_io.netcdf.combine.encodings import parse_requests
+from beam_io.netcdf.combine.grib_names import checked_names, named_alike
 from beam_io.netcdf.combine.pieces import DatasetPlacement
 from beam_io.netcdf.combine.questions import Answers
 from beam_io.netcdf.combine.schema import make_schema
@@ -26,6 +27,7 @@ from beam_io.netcdf.combine.update.verdicts import Recognised
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.netcdf.options import Acceptable, Encoding, Options
 from beam_io.netcdf.read.describing import describe, to_json
+from beam_io.netcdf.read.grib.describing import describe_with_messages
 from beam_io.values import JSON
 
 _ALWAYS_RECORDED = (
@@ -111,18 +113,24 @@ class DatasetCombiner:
         self, key: object, value: object, is_known: Callable[[Input], bool]
     ) -> Iterator[Block | DatasetDescription]:
         named = self.options.concat_dims
-        for item in describe(key, value, named):
+        for item in describe_with_messages(lambda own: describe(key, own, named), value):
             yield item if isinstance(item, Block) else with_planning_bytes(item, named)
 
     def recognise(
         self, files: list[DatasetDescription], existing: ExistingStore, continues: bool
     ) -> Recognised:
+        files = named_alike(files, existing.groups[""])
         return recognise(files, existing, self.options, continues, self.updates)
 
     def draft(
         self, files: list[DatasetDescription], known: Recognised | None, answers: Sequence[Answer]
     ) -> DatasetDraft:
-        return make_draft(files, self.options, known.settle(answers) if known else None)
+        options = self.options
+        if known is None and self.updates and options.gaps is None:
+            options = replace(options, gaps="fill")
+        update = known.settle(answers) if known else None
+        files = checked_names(files, update.existing.groups[""] if update else None)
+        return make_draft(files, options, update)
 
     def schema(self, draft: DatasetDraft, answers: Sequence[Answers]) -> Schema[DatasetPlacement]:
         return make_schema(draft, answers, self.chunk_rule)

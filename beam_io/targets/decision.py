@@ -71,6 +71,9 @@ class Decision:
 
 
 _COMPLETE = Decision("nothing", note="The store was complete already.")
+_CURRENT = Decision("nothing", note="The store already has every source.")
+NOTHING_TO_DO = (_COMPLETE.note, _CURRENT.note)
+"""The notes of a job that leaves the store as it is."""
 
 
 def decide(request: Request, store: Store | None, work: Work | None) -> Decision:
@@ -81,7 +84,7 @@ def decide(request: Request, store: Store | None, work: Work | None) -> Decision
     mode, fingerprint = request.if_exists, request.recipe.fingerprint
     action: Action = "continue" if request.base else "replace" if store else "create"
     if request.idle:
-        return Decision("nothing", note="The store already has every source.")
+        return _CURRENT
     if work and work.job == request.job:  # This step is being tried again.
         own: Action = "replace" if work.replaces else "continue" if request.base else "create"
         return Decision(own, resumes=True)

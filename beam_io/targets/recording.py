@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 from msgspec import UNSET, structs
 
+from beam_io.engine import grid
 from beam_io.engine.byte_ranges import Filters
 from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArraySpec, Layout
@@ -108,6 +109,11 @@ def manifest_of(
         for array in layout.arrays:
             if array.path in earlier.dotted ^ codec.dotted:  # Its one chunk has another key now.
                 del objects[earlier.key(array, (0,))]
+            elif (old := base.arrays.get(array.path)) and old.shape > array.shape:
+                had = grid.indexes(grid.whole(old.shape), old.shards or old.chunks)
+                has = set(grid.indexes(grid.whole(array.shape), array.write_chunks))
+                for index in (index for index in had if index not in has):
+                    del objects[earlier.key(array, index)]
     assert state is not None
     return Manifest(
         **structs.asdict(recipe),

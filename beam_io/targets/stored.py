@@ -152,7 +152,9 @@ class _InStore(LazyArray):
     region: Region
 
     def _cut(self, region: Region) -> Self:
-        return replace(self, region=grid.absolute(region, self.region))
+        region = grid.absolute(region, self.region)
+        own = {i: self.committed[i] for i in grid.indexes(region, self.array.write_chunks)}
+        return replace(self, region=region, committed=own)
 
     def read_into(self, outs: Buffers) -> None:
         folder, box = self.reopen(), self.array.write_chunks

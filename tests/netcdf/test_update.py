@@ -252,13 +252,15 @@ def test_a_reissue_without_any_step_is_refused(archive):
     assert "a.nc no longer gives 'tas' for 3 steps" in archive.refusal()
 
 
-def test_steps_in_a_gap_or_before_the_first_are_refused(archive):
+def test_steps_in_a_gap_or_before_the_first_are_refused_unless_gaps_are_filled(archive):
     archive.put("b", issue(2, 2)), archive.put("d", issue(6, 2))
-    archive.update()
+    archive.update(gaps="warn")
     archive.put("a", issue(0, 2)), archive.put("c", issue(4, 2))
     message = archive.refusal()
     assert "would have to insert 2 steps (2000-01-01 to 2000-01-02) of" in message
-    assert "c.nc" in message and 'if_exists="replace"' in message
+    assert "c.nc" in message and 'if_exists="replace"' in message and 'gaps="fill"' in message
+    archive.update(gaps="fill")
+    archive.holds(issue(0, 8))
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def find_cadence(steps: np.ndarray, calendar: str | None) -> Cadence | None:
     interval is one step. It must be that of half the intervals, or leave the axis half full, since
     any times at all lie on some fine grid.
     """
-    if (whole := rounded(steps, calendar)) is None:
+    if (whole := _whole(steps, calendar)) is None:
         return None
     rules: list[Cadence] = []
     if calendar is not None and np.diff(whole).min() >= 28 * _DAY:
@@ -89,44 +89,43 @@ def find_cadence(steps: np.ndarray, calendar: str | None) -> Cadence | None:
     return rules[0] if agree else None
 
 
-def rounded(steps: np.ndarray, calendar: str | None) -> np.ndarray | None:
-    """Returns the steps as integers, without the jitter of times that were stored as floats."""
+def _whole(steps: np.ndarray, calendar: str | None) -> np.ndarray | None:
+    """Returns the steps as integers, or None if they have fractions."""
     if steps.dtype.kind == "f" and not ((steps % 1 == 0) & (np.abs(steps) < 2**53)).all():
         return None
-    whole = steps.astype(np.int64)
-    if calendar is None:
-        return whole
-    near = (whole + _MILLISECOND // 2) // _MILLISECOND * _MILLISECOND
-    is_jitter = (np.abs(near - whole) <= 100).all() and (np.diff(whole) > 100 * _MILLISECOND).all()
-    return near if is_jitter else whole
+    is_coarse = calendar is not None and (np.diff(steps) > 100 * _MILLISECOND).all()
+    return _steadied(steps) if is_coarse else steps.astype(np.int64)
+
+
+def _steadied(microseconds: np.ndarray) -> np.ndarray:
+    """Returns times without the jitter that comes of storing them as floats."""
+    near = (microseconds + _MILLISECOND // 2) // _MILLISECOND * _MILLISECOND
+    return near if (np.abs(near - microseconds) <= 100).all() else microseconds
 
 
 def alongside(
-    cadence: Cadence, known: np.ndarray, values: np.ndarray, wanted: np.ndarray
+    cadence: Cadence, known: np.ndarray, values: np.ndarray, wanted: np.ndarray, are_bounds: bool
 ) -> np.ndarray | None:
-    """Continues times that move with the steps, such as bounds, or returns None if they do not.
+    """Continues `values` from the `known` labels to the `wanted` ones, if they move with those.
 
-    `values` has a row for each of the `known` labels, and the result one for each that is `wanted`.
+    They do if they keep their distance, or if they are bounds that lie at the turn of a month.
     """
-    numbers, missing = cadence.numbers(known), cadence.numbers(wanted)
-    result = np.empty((wanted.size, values.shape[1]), values.dtype)
-    for column, own in enumerate(values.T):
-        rules: list[Cadence] = []
-        if isinstance(cadence, Monthly):
-            # The start or the end of a period lies at or just before the start of a month.
-            month = int(_months(own[:1] + _DAY, cadence.calendar)[0])
-            offset = int(own[0] - _starts(np.array([month]), cadence.calendar)[0])
-            first = month - cadence.months * int(numbers[0])
-            rules += [Monthly(cadence.calendar, first, cadence.months, "start", offset)] * (
-                abs(offset) <= _DAY
-            )
-        if rules and np.array_equal(rules[0].labels(numbers), own):
-            result[:, column] = rules[0].labels(missing)
-        elif np.ptp(offsets := own - known) == 0:
-            result[:, column] = wanted + offsets[0]
-        else:
+    if not known.size:
+        return None
+    if values.dtype.kind == "i":
+        known, values = _steadied(known), _steadied(values)
+    if are_bounds and isinstance(cadence, Monthly):
+        month = _months(values[:1] + _DAY, cadence.calendar)
+        offset = int(values[0] - _starts(month, cadence.calendar)[0])
+        numbers = cadence.numbers(known)
+        first = int(month[0] - cadence.months * numbers[0])
+        rule = Monthly(cadence.calendar, first, cadence.months, "start", offset)
+        if abs(offset) <= _DAY and np.array_equal(rule.labels(numbers), values):
+            return rule.labels(cadence.numbers(wanted))
+        if np.abs(values - known).max() > _DAY:
             return None
-    return result
+    offsets = values - known
+    return wanted + offsets[0] if (offsets == offsets[0]).all() else None
 
 
 def _monthly(steps: np.ndarray, calendar: str) -> Iterator[Monthly]:

@@ -177,7 +177,7 @@ def _round_bits(raw: np.ndarray, stored: Coding, adjustment: Adjustment) -> np.n
     return np.where(safe, rounded, raw)
 
 
-def encode(values: np.ndarray, stored: Coding, what: str) -> np.ndarray:
+def encode(values: np.ndarray, stored: Coding, what: str, remedy: str = "") -> np.ndarray:
     """Encodes values, or refuses with the first that the store's coding cannot hold."""
     raw, lost = stored.encode(values)
     if lost.size:
@@ -186,6 +186,6 @@ def encode(values: np.ndarray, stored: Coding, what: str) -> np.ndarray:
         )
         raise SchemaConflict(
             f"{what} has the value {lost[0]}, which the store's encoding ({details}) cannot hold.\n"
-            "Write a new store with all the files, and with a wider encoding or none."
+            + (remedy or "Write a new store with all the files, and with a wider encoding or none.")
         )
     return raw

@@ -35,7 +35,7 @@ def instance_axis(draft: DatasetDraft, held: Variants) -> Axis | None:
 
 def keepbits_of(draft: DatasetDraft, name: str) -> int | None:
     """Returns the bits of mantissa that a variable keeps: as in the store, or else as asked."""
-    if draft.existing is not None:
+    if draft.existing is not None and name in draft.existing.variables:
         return draft.existing.state.keepbits.get(name)
     asked = draft.options.encoding.get(name, {}).get("keepbits")
     return None if asked is None else int(asked)
@@ -66,7 +66,7 @@ def _merge_ranges(
     draft: DatasetDraft, held: Variants, coding: Coding
 ) -> tuple[Changes, dict[Variable, Adjustment]]:
     """Returns the changes to a variable's range attributes, and how each variant is masked."""
-    old = draft.existing.variables[held.name] if draft.existing else None
+    old = draft.existing.variables.get(held.name) if draft.existing else None
     variants = [*held.variants, *([old] if old else [])]
     recoded = not all(v.coding.stores_like(coding) for v in variants)
     differing = {

@@ -1,7 +1,7 @@
 """Each variable as a Zarr array: its chunks, its fill value, and what filling it takes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +11,20 @@ from beam_io.engine.compression import Compression
 from beam_io.engine.layout import ArrayGroup, ArraySpec
 from beam_io.netcdf.cf.coding import Coding, representable
 from beam_io.netcdf.cf.recoding import RECODE_ELEMENTS
+from beam_io.netcdf.combine.axis import stretches
 from beam_io.netcdf.combine.chunking import (
     choose_chunks,
     choose_shards,
     parse_chunking,
     requested_chunks,
 )
+from beam_io.netcdf.combine.constants import Supply
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.store_attrs import AttrsByName, StoreVariables, changed
 from beam_io.netcdf.description import base_name
+from beam_io.netcdf.options import Chunking
 from beam_io.text import MiB
 from beam_io.values import JSON, item_bytes
 
@@ -36,8 +39,10 @@ def new_arrays(
     root: dict[str, JSON],
     chunk_rule: ChunkRule | None,
 ) -> tuple[list[ArrayGroup], dict[str, int]]:
-    """A new store's arrays, and the size of a chunk along each dimension."""
-    asked = draft.options.chunks
+    """Returns the arrays that no store has yet, and the size of a chunk along each dimension."""
+    asked, asked_shards = draft.options.chunks, draft.options.shards
+    if draft.existing is not None:
+        asked, asked_shards = _chunking_of(draft.existing, asked)
     if chunk_rule is not None:
         zeros = {
             name: (v.dims, np.broadcast_to(np.zeros((), v.coding.decoded), v.shape), attrs[name])
@@ -49,7 +54,7 @@ def new_arrays(
     by_size = sorted(cut.values(), key=lambda v: (-v.item_bytes * math.prod(v.shape), v.dims))
     growing = [axis.dim for axis in draft.inner_axes]
     chunks = choose_chunks(asked, draft.sizes, by_size, growing)
-    shards = choose_shards(draft.options.shards, draft.sizes, by_size, chunks)
+    shards = choose_shards(asked_shards, draft.sizes, by_size, chunks)
     groups = []
     for name, placed in stored.items():
         fill, coding_attrs = _zarr_coding(placed.coding)
@@ -59,9 +64,7 @@ def new_arrays(
         if "chunks" in request:
             own |= requested_chunks(name, request["chunks"], placed, growing)
             if own_shards:
-                own_shards = choose_shards(
-                    draft.options.shards, draft.sizes, [placed], chunks | own
-                )
+                own_shards = choose_shards(asked_shards, draft.sizes, [placed], chunks | own)
         array = ArraySpec(
             placed.path,
             placed.shape,
@@ -77,11 +80,30 @@ def new_arrays(
     return groups, chunks
 
 
+def _chunking_of(existing: ExistingDataset, asked: Chunking) -> tuple[Chunking, Chunking]:
+    """Returns the store's chunks and shards, for a new variable to line up with the others.
+
+    What was `asked` counts for dimensions that are new.
+    """
+    chunks = dict(asked) if isinstance(asked, dict) else {}
+    shards: dict[str, int] = {}
+    cut = (name for name, variable in existing.variables.items() if not variable.is_index)
+    # The largest array without chunks of its own has the last word.
+    for name in sorted(
+        cut, key=lambda n: (n not in existing.state.chunked, existing.arrays[n].nbytes)
+    ):
+        dims, array = existing.variables[name].dims, existing.arrays[name]
+        chunks.update(zip(dims, array.chunks, strict=True))
+        shards.update(zip(dims, array.shards or (), strict=False))
+    return chunks, shards or None
+
+
 def _array_group(
     draft: DatasetDraft, name: str, placed: StoreVariable, array: ArraySpec
 ) -> ArrayGroup:
     source_chunks, workspace, widest, recoded = dict.fromkeys(placed.dims, 1), 0, 0, False
-    for variant in draft.variables[name].variants if name in draft.variables else ():
+    variants = draft.variables[name].variants if name in draft.variables else {}
+    for variant in variants:
         own = dict(zip(variant.dims, variant.source_chunks or (), strict=False))
         source_chunks = {dim: max(size, own.get(dim, 1)) for dim, size in source_chunks.items()}
         # A source chunk as stored, inflated and unshuffled.
@@ -100,31 +122,30 @@ def _array_group(
         file_shape=tuple(longest[dim] for dim in placed.dims),
         workspace=workspace,
         copies=widest / placed.item_bytes if recoded else 0,
+        computed=any(variant.workspace for variant in variants),
     )
 
 
-def continued(
-    draft: DatasetDraft,
-    existing: ExistingDataset,
-    name: str,
-    placed: StoreVariable,
-    changes: Mapping[str, JSON],
-    overwritten: Sequence[tuple[int, int]],
-) -> ArrayGroup:
-    old = existing.arrays[name]
+def continued(existing: ExistingDataset, supply: Supply, changes: Mapping[str, JSON]) -> ArrayGroup:
+    """Returns an array that the store has, with what the job keeps of it."""
+    draft, name, placed = supply.draft, supply.name, supply.placed
+    old, coding = existing.arrays[name], existing.variables[name].coding
     array = replace(old, shape=placed.shape, attrs=changed(old.attrs, changes))
-    if not rewrites(existing, name, placed):
-        return _array_group(draft, name, placed, array).keeping(old.shape, overwritten)
-    return _array_group(draft, name, placed, replace(array, chunks=array.shape))
-
-
-def rewrites(existing: ExistingDataset, name: str, placed: StoreVariable) -> bool:
-    """Whether an append writes a dimension coordinate anew, so that it stays one chunk.
-
-    It does not in Zarr 2, where readers could not open the store while the chunk is replaced.
-    """
-    grows = name in existing.raw_steps and placed.shape != existing.arrays[name].shape
-    return grows and existing.zarr_format == 3 and name not in existing.state.chunked
+    if not placed.coding.stores_like(coding):
+        fill, attrs = _zarr_coding(placed.coding)
+        attrs = changed(array.attrs, dict.fromkeys(coding.attrs)) | attrs
+        array = replace(array, dtype=np.dtype(placed.coding.dtype), fill=fill, attrs=attrs)
+    elif supply.is_anew:
+        array = replace(array, chunks=array.shape)
+    group = _array_group(draft, name, placed, array)
+    if supply.is_anew:
+        return group
+    if not placed.axes:
+        return group.keeping(old.shape)
+    axis = supply.cover.axes[-1]
+    sizes = zip(placed.dims, old.shape, strict=True)
+    stays = tuple(axis.stored if dim == axis.dim else size for dim, size in sizes)
+    return group.keeping(stays, stretches(supply.written[: axis.stored]))
 
 
 def _zarr_coding(coding: Coding) -> tuple[complex | str | bytes | None, dict[str, JSON]]:

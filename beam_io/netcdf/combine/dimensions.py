@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from beam_io.errors import SchemaConflict
+from beam_io.netcdf.combine.forecasts import forecast_dims
 from beam_io.netcdf.combine.ragged import growing_together
 from beam_io.netcdf.description import DatasetDescription, base_name, distinct_variables
 from beam_io.text import did_you_mean, listed, one_slip_apart, unknown_name
@@ -31,6 +32,8 @@ def concat_dims(
     if ragged and set(chosen) <= set(ragged):
         leader = [*sorted(set(keyed)), *chosen, *ragged][0]
         return [leader], [dim for dim in ragged if dim != leader]
+    if forecast := forecast_dims(files, chosen):
+        return forecast, []
     if not chosen:
         chosen = _infer(files, distinct, times)
     return sorted(chosen, key=lambda dim: dim in times), []

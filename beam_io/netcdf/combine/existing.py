@@ -9,14 +9,16 @@ import numpy as np
 from beam_io.engine import grid
 from beam_io.engine.inputs import THE_STORE
 from beam_io.engine.layout import ArraySpec
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
 from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.axis_memory import check_append_fits
 from beam_io.netcdf.cf.clocks import as_steps
 from beam_io.netcdf.cf.coding import Coding, comparable
+from beam_io.netcdf.combine.forecasts import are_grib
 from beam_io.netcdf.combine.questions import Fingerprint, Question, fingerprint
-from beam_io.netcdf.description import DatasetDescription, Variable, as_attrs
+from beam_io.netcdf.description import DatasetDescription, Variable, as_attrs, base_name
 from beam_io.text import listed
 from beam_io.values import JSON
 
@@ -39,6 +41,10 @@ class ExistingDataset:
     """The stored numbers of each concat dimension's coordinate, by the variable's name."""
     constants: dict[str, Fingerprint]
     """The digests and values of the variables that lack the concat dimension."""
+    values: Mapping[str, LazyArray]
+    """The stored numbers of the variables that a job may have to read, or write again."""
+    is_versioned: bool
+    """Whether a job may rewrite stored chunks, since readers keep the old ones until it commits."""
 
     @classmethod
     def load(cls, stored: ExistingStore, files: Sequence[DatasetDescription]) -> "ExistingDataset":
@@ -58,6 +64,9 @@ class ExistingDataset:
             if coding.kind == "time" and coding.dtype == "<f8":
                 # Floats from another epoch seldom decode to the very same nanosecond.
                 coding = replace(coding, lossy=True)
+            if coding.dtype == "<f4" and "GRIB_paramId" in array.attrs and are_grib(files):
+                # GRIB files choose their precision message by message.
+                coding = replace(coding, lossy=True)
             own = {key: value for key, value in array.attrs.items() if key not in coding.attrs}
             before = tuple(state.before_steps.get(name, {}).items())
             variable = Variable(name, dims, coding, as_attrs(own), saved.role, left_out=before)
@@ -76,10 +85,29 @@ class ExistingDataset:
                 constants[name] = fingerprint(
                     name, dims, grid.whole(array.shape), values, coding, asked
                 )
+        lazy = {
+            name: InMemory.of(raw_steps[name]) if name in raw_steps else stored.lazy(array.path)
+            for name, array in arrays.items()
+            if name not in constants and (stored.is_versioned or variables[name].role != "data")
+        }
         return cls(
             stored.name, stored.zarr_format, state, stored.groups, arrays, variables, sizes,
-            steps, raw_steps, constants,
+            steps, raw_steps, constants, lazy, stored.is_versioned,
         )  # fmt: skip
+
+    @property
+    def outer_dims(self) -> list[str]:
+        """The concat dimensions, with their namesakes in groups, along which it cannot grow."""
+        return [dim for dim in self.state.axes if base_name(dim) in self.state.concat[:-1]]
+
+    @property
+    def inner_dims(self) -> list[str]:
+        """The dimensions along which it grows."""
+        return [dim for dim in self.state.axes if base_name(dim) not in self.state.concat[:-1]]
+
+    def lacks_data_of(self, file: DatasetDescription) -> bool:
+        """Whether the file has a data variable that the store has not."""
+        return any(v.role == "data" and v.name not in self.variables for v in file.variables)
 
     def check_concat_dims(self, asked: Sequence[str]) -> None:
         """Refuses a `concat_dim` option that names other dimensions than the store grows along."""
@@ -103,14 +131,13 @@ class ExistingDataset:
         return DatasetDescription(THE_STORE, sizes, variables, (), root, tuple(groups.items()))
 
     def concat_for(self, files: Sequence[DatasetDescription]) -> tuple[list[str], list[str]]:
-        """Returns the store's concat dimension and its followers, if the files can extend it."""
+        """Returns the store's concat dimensions and followers, if the files can extend it."""
         concat = list(self.state.concat)
         keyed = {dim for file in files for dim, _ in file.input.positions}
-        if len(concat) != 1 or not keyed <= set(concat):
+        if not concat or not keyed <= set(concat):
             raise SchemaConflict(
-                f"An append or update extends one dimension, but {self.name} and the new files "
-                f"are joined along {listed(sorted({*concat, *keyed})) or 'none'}.\n"
-                'Rebuild the store from all its files, with if_exists="replace". It will take '
-                "appends only if it has a single concat_dim."
+                f"{self.name} was joined along {listed(concat) or 'no dimension'}, so it cannot "
+                f"grow{f' along {listed(sorted(keyed - set(concat)))}' if keyed else ''}.\n"
+                'Rebuild the store from all its files, with if_exists="replace" and a concat_dim.'
             )
         return concat, list(self.state.followers)

@@ -4,6 +4,7 @@ Each takes a slot: a stretch of the axis that it shares only with files of other
 other places along the other concat dimensions.
 """
 
+import collections
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -50,6 +51,30 @@ def take_slots(
         starts |= dict.fromkeys(slots[slot], size)
         size += seen.lengths[first] or 0
     check_repeats_between(seen, [slots[slot][0] for slot in sorted(slots)], before, findings)
+    return starts, size
+
+
+def take_outer_slots(
+    seen: Survey, others: Sequence[str], findings: Findings
+) -> tuple[dict[int, int], int]:
+    """Does the same along a concat dimension that is not the last. `others` are all the rest."""
+    # Where only names can place the files, each period's are counted through on their own.
+    periods = [tuple(x.steps for x in f.indexes if x.name in others) for f in seen.files]
+    starts, size = take_slots(seen, periods, seen.present, findings)
+    if any(i not in seen.values and seen.position(i) is None for i in seen.present):
+        fields, filled = data_variables(seen), collections.defaultdict(set)
+        for i in seen.present:
+            for name in fields[i]:
+                filled[periods[i], name].add(starts[i])
+        most = max(map(len, filled.values()), default=0)
+        if short := [
+            i for i in seen.present if any(len(filled[periods[i], n]) < most for n in fields[i])
+        ]:
+            findings.conflict(
+                f"Nothing says where along {seen.dim!r} these files belong, as their period has "
+                f"fewer files than others: {listed(seen.files[i].input.name for i in short)}.",
+                f"Give each dataset a {seen.dim!r} coordinate in a step before the writer.",
+            )
     return starts, size
 
 

@@ -120,7 +120,7 @@ def report_gaps(
     stored: int,
     spans: Sequence[FileSteps],
     dim: str,
-    policy: Gaps,
+    policy: Gaps | None,
     findings: Findings,
     label: Label,
 ) -> None:
@@ -132,7 +132,7 @@ def report_gaps(
 
     def neighbour(at: int) -> str:
         holders = (s.input.name for s in spans if s.steps[0] <= steps[at] <= s.steps[-1])
-        return f"{label(steps[at])} ({'the store' if at < stored else next(holders)})"
+        return f"{label(steps[at])} ({'the store' if at < stored else next(holders, 'the store')})"
 
     places = [f"between {neighbour(at)} and {neighbour(at + 1)}" for at in found[:10]]
     more = f" (and {len(found) - 10:,} more)" if len(found) > 10 else ""

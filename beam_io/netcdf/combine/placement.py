@@ -6,18 +6,21 @@ coordinate cannot order them (there is none, or it is text, or it is not monoton
 takes a whole slot, in the order of the keys and then of the names.
 """
 
-import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from beam_io.engine.combiner import Findings
+from beam_io.manifest.sources import Extent
 from beam_io.netcdf.cf import times
-from beam_io.netcdf.combine.axis import Axis, Run, runs_of
-from beam_io.netcdf.combine.key_order import take_slots
+from beam_io.netcdf.combine.axis import Axis, Run, mask_of, runs_of, stretches
+from beam_io.netcdf.combine.filling import absent_steps, beside_store, report_filled
+from beam_io.netcdf.combine.key_order import take_outer_slots, take_slots
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, report_gaps, resolve_overlaps
+from beam_io.netcdf.combine.shared_runs import without_false_overlaps
 from beam_io.netcdf.combine.survey import (
     Survey,
     data_variables,
@@ -54,7 +57,7 @@ def place_files(
             seen = survey(files, dim, name)
             if name != names[-1]:
                 others = [other for other in names if other != name]
-                axes.append(_place_outer(replace(seen, outer=True), others, findings))
+                axes.append(_place_outer(replace(seen, outer=True), others, findings, update))
                 continue
             before = stored_steps.get(dim)
             if followers:
@@ -71,42 +74,40 @@ def place_files(
                 # Files of static variables alone, which are no step.
                 seen, before = replace(seen, lengths=[None] * len(files), stacked=False), None
             axis = _place_inner(seen, outer_slots, order, options, findings, before, update)
-            extents = Packed(
-                seen.extent(i, axis.start(i), axis.steps is not None) if length else None
-                for i, length in enumerate(seen.lengths)
-            )
+            extents = Packed(_extents(seen, axis, [a for a in axes if a.name != name]))
             axes.append(replace(axis, extents=extents))
             # A group without a coordinate of its own follows the order found so far.
             order.sort(key=axis.start)
     if update and not any(axis.clashes for axis in axes):
         update.check_nothing_withdrawn(files, axes)
-    return axes
+    return without_false_overlaps(files, axes, update, findings)
 
 
-def _place_outer(seen: Survey, others: Sequence[str], findings: Findings) -> Axis:
+def _extents(seen: Survey, axis: Axis, outer: Sequence[Axis]) -> Iterator[Extent | None]:
+    """Yields each file's range along the last concat dimension, with its place along the others."""
+    for i, length in enumerate(seen.lengths):
+        extent = seen.extent(i, axis.start(i), axis.steps is not None) if length else None
+        if extent and outer:
+            slot = {own.dim: own.start(i) for own in outer if own.runs[i]}
+            extent = structs.replace(extent, starts=slot | extent.starts)
+        yield extent
+
+
+def _place_outer(
+    seen: Survey, others: Sequence[str], findings: Findings, update: Update | None
+) -> Axis:
     """Places the files along a concat dimension other than the last, in whole slots."""
-    # Where only names can place the files, each period's are counted through on their own.
-    periods = [tuple(x.steps for x in f.indexes if x.name in others) for f in seen.files]
-    starts, size = take_slots(seen, periods, seen.present, findings)
-    if any(i not in seen.values and seen.position(i) is None for i in seen.present):
-        fields, filled = data_variables(seen), collections.defaultdict(set)
-        for i in seen.present:
-            for name in fields[i]:
-                filled[periods[i], name].add(starts[i])
-        most = max(map(len, filled.values()), default=0)
-        if short := [
-            i for i in seen.present if any(len(filled[periods[i], n]) < most for n in fields[i])
-        ]:
-            findings.conflict(
-                f"Nothing says where along {seen.dim!r} these files belong, as their period has "
-                f"fewer files than others: {listed(seen.files[i].input.name for i in short)}.",
-                f"Give each dataset a {seen.dim!r} coordinate in a step before the writer.",
-            )
+    stored = update.existing.sizes.get(seen.dim, 0) if update else 0
+    if update and stored:
+        found = (update.starts.get((file.input.id, seen.dim)) for file in seen.files)
+        starts, size = {i: at for i, at in enumerate(found) if at is not None}, stored
+    else:
+        starts, size = take_outer_slots(seen, others, findings)
     runs = [
-        None if n is None else (Run(0, starts[i], n),) if n else ()
+        (Run(0, starts[i], n),) if n and i in starts else () if n == 0 else None
         for i, n in enumerate(seen.lengths)
     ]
-    return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate)
+    return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate, stored=stored)
 
 
 def _place_inner(
@@ -124,7 +125,11 @@ def _place_inner(
     coordinate of an existing store.
     """
     present = [i for i in order if seen.lengths[i]]
-    sign = direction(seen, before)
+    fills = options.gaps == "fill" or bool(update and update.existing.state.fills_gaps)
+    has_gaps = seen.is_time or "time" in seen.dim.lower()
+    fills = fills and has_gaps and seen.coordinate is not None
+    # Times must order even the pieces of a rechunk, whose offsets leave no room for gaps.
+    sign = direction(seen, np.empty(0, int) if fills and before is None else before)
     size = update.existing.sizes.get(seen.dim, 0) if update else 0
     stored = oriented(before, sign) if sign and before is not None else np.arange(size)
     if sign and len(stored) == size:
@@ -156,30 +161,40 @@ def _place_inner(
     if update and size:
         update.drop_stored_steps(spans, kept, stored[-1], seen.dim)
     written = [own if keep is None else own[keep] for own, keep in zip(steps, kept, strict=True)]
+    was_real = ~mask_of(update.existing.state.filled.get(seen.dim, ()) if update else (), size)
+    union = real = _union(np.concatenate([*([stored[was_real]] if size else []), *written] or [[]]))
+    absent, cadence = stored[~was_real], None
+    if fills and sign:
+        absent, cadence = absent_steps(real, stored, seen, sign, findings)
+    filled = []
+    if absent.size:
+        union = _union(np.concatenate([real, absent]))
+        filled = stretches(~np.isin(union, real, assume_unique=True))
+    axis = Axis(
+        seen.dim,
+        seen.name,
+        len(union),
+        (),
+        seen.stacked,
+        seen.coordinate,
+        oriented(union, sign) if sign else None,
+        seen.calendar,
+        clashes,
+        filled=filled,
+        cadence=cadence,
+    )
     if update and size:
+        axis = beside_store(axis, union, stored, was_real)
         names = (span.input.name for span in spans)
-        update.check_no_insertion(list(zip(names, written, strict=True)), stored, seen.dim, label)
-    union = _union(np.concatenate([*([stored] if size else []), *written] or [np.empty(0)]))
-    if sign and options.gaps != "ignore" and (seen.is_time or "time" in seen.dim.lower()):
-        known = np.concatenate([stored, union[union > stored[-1]]]) if size else union
-        report_gaps(known, size, spans, seen.dim, options.gaps, findings, label)
+        update.check_insertion(axis, list(zip(names, written, strict=True)), stored, fills, label)
+    report_filled(axis, union, stored, options.gaps, findings)
+    if sign and options.gaps != "ignore" and has_gaps:
+        report_gaps(union, axis.stored, spans, seen.dim, options.gaps, findings, label)
     del spans  # The runs take their place, at the peak of the planner's memory.
     runs: list[tuple[Run, ...] | None] = [None if n is None else () for n in seen.lengths]
     for i, own, keep in zip(present, written, kept, strict=True):
         runs[i] = runs_of(own, keep, union)
-    values = oriented(union, sign) if sign else None
-    return Axis(
-        seen.dim,
-        seen.name,
-        len(union),
-        runs,
-        seen.stacked,
-        seen.coordinate,
-        values,
-        seen.calendar,
-        clashes,
-        stored=size,
-    )
+    return replace(axis, runs=runs)
 
 
 def _union(steps: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """What the planner asks about values that it cannot see, and the answers."""
 
+import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -98,11 +100,30 @@ class DatasetQuestions:
             else:
                 values = recoding.decode(raw, coding, block.what)
             if question.fits is not None and not coding.stores_like(question.fits):
-                recoding.encode(values, question.fits, block.what)
+                recoding.encode(values, question.fits, block.what, self._wider(block))
             kept = [axis for axis, dim in enumerate(block.dims) if dim not in self.squeezed]
             dims, box = tuple(block.dims[a] for a in kept), tuple(region[a] for a in kept)
             values = values.reshape(grid.shape_of(box))
             yield fingerprint(block.name, dims, box, values, coding, question)
+
+    def _wider(self, block: VariableBlock) -> str:
+        """Says how to rebuild a store whose encoding cannot hold the block's numbers.
+
+        The other packed variables that these files pack otherwise would fail next, so they are
+        named too.
+        """
+        if block.coding.kind != "number":
+            return ""
+        wider = {
+            name: {"dtype": np.result_type(own.fits.decoded, block.coding.decoded).name}
+            for name, own in self.by_variable.items()
+            if own.fits and own.fits.kind == "number" and (own.fits.packed or name == block.name)
+        }
+        text = json.dumps(wider)
+        return (
+            f'Rebuild the store from all its files, with if_exists="replace" and encoding={text} '
+            f"(--if-exists replace --encoding {shlex.quote(text)})."
+        )
 
 
 def _loaded_if_small(block: VariableBlock) -> VariableBlock:

@@ -57,7 +57,7 @@ def _check_variables(datasets: Datasets, findings: Findings) -> None:
     for held in datasets.listed_variables.values():
         _check_structure(held, datasets, findings)
         # In an append, meanings are compared once, together with the store's.
-        if datasets.store is None:
+        if not held.in_store:
             check_meanings(held, datasets.files, datasets.growing, findings)
 
 
@@ -82,18 +82,13 @@ def _check_sizes_against_store(datasets: Datasets, findings: Findings) -> None:
 
 
 def _check_variables_against_store(datasets: Datasets, findings: Findings) -> None:
-    """Refuses an append of a variable that the store lacks, or has in another form or meaning."""
+    """Refuses a variable that the store has in another form or meaning."""
     if datasets.store is None:
         return
     for name, held in datasets.listed_variables.items():
-        where = listed(datasets.listed[i].input.name for i in held.holders)
         if not held.in_store:
-            findings.conflict(
-                f"{name!r} is in {where} but not in the store.",
-                'Rebuild the store from all its files, with if_exists="replace" and '
-                f'missing="fill", or {held.drop_it}.',
-            )
             continue
+        where = listed(datasets.listed[i].input.name for i in held.holders)
         with_store = datasets.variables[name]
         _check_structure(with_store, datasets, findings)
         check_meanings(with_store, datasets.files, datasets.growing, findings)

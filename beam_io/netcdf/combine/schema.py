@@ -1,20 +1,19 @@
 """The second half of planning: the store's arrays, and where each file's blocks go."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 from msgspec import structs
 
-from beam_io.engine import grid
 from beam_io.engine.combiner import Schema
-from beam_io.engine.layout import Layout, Piece
-from beam_io.engine.lazy_arrays import InMemory
+from beam_io.engine.layout import Layout
 from beam_io.manifest.states import DatasetState, SavedVariable
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.combine.adjustments import adjustments, instance_axis, keepbits_of
-from beam_io.netcdf.combine.arrays import ChunkRule, continued, new_arrays, rewrites
+from beam_io.netcdf.combine.arrays import ChunkRule, continued, new_arrays
+from beam_io.netcdf.combine.constants import Supply, dates_at_filled_steps, lacks_values
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.encodings import (
@@ -24,11 +23,16 @@ from beam_io.netcdf.combine.encodings import (
     requested_coding,
 )
 from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.filling import filled_gaps
+from beam_io.netcdf.combine.forecasts import are_grib, in_asked_order
+from beam_io.netcdf.combine.merging_attrs import merge_attrs
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combine.questions import Answers
 from beam_io.netcdf.combine.rules import refuse_calendars
+from beam_io.netcdf.combine.shared_runs import with_shared_steps
 from beam_io.netcdf.combine.simulations import recorded_simulations
 from beam_io.netcdf.combine.store_attrs import (
+    AttrsByName,
     continued_attrs,
     group_attrs,
     inherited,
@@ -37,6 +41,7 @@ from beam_io.netcdf.combine.store_attrs import (
 from beam_io.netcdf.combine.update.records import layout_without_files, with_sources
 from beam_io.netcdf.combine.variable_dims import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants
+from beam_io.netcdf.description import base_name, group_name
 from beam_io.text import listed
 from beam_io.values import digest
 
@@ -51,41 +56,56 @@ def make_schema(
     if draft.probe is not None:
         findings.conflict(*draft.probe.conflict(answers))
         findings.raise_conflicts()
+    if update is not None:
+        names = ((n, h) for n, h in draft.variables.items() if not h.in_store)
+        update.check_new_variables(
+            {name: listed(draft.files[i].input.name for i in held.holders) for name, held in names}
+        )
+        findings.raise_conflicts()
     evidence, changes = Evidence(draft, answers), {}
-    stored: dict[str, StoreVariable] = {}
+    supplies: dict[str, Supply] = {}
     covers = {name: resolve(draft, held, evidence) for name, held in draft.variables.items()}
     if update is not None:
         findings.raise_conflicts()
         covers, draft.not_overwriting = update.to_write(covers, draft.files)
     for name, held in draft.variables.items():
-        found = covers[name]
-        dims, coding = _dims(draft, held, found), _coding(draft, held, found, evidence)
+        found, dims = covers[name], _dims(draft, held, covers[name])
+        dates = dates_at_filled_steps(draft, held, dims, found, evidence)
+        holes = bool(found.holes or (found.axes and lacks_values(found.axes[-1], dims, dates)))
+        coding = _coding(draft, held, found, holes, evidence)
         changes[name], adjusted = adjustments(draft, held, coding)
-        placed = _placed(draft, draft.path(name), dims, coding, found)
-        stored[name] = replace(placed, adjustments=adjusted)
+        placed = replace(
+            _placed(draft, draft.path(name), dims, coding, found), adjustments=adjusted
+        )
+        if draft.options.overlap == "error":
+            placed = with_shared_steps(draft.files, draft.axes, name, placed)
+        supplies[name] = Supply(draft, name, placed, found, dates)
     if existing is not None:
-        for name, found in _absent_from_append(draft, existing):
-            old, path = existing.variables[name], existing.arrays[name].path
-            stored[name], covers[name] = _placed(draft, path, old.dims, old.coding, found), found
+        supplies |= {own.name: own for own in _absent_from_append(draft, existing)}
+    stored = {name: own.placed for name, own in supplies.items()}
     _check_paths(draft, stored)
     findings.raise_conflicts()
 
     findings.notes += dict.fromkeys(note for file in draft.files for note in file.notes)
+    attrs = variable_attrs(draft, stored, changes)
+    new = {name: stored[name] for name in attrs}
     if existing is None:
-        attrs = variable_attrs(draft, stored, changes)
         groups = group_attrs(draft, stored, attrs)
-        arrays, chunks = new_arrays(draft, stored, attrs, groups[""], chunk_rule)
-        state = _state(draft, stored, inherited(draft, attrs, groups))
+        arrays, chunks = new_arrays(draft, new, attrs, groups[""], chunk_rule)
+        state = DatasetState(
+            draft.concat, [], {}, draft.followers, inherited=inherited(draft, attrs, groups)
+        )
     else:
         changes, groups, marks = continued_attrs(draft, existing, stored, changes)
-        arrays = [
-            continued(draft, existing, name, v, changes.get(name, {}), covers[name].overwritten)
-            for name, v in stored.items()
-            if v.axes
-        ]
-        chunks, state = {}, structs.replace(existing.state, inherited=marks)
-        if draft.options.encoding:
+        arrays, chunks = new_arrays(draft, new, attrs, {}, None) if new else ([], {})
+        old = (own for name, own in supplies.items() if name not in new)
+        arrays += [continued(existing, own, changes.get(own.name, {})) for own in old]
+        groups = _with_new_variables(draft, groups, attrs)
+        marks = sorted({*marks, *inherited(draft, attrs, {})})
+        state = structs.replace(existing.state, inherited=marks)
+        if draft.options.encoding.keys() - new.keys():
             findings.note("The store keeps its encodings, whatever the encoding option says.")
+    state = _with_arrays(state, draft, stored)
     state = structs.replace(
         state,
         before_steps=draft.before_steps | state.before_steps,
@@ -99,9 +119,10 @@ def make_schema(
         )
     samples = digest(sorted(sample for answer in answers for sample in answer.samples))
     layout = Layout(groups, tuple(arrays), (), tuple(findings.notes), state, evidence=samples)
-    layout = with_sources(layout, draft, stored)
+    gaps = (filled_gaps(a.dim, a.filled, a.label) for a in draft.axes)
+    layout = with_sources(replace(layout, filled=tuple(itertools.chain(*gaps))), draft, stored)
     placement = DatasetPlacement(stored, draft.coordinates, draft.sizes, chunks)
-    return Schema(layout, placement, _constants(draft, stored, covers))
+    return Schema(layout, placement, (piece for own in supplies.values() for piece in own.pieces()))
 
 
 def _placed(
@@ -128,7 +149,8 @@ def _dims(draft: DatasetDraft, held: Variants, found: Cover) -> tuple[str, ...]:
     """Returns the variable's dimensions in the store, and notes if some files are transposed."""
     along = [axis.dim for axis in found.axes]
     dims = tuple(dim for dim in along if dim not in held.dims) + held.dims
-    dims = draft.existing.variables[held.name].dims if draft.existing else dims
+    dims = in_asked_order(dims, draft.files, draft.options.concat_dims)
+    dims = draft.existing.variables[held.name].dims if draft.existing and held.in_store else dims
     if len({tuple(d for d in v.dims if d not in along) for v in held.variants}) > 1 or any(
         len(v.dims) == len(held.dims) and v.dims != held.dims for v in held.variants
     ):
@@ -138,17 +160,27 @@ def _dims(draft: DatasetDraft, held: Variants, found: Cover) -> tuple[str, ...]:
     return dims
 
 
-def _coding(draft: DatasetDraft, held: Variants, found: Cover, evidence: Evidence) -> Coding:
-    """Returns the variable's encoding: the existing store's, or else one chosen for the files."""
-    name, holes, facts = held.name, bool(found.holes), evidence.time_facts(held)
-    in_store = [draft.existing.variables[name].coding] if draft.existing else []
+def _coding(
+    draft: DatasetDraft, held: Variants, found: Cover, holes: bool, evidence: Evidence
+) -> Coding:
+    """Returns the variable's encoding: the existing store's, or else one chosen for the files.
+
+    With `holes`, it must be able to mark missing values.
+    """
+    name, facts, existing = held.name, evidence.time_facts(held), draft.existing
+    in_store = [existing.variables[name].coding] if existing and held.in_store else []
     if not one_calendar({coding.calendar for coding in held.codings + in_store}, facts):
         refuse_calendars(held, draft.files, draft.findings)
     if in_store:
-        coding = in_store[0]
+        coding = _with_room(draft, name, in_store[0]) if holes else in_store[0]
         recoded = not all(own.stores_like(coding) for own in held.codings)
         if recoded and coding.lossy and facts.resolution % times.MICROSECOND:
             draft.findings.note(f"{name!r} is stored to the nearest microsecond.")
+        elif recoded and coding.lossy and coding.dtype == "<f4" and are_grib(draft.files):
+            draft.findings.warn(
+                f"{name!r} is rounded to the store's float32, which is coarser than its messages. "
+                "A new store would keep their precision."
+            )
     else:
         used = [
             v.coding
@@ -160,17 +192,30 @@ def _coding(draft: DatasetDraft, held: Variants, found: Cover, evidence: Evidenc
             coding = holding_indexes(coding, axis.size)
         request = draft.options.encoding.get(name, {})
         coding = requested_coding(name, coding, request, holes, draft.findings)
-    if holes and draft.options.missing == "fill":
+    # Other holes have been refused already.
+    if holes and (draft.options.missing == "fill" or draft.adds(held) or not found.holes):
         _check_fillable(draft, name, coding)
     return coding
+
+
+def _with_room(draft: DatasetDraft, name: str, stored: Coding) -> Coding:
+    """Returns a stored variable's encoding, or the one that a new store would give its holes.
+
+    That needs a store whose chunks may be rewritten, and values that mean what they are.
+    """
+    is_plain = not (stored.attrs or stored.lossy)
+    if stored.missing is None and is_plain and draft.existing and draft.existing.is_versioned:
+        return choose_coding(name, [stored], times.TimeFacts(), True, draft.findings)
+    return stored
 
 
 def _check_fillable(draft: DatasetDraft, name: str, coding: Coding) -> None:
     """Refuses a variable with holes whose encoding cannot mark a missing value."""
     if coding.missing is None or (coding.kind == "time" and coding.decoded == "|O"):
         drop = f"leave it out with drop_variables (--drop-variables {name})"
+        gaps = ' and gaps="fill"' if any(axis.filled for axis in draft.axes) else ""
         # A new store gives integers room for missing values, but cftime has none.
-        rebuild = 'Rebuild the store from all its files, with if_exists="replace"' + (
+        rebuild = f'Rebuild the store from all its files, with if_exists="replace"{gaps}' + (
             f", and {drop}" if coding.kind == "time" else ""
         )
         draft.findings.conflict(
@@ -179,85 +224,58 @@ def _check_fillable(draft: DatasetDraft, name: str, coding: Coding) -> None:
         )
 
 
-def _absent_from_append(
-    draft: DatasetDraft, existing: ExistingDataset
-) -> Iterator[tuple[str, Cover]]:
-    """Yields the variables that grow with the store though no new file has them, as all holes."""
-    for name, variable in existing.variables.items():
-        axes = [axis for axis in draft.axes if axis.dim in variable.dims]
-        if name in draft.variables or not any(axis.added for axis in axes):
+def _absent_from_append(draft: DatasetDraft, existing: ExistingDataset) -> Iterator[Supply]:
+    """Yields the variables whose steps change though no new file has them."""
+    for name, old in existing.variables.items():
+        axes = [axis for axis in draft.axes if axis.dim in old.dims]
+        if name in draft.variables or not axes:
+            continue
+        if not ((found := Cover.of(draft.files, (), axes)).holes or axes[-1].added):
             continue
         message = (
             f"{name!r} is in the store but not in {listed(f.input.name for f in draft.files)}."
         )
-        if draft.options.missing == "error":
+        if found.holes and draft.options.missing == "error":
             draft.findings.conflict(message, 'Fill it with missing="fill" (--missing fill).')
-        else:
-            draft.findings.note(f"{message} It is filled with missing values there.")
-            _check_fillable(draft, name, variable.coding)
-            yield name, Cover.of(draft.files, (), axes)
+            continue
+        draft.findings.note(f"{message} It is filled with missing values there.")
+        _check_fillable(draft, name, coding := _with_room(draft, name, old.coding))
+        placed = _placed(draft, existing.arrays[name].path, old.dims, coding, found)
+        yield Supply(draft, name, placed, found)
 
 
-def _state(
-    draft: DatasetDraft, stored: Mapping[str, StoreVariable], inherited: list[str]
+def _with_new_variables(draft: DatasetDraft, groups: AttrsByName, new: AttrsByName) -> AttrsByName:
+    """Returns a store's groups with those of the `new` variables, and naming new coordinates."""
+    groups = dict(groups)
+    for group in draft.groups if new else ():
+        attrs = merge_attrs({file.attrs_of(group): None for file in draft.files})[0]
+        groups.setdefault(draft.path(group) if group else "", attrs)
+    named = {c for attrs in new.values() for c in str(attrs.get("coordinates", "")).split()}
+    for name in sorted(draft.coordinates & new.keys()):
+        group, own = group_name(path := draft.path(name)), base_name(path)
+        if own not in named and not draft.variables[name].first.is_index:
+            before = str(groups[group].get("coordinates", "")).split()
+            groups[group] = groups[group] | {"coordinates": " ".join([*before, own])}
+    return groups
+
+
+def _with_arrays(
+    state: DatasetState, draft: DatasetDraft, stored: Mapping[str, StoreVariable]
 ) -> DatasetState:
-    """Returns what a new store's manifest must record for later appends."""
-    variables = {
-        name: SavedVariable(v.path, v.dims, draft.variables[name].first.role, v.coding.to_json())
-        for name, v in stored.items()
-    }
-    return DatasetState(
-        draft.concat,
-        [axis.dim for axis in draft.axes],
-        variables,
-        draft.followers,
-        keepbits={name: n for name in stored if (n := keepbits_of(draft, name)) is not None},
-        chunked=[name for name, own in draft.options.encoding.items() if "chunks" in own],
-        inherited=inherited,
+    """Returns the state with what later appends must know of this job's arrays and axes."""
+    variables, new = dict(state.variables), [name for name in stored if name not in state.variables]
+    for name, v in stored.items():
+        old = variables.get(name)
+        if old is None or not v.coding.stores_like(Coding.from_json(old.coding)):
+            role = old.role if old else draft.variables[name].first.role
+            variables[name] = SavedVariable(v.path, v.dims, role, v.coding.to_json())
+    filled = state.filled | {axis.dim: list(axis.filled) for axis in draft.axes}
+    return structs.replace(
+        state,
+        axes=list(dict.fromkeys([*state.axes, *(axis.dim for axis in draft.axes)])),
+        variables=variables,
+        keepbits=state.keepbits | {n: k for n in new if (k := keepbits_of(draft, n)) is not None},
+        chunked=state.chunked + [n for n in new if "chunks" in draft.options.encoding.get(n, ())],
+        fills_gaps=state.fills_gaps or draft.options.gaps == "fill",
+        filled={dim: spans for dim, spans in filled.items() if spans},
     )
-
-
-def _constants(
-    draft: DatasetDraft, stored: Mapping[str, StoreVariable], covers: Mapping[str, Cover]
-) -> Iterator[Piece]:
-    """Yields the pieces that no file's blocks supply: indexes, and missing values for holes."""
-    for name, placed in stored.items():
-        if draft.existing is not None and not placed.axes:
-            continue
-        if draft.existing is not None and rewrites(draft.existing, name, placed):
-            old = draft.existing.raw_steps[name]
-            yield Piece(placed.path, grid.whole(old.shape), InMemory.of(old))
-        cover = covers[name]
-        if (joined := _joined_index(draft, name, placed, cover)) is not None:
-            added = placed.shape[0] - len(joined), placed.shape[0]
-            yield Piece(placed.path, (added,), InMemory.of(joined))
-            continue
-        for hole in cover.holes:
-            assert placed.coding.missing is not None
-            region = placed.region(hole)
-            yield Piece.filled(placed.path, region, placed.coding.missing)
-        for file in (file for file in draft.files if file.input.id in cover.parts):
-            for block in file.index_blocks(name):
-                yield from placed.pieces(block)
-
-
-def _joined_index(
-    draft: DatasetDraft, name: str, placed: StoreVariable, cover: Cover
-) -> np.ndarray | None:
-    """Returns the new steps of a concat coordinate as one array, or None if it needs recoding.
-
-    That makes it one piece, and not one for each file.
-    """
-    held = draft.variables.get(name)
-    if held is None or cover.holes or placed.dims != placed.axes or len(placed.axes) != 1:
-        return None
-    if not all(v.is_index and v.coding.stores_like(placed.coding) for v in held.variants):
-        return None
-    (axis,) = cover.axes
-    joined = np.empty(axis.size, placed.coding.dtype)
-    for file in draft.files:
-        parts, index = cover.parts.get(file.input.id, ()), file.index(name)
-        raw = index.raw.array() if index and parts else joined[:0]
-        for (run,) in parts:
-            joined[run.target :][: run.length] = raw[run.source :][: run.length]
-    return joined[axis.stored :]

@@ -98,7 +98,7 @@ def recorded_simulations(
 ) -> list[dict[str, str]]:
     """Lists the simulations for the manifest, as the store's attributes lose their differences."""
     if len({axis.name for axis in axes}) > 1:
-        return []  # Such a store takes no append.
+        return []  # Its members differ by design, so only its own attributes bind an append.
     new = [own.attrs for there in _series(files, axes) for own in there if own.is_labelled]
     distinct = {tuple(sorted(attrs.items())) for attrs in (*_in_store(existing), *new) if attrs}
     return list(map(dict, sorted(distinct))) if new else []

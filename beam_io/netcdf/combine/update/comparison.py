@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region
-from beam_io.engine.layout import Piece
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import SchemaConflict
@@ -21,11 +21,13 @@ from beam_io.netcdf.cf.coding import Coding, comparable
 from beam_io.netcdf.cf.recoding import UNCHANGED, Adjustment
 from beam_io.netcdf.combine.adjustments import adjustments
 from beam_io.netcdf.combine.axis import Run
+from beam_io.netcdf.combine.coverage import Part
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.questions import digests
 from beam_io.netcdf.combine.update.constraints import Update
+from beam_io.netcdf.combine.update.positions import Slot
 from beam_io.netcdf.combine.variants import gather
 from beam_io.netcdf.description import DatasetDescription, VariableBlock
 from beam_io.netcdf.options import Options
@@ -44,6 +46,8 @@ class Digests:
 
     input_id: str
     name: str
+    slot: Region
+    """The part of the variable, at all its steps, in which the file lies."""
     region: Region
     start: int
     sums: Values | None
@@ -68,8 +72,28 @@ class _StoredVariable:
 
     values: LazyArray
     whole: StoreVariable
-    """Its shape and encoding, with no file's parts placed in it."""
+    """Its shape and encoding, with no file's parts placed in it, and no outer axis."""
     write_chunks: grid.Shape
+    slots: set[Region] = field(default_factory=set)
+    """The parts of it in which the files lie that are compared in full."""
+
+    def slot_of(self, placed: StoreVariable) -> Region:
+        """Returns the part, at all steps, in which the one file lies that is `placed`."""
+        ((part,),) = placed.parts.values()
+        region, axis = placed.region(part), _concat_axis(self.whole)
+        return region if axis is None else grid.along(region, axis, (0, self.whole.shape[axis]))
+
+    def slots_in(self, region: Region) -> list[Region]:
+        """Lists the `slots` that have some of the region."""
+        slots, ends = self._table
+        own = np.reshape(region, (-1, 2))
+        meets = (ends[..., 0] < own[:, 1]) & (own[:, 0] < ends[..., 1])
+        return [slots[at] for at in np.flatnonzero(meets.all(axis=1))]
+
+    @cached_property
+    def _table(self) -> tuple[list[Region], np.ndarray]:
+        slots = sorted(self.slots)
+        return slots, np.reshape(slots, (len(slots), len(self.whole.shape), 2))
 
 
 @dataclass
@@ -98,12 +122,15 @@ class StoreComparison:
         for block in blocks:
             key, stored = (block.input_id, block.name), self.variables[block.name]
             if block.input_id == _STORE:
-                piece = Piece("", block.region, stored.values.cut(block.region))
-                yield _hash(block, stored.whole, piece, *piece.values.read())
+                (raw,) = stored.values.cut(block.region).read()
+                for slot in stored.slots_in(block.region):
+                    part = grid.intersect(slot, block.region)
+                    own = raw[grid.slices(grid.relative(part, block.region))]
+                    yield _hash(block, stored.whole, slot, part, own)
             elif key in self.sampled:
                 yield from self._sample(block, *self.sampled[key])
             else:
-                yield from _hash_file(block, self.hashed[key])
+                yield from _hash_file(block, self.hashed[key], stored)
 
     def _stored_blocks(self, like: VariableBlock) -> Iterator[VariableBlock]:
         """Yields empty blocks that each stand for some whole chunks of the store's wanted steps."""
@@ -116,7 +143,8 @@ class StoreComparison:
                     continue
                 ends = region[axis][0] + found[[0, -1]] + [0, 1]
                 region = grid.along(region, axis, tuple(ends.tolist()))
-            yield replace(like, input_id=_STORE, values=InMemory.of(np.empty(0)), region=region)
+            if stored.slots_in(region):
+                yield replace(like, input_id=_STORE, values=InMemory.of(np.empty(0)), region=region)
 
     def _sample(
         self, block: VariableBlock, placed: StoreVariable, box: Region
@@ -137,8 +165,13 @@ class ComparisonBuilder:
     """Collects the `questions` on these files, in the store's encoding and order of axes."""
 
     def __init__(
-        self, files: list[DatasetDescription], stored: ExistingStore, existing: ExistingDataset
+        self,
+        files: list[DatasetDescription],
+        slots: Sequence[Slot],
+        stored: ExistingStore,
+        existing: ExistingDataset,
     ) -> None:
+        self._slots = {file.input.id: own for file, own in zip(files, slots, strict=True) if own}
         self.questions, self._stored, self._existing = StoreComparison(), stored, existing
         self._draft = DatasetDraft(files, Options(), Update(existing), variables=gather(files))
         self._adjustments: dict[str, dict[str, Adjustment]] = {}
@@ -153,8 +186,9 @@ class ComparisonBuilder:
         if (whole := self._as_in_store(file, name, places[0])) is None:
             return False
         steps = [own[dim] for own in places for dim in whole.axes]
-        parts = {file.input.id: [tuple(Run(0, 0, len(own)) for own in steps[:1])]}
-        self.questions.hashed[file.input.id, name] = replace(whole, parts=parts)
+        placed = self._in_its_slot(file, whole, tuple(Run(0, 0, len(own)) for own in steps[:1]))
+        self.questions.hashed[file.input.id, name], stored = placed, self.questions.variables[name]
+        stored.slots.add(stored.slot_of(placed))
         if name not in self.questions.wanted:
             size = self._existing.sizes[whole.axes[0]] if whole.axes else 0
             self.questions.wanted[name] = file.input.id, np.zeros(size + 1, bool)
@@ -174,8 +208,11 @@ class ComparisonBuilder:
         axis, write_chunks = _concat_axis(whole), self.questions.variables[name].write_chunks
         order = [*_other_axes(whole), *([] if axis is None else [axis])]
         box = grid.grow(write_chunks, whole.shape, order, _SAMPLED_ELEMENTS)
+        placed = self._in_its_slot(file, whole, (run,) * len(whole.axes))
+        slot = self.questions.variables[name].slot_of(placed)
         at = [
-            run.target + run.length - 1 if a == axis else n // 2 for a, n in enumerate(whole.shape)
+            run.target + run.length - 1 if a == axis else (start + stop) // 2
+            for a, (start, stop) in enumerate(slot)
         ]
         region = grid.chunk_region(tuple(i // n for i, n in zip(at, box, strict=True)), box)
         if axis is not None:
@@ -183,9 +220,17 @@ class ComparisonBuilder:
             region = grid.along(
                 region, axis, (max(at[axis] + 1 - most, region[axis][0]), at[axis] + 1)
             )
-        parts = {file.input.id: [(run,) * len(whole.axes)]}
-        self.questions.sampled[file.input.id, name] = replace(whole, parts=parts), region
+        self.questions.sampled[file.input.id, name] = placed, region
         return True
+
+    def _in_its_slot(
+        self, file: DatasetDescription, whole: StoreVariable, steps: Part
+    ) -> StoreVariable:
+        """Places the file at these steps, and where it lies along the outer concat dimensions."""
+        slot = self._slots.get(file.input.id, ())
+        outer = {dim: Run(0, at, file.size(dim) or 1) for dim, at in slot if dim in whole.dims}
+        parts = {file.input.id: [(*outer.values(), *steps)]}
+        return replace(whole, axes=(*outer, *whole.axes), parts=parts)
 
     def finish(
         self, files: Iterable[DatasetDescription]
@@ -203,9 +248,10 @@ class ComparisonBuilder:
         if own is None or name not in existing.variables:
             return None
         old, array = existing.variables[name], existing.arrays[name]
-        axes = tuple(dim for dim in old.dims if dim in existing.state.axes)
-        sizes = {dim: size for dim in own.dims if (size := file.size(dim)) != 1 and dim not in axes}
-        fixed = {dim: existing.sizes[dim] for dim in old.dims if dim not in axes}
+        concat = existing.state.axes
+        axes = tuple(dim for dim in old.dims if dim in existing.inner_dims)
+        sizes = {d: size for d in own.dims if (size := file.size(d)) != 1 and d not in concat}
+        fixed = {dim: existing.sizes[dim] for dim in old.dims if dim not in concat}
         if sizes != {dim: size for dim, size in fixed.items() if size != 1}:
             return None
         if len(axes) > 1 or not place.keys() >= set(axes) or own.coding.kind != old.coding.kind:
@@ -228,27 +274,30 @@ class Outcome:
 
     def __init__(self, answers: Sequence[Answer]) -> None:
         self.sampled = [answer for answer in answers if isinstance(answer, Sampled)]
-        self._parts: dict[tuple[str, str], dict[Region, Digests]] = {}
+        self._parts: dict[tuple[str, str, Region], dict[Region, Digests]] = {}
+        self._slots: dict[tuple[str, str], Region] = {}
         for one in (answer for answer in answers if isinstance(answer, Digests)):
             # By region, since a file that is listed twice answers twice.
-            self._parts.setdefault((one.input_id, one.name), {})[one.region] = one
-        self._stored: dict[str, np.ndarray | None] = {}
+            self._parts.setdefault((one.input_id, one.name, one.slot), {})[one.region] = one
+            self._slots[one.input_id, one.name] = one.slot
+        self._stored: dict[tuple[str, Region], np.ndarray | None] = {}
 
     def differing(self, input_id: str, name: str, positions: np.ndarray) -> np.ndarray:
         """Returns a mask of the file's steps whose values are not the store's at the positions."""
-        if name not in self._stored:
-            self._stored[name] = self._total(_STORE, name)
-        own, stored = self._total(input_id, name), self._stored[name]
+        slot = self._slots.get((input_id, name), ())
+        if (name, slot) not in self._stored:
+            self._stored[name, slot] = self._total(_STORE, name, slot)
+        own, stored = self._total(input_id, name, slot), self._stored[name, slot]
         if own is None or stored is None:
             return np.ones(len(positions), bool)
         return own != stored.take(positions, mode="clip")
 
-    def _total(self, input_id: str, name: str) -> np.ndarray | None:
-        """Adds up the digests of a variable's regions, step by step.
+    def _total(self, input_id: str, name: str, slot: Region) -> np.ndarray | None:
+        """Adds up the digests of a variable's regions in a slot, step by step.
 
         Returns None if one has none.
         """
-        parts = list(self._parts.get((input_id, name), {}).values())
+        parts = list(self._parts.get((input_id, name, slot), {}).values())
         if not all(part.sums for part in parts):
             return None
         sums = [(part.start, part.sums.array()) for part in parts if part.sums]
@@ -267,27 +316,32 @@ def _other_axes(variable: StoreVariable) -> list[int]:
     return [axis for axis in reversed(range(len(variable.dims))) if axis != _concat_axis(variable)]
 
 
-def _hash_file(block: VariableBlock, placed: StoreVariable) -> Iterator[Digests]:
+def _hash_file(
+    block: VariableBlock, placed: StoreVariable, stored: _StoredVariable
+) -> Iterator[Digests]:
     """Yields the digests of a file's block, as it would be stored, a bounded region at a time."""
+    slot = stored.slot_of(placed)
     for whole in placed.pieces(block):
         for region in grid.bounded(whole.region, _READ_ELEMENTS):
-            piece = Piece("", region, whole.values.cut(grid.relative(region, whole.region)))
+            values = whole.values.cut(grid.relative(region, whole.region))
             try:
-                yield _hash(block, placed, piece, *piece.values.read())
+                yield _hash(block, stored.whole, slot, region, *values.read())
             except SchemaConflict:
-                yield Digests(block.input_id, block.name, region, 0, None)
+                yield Digests(block.input_id, block.name, slot, region, 0, None)
 
 
-def _hash(block: VariableBlock, placed: StoreVariable, piece: Piece, raw: np.ndarray) -> Digests:
-    """Returns one digest for each step of a piece, whose stored numbers are `raw`."""
-    axis, along = _concat_axis(placed), next(iter(placed.axes), None)
-    start, stop = (0, 1) if axis is None else piece.region[axis]
+def _hash(
+    block: VariableBlock, whole: StoreVariable, slot: Region, region: Region, raw: np.ndarray
+) -> Digests:
+    """Returns one digest for each step of a region, whose stored numbers are `raw`."""
+    axis, along = _concat_axis(whole), next(iter(whole.axes), None)
+    start, stop = (0, 1) if axis is None else region[axis]
     sums = np.zeros(stop - start, np.uint64)
-    for part in grid.bounded(piece.region, _HASHED_ELEMENTS):
-        values = _comparable(raw[grid.slices(grid.relative(part, piece.region))], placed.coding)
-        own = digests(values, placed.dims, part, along)
+    for part in grid.bounded(region, _HASHED_ELEMENTS):
+        values = _comparable(raw[grid.slices(grid.relative(part, region))], whole.coding)
+        own = digests(values, whole.dims, part, along)
         sums[0 if axis is None else part[axis][0] - start :][: own.size] += own
-    return Digests(block.input_id, block.name, piece.region, start, Values.of(sums))
+    return Digests(block.input_id, block.name, slot, region, start, Values.of(sums))
 
 
 def _comparable(raw: np.ndarray, coding: Coding) -> np.ndarray:

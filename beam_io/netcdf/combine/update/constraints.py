@@ -2,7 +2,8 @@
 
 The files that are new or have changed are combined as in a new store, together with the unchanged
 ones that share steps with them. What they then supply is written where the store lacks it or has
-other values. No step can be inserted, and none removed.
+other values. No step that a file gave is ever removed. One can be inserted only in a versioned
+store that fills gaps.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -12,7 +13,7 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import SourceRecord
-from beam_io.netcdf.combine.axis import Axis
+from beam_io.netcdf.combine.axis import Axis, mask_of
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, step_range
@@ -72,24 +73,58 @@ class Update:
                 f"{spans[i].input.name}, as overlap is 'first'."
             )
 
-    def check_no_insertion(
+    def check_insertion(
         self,
+        axis: Axis,
         written: Sequence[tuple[str, np.ndarray]],
         stored: np.ndarray,
-        dim: str,
+        fills: bool,
         label: Label,
     ) -> None:
-        """Refuses steps that lie before the store's last one, and that the store lacks."""
-        early = ((name, steps[steps <= stored[-1]]) for name, steps in written)
-        lacked = ((name, own[stored[stored.searchsorted(own)] != own]) for name, own in early)
-        if inserted := [
-            f"{_describe_steps(steps, label)} of {name}" for name, steps in lacked if steps.size
-        ]:
+        """Notes or refuses what changes the steps before the store's last one.
+
+        That is a late file, and an axis that proves to have other gaps than the store has filled.
+        """
+        real = stored[~self.axes[axis.dim].filled[:-1]]
+        early = ((name, steps[steps <= real[-1]]) for name, steps in written)
+        lacked = ((name, own[real[real.searchsorted(own)] != own]) for name, own in early)
+        late = [f"{_describe_steps(own, label)} of {name}" for name, own in lacked if own.size]
+        moved = stored[axis.stored :]
+        if fills and self.existing.is_versioned:
+            if late:
+                self.findings.note(f"Puts in their place {listed(late)}.")
+            if moved.size:
+                self.findings.warn(
+                    f"The new files change which steps {axis.dim!r} has, so the store's "
+                    f"{_describe_steps(moved, label)} are written again."
+                )
+        elif late or moved.size:
+            what = f"insert {listed(late)}" if late else "fill other gaps than it has"
+            other = 'With gaps="fill" it takes late files.'
+            if not self.existing.is_versioned:
+                other = 'Only an Icechunk repository takes late files, with gaps="fill".'
             self.findings.conflict(
-                f"The store reaches {label(stored[-1])} along {dim!r}, and would have to insert "
-                f"{listed(inserted)}.",
-                f"An append or update can only add later steps. {REPLACE_STORE}, or take those "
+                f"The store reaches {label(stored[-1])} along {axis.dim!r}, and would have to "
+                f"{what}.",
+                f"This store can only gain later steps. {other} {REPLACE_STORE}, or take the new "
                 'files off the list. gaps="error" keeps a job from passing over a late file.',
+            )
+
+    def check_new_variables(self, lacking: Mapping[str, str]) -> None:
+        """Notes the variables that an update adds, given their files, and refuses any in an append.
+
+        No job adds the coordinate of a concat dimension, which would relabel the stored steps.
+        """
+        for name, where in lacking.items():
+            if self.overwrites and name not in self.existing.state.axes:
+                self.findings.note(f"Adds {name!r}, from {where}.")
+                continue
+            update = "" if self.overwrites else ' On Icechunk, if_exists="update" adds it.'
+            self.findings.conflict(
+                f"{name!r} is in {where} but not in the store.",
+                'Rebuild the store from all its files, with if_exists="replace" and '
+                'missing="fill", or leave it out with drop_variables '
+                f"(--drop-variables {name}).{update}",
             )
 
     def check_nothing_withdrawn(
@@ -137,11 +172,17 @@ class Update:
             return changes, set()
         ids = {key for cover in revised.values() for key in _overwriting_inputs(cover)}
         names = listed(file.input.name for file in files if file.input.id in ids)
-        dim = next(iter(revised.values())).axes[0].dim
-        spans = (span for c in revised.values() if c.axes[0].dim == dim for span in c.overwritten)
-        steps = _describe_steps(
-            np.unique(np.concatenate([np.arange(*s) for s in spans])), self.axes[dim].label
-        )
+        if static := [name for name, own in revised.items() if own.axes[-1].dim not in self.axes]:
+            self.findings.conflict(
+                f"The store has one value of {listed(map(repr, static))} for all steps, and it "
+                f"differs in {names}.",
+                f"{REPLACE_STORE}.",
+            )
+            return changes, set()
+        axis = next(iter(revised.values())).axes[-1]
+        spans = (span for c in revised.values() if c.axes[-1] is axis for span in c.overwritten)
+        dim, positions = axis.dim, np.flatnonzero(mask_of(spans, axis.size))
+        steps = _describe_steps(positions, lambda at: axis.label(int(at)))
         if self.overwrites:
             self.findings.note(f"Overwrites {steps} from {names}.")
             return changes, set()
@@ -163,8 +204,10 @@ class Update:
 
 def _overwriting_inputs(cover: Cover) -> Iterator[str]:
     """Yields the inputs that supply some step that the store has already."""
-    stored = cover.axes[0].stored
-    return (key for key, own in cover.parts.items() if any(run.target < stored for (run,) in own))
+    in_store = cover.axes[-1].in_store
+    for key, own in cover.parts.items():
+        if any(in_store[run.target :][: run.length].any() for *_, run in own):
+            yield key
 
 
 def _describe_steps(steps: np.ndarray, label: Label) -> str:

@@ -7,15 +7,17 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE
-from beam_io.netcdf.compute.periods import Rule
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.text import count
 
 
 def reduced_from(file: DatasetDescription) -> tuple[int, int, int] | None:
     """Returns the first, the last and the number of the times that a step reduced to this input."""
-    ticks = next((one.steps.ticks for one in file.reductions if not one.is_finer), None)
-    return None if ticks is None else (int(ticks[0]), int(ticks[-1]), ticks.size)
+    if (one := next((one for one in file.reductions if not one.is_finer), None)) is None:
+        return None
+    ticks = one.steps.ticks
+    ends = ticks if ticks.size else one.labels.array()
+    return int(ends[0]), int(ends[-1]), ticks.size
 
 
 def lacks_reduced_steps(
@@ -41,7 +43,7 @@ def lacks_reduced_steps(
             fewer, only_lost_its_start = partial and (begins_late or not is_latest), not is_latest
         else:
             had_first, had_last, had = extent.reduced_from
-            fewer = steps < had or (partial and (first > had_first or last < had_last))
+            fewer = steps < had or (partial and had > 0 and (first > had_first or last < had_last))
             only_lost_its_start = had_first < first and last <= had_last
         what = f"{file.input.name} now gives only {count(steps, 'step')}"
         if fewer and only_lost_its_start:
@@ -49,7 +51,7 @@ def lacks_reduced_steps(
         elif fewer:
             findings.conflict(
                 f"{what}, and lacks some of those from which the store's value was made.",
-                'List the files that are missing. Or give Rechunk partial="drop", so that a period '
+                'List the files that are missing. Or use partial="drop", so that a period '
                 f"is stored only once it is whole. {OR_REPLACE_STORE}",
             )
         if fewer:
@@ -64,13 +66,16 @@ def check_in_phase(
 
     Periods such as "5D" count from the first step listed, which may have moved since.
     """
-    one = next((one for file in files for one in file.reductions if one.period), None)
-    starts = [s.extent.reduced_from[0] for s in stored if s.extent and s.extent.reduced_from]
+    one = next(
+        (one for file in files for one in file.reductions if one.period and one.period.size), None
+    )
+    made = (s.extent.reduced_from for s in stored if s.extent and s.extent.reduced_from)
+    starts = [first for first, _, steps in made if steps]
     if one is None or (period := one.period) is None or not starts:
         return
     from_the_first = one.steps.at(np.unique([min(starts), one.steps.ticks[0]]))
     if one.steps.ticks[0] > min(starts) and (
-        from_the_first.bins(Rule(period.frequency)).labels[-1] != period.label
+        from_the_first.bins(period.rule).labels[-1] != period.label
     ):
         findings.conflict(
             f"Periods of {period.frequency!r} count from the first step that is listed, and that "

@@ -8,6 +8,7 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.netcdf.cf import times
+from beam_io.netcdf.combine.axis import mask_of
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.survey import direction, oriented, survey, with_clock
 from beam_io.netcdf.description import DatasetDescription, map_variables
@@ -30,6 +31,8 @@ class StoredAxis:
     sign: int
     """1 or -1 if the labels order the steps, and else 0."""
     calendar: str | None
+    filled: np.ndarray
+    """A mask of the steps that only stand for absent ones, with one more entry for later steps."""
 
     def has(self, positions: np.ndarray) -> np.ndarray:
         """Returns a mask of the positions at which the store has a step."""
@@ -38,20 +41,31 @@ class StoredAxis:
     def find(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns the position of each label on an ordered axis.
 
-        Labels after the store's last all get the axis's size, and others that it lacks get
-        `ABSENT`.
+        Labels after the store's last all get the axis's size, and others that it lacks or has
+        only filled get `ABSENT`.
         """
         stored, arrays = self._oriented(arrays)
         found = (stored.searchsorted(own) for own in arrays)
         return [
-            np.where((at == self.size) | (stored.take(at, mode="clip") == own), at, ABSENT)
+            np.where(
+                (at == self.size) | ((stored.take(at, mode="clip") == own) & ~self.filled[at]),
+                at,
+                ABSENT,
+            )
             for at, own in zip(found, arrays, strict=True)
         ]
 
     def between(self, extents: Sequence[Extent]) -> list[np.ndarray]:
         """Returns the positions from each extent's first label to its last, on an ordered axis."""
-        stored, ends = self._oriented([np.array([own.first, own.last]) for own in extents])
-        return [np.arange(stored.searchsorted(a), stored.searchsorted(b, "right")) for a, b in ends]
+        ranges = self.ranges([np.array([own.first, own.last]) for own in extents])
+        return [start + np.flatnonzero(~self.filled[start:stop]) for start, stop in ranges]
+
+    def ranges(self, arrays: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+        """Returns the start and the stop of the steps from each array's first label to its last."""
+        stored, ends = self._oriented([own[[0, -1]] for own in arrays])
+        return [
+            (int(stored.searchsorted(a)), int(stored.searchsorted(b, "right"))) for a, b in ends
+        ]
 
     def label(self, position: float) -> str:
         """Describes the step at a position, for a message."""
@@ -81,6 +95,16 @@ class Holding:
     """Its labels along those unordered dimensions that have some, such as names of stations."""
     slot: Slot = ()
     """Where it lies along the concat dimensions other than the last."""
+    late: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The range of the store's steps that it spans, where some of its own are `ABSENT`."""
+
+    def spans(self, late: "Holding") -> bool:
+        """Whether its range meets that of a late file, though they may share no step."""
+        return any(
+            at.size and at[0] < late.late[dim][1] and at[-1] >= late.late[dim][0]
+            for dim, at in self.positions.items()
+            if dim in late.late
+        )
 
     @property
     def is_placed(self) -> bool:
@@ -136,13 +160,16 @@ class Holding:
 
 
 def locate_files(
-    files: Sequence[DatasetDescription], existing: ExistingDataset
+    files: Sequence[DatasetDescription], slots: Sequence[Slot], existing: ExistingDataset
 ) -> tuple[dict[str, StoredAxis], list[Holding]]:
     """Returns the store's axes, and each file with the positions that its coordinates give it."""
     state, axes = existing.state, {}
     growing = map_variables(existing.growing_in, files)
-    located = [Holding(file.input.name, own) for file, own in zip(files, growing, strict=True)]
-    for dim in state.axes:
+    located = [
+        Holding(file.input.name, own, slot=slot)
+        for file, own, slot in zip(files, growing, slots, strict=True)
+    ]
+    for dim in existing.inner_dims:
         having = [
             i for i, f in enumerate(files) if located[i].variables or f.size(dim) or f.index(dim)
         ]
@@ -154,10 +181,16 @@ def locate_files(
         is_labelled = seen.values or not (seen.present or state.followers)
         size, labels = existing.sizes[dim], existing.steps.get(dim) if is_labelled else None
         sign = direction(seen, labels) if labels is not None and size else 0
-        axes[dim] = axis = StoredAxis(size, labels, sign, seen.calendar)
+        filled = mask_of(state.filled.get(dim, ()), size + 1)
+        axes[dim] = axis = StoredAxis(size, labels, sign, seen.calendar, filled)
         found = axis.find([seen.values[i] for i in seen.present]) if sign else []
         for i, positions in zip(seen.present, found, strict=False):
             located[having[i]].positions[dim] = positions
+        late = [i for i, at in zip(seen.present, found, strict=False) if at.min() == ABSENT]
+        for i, own in zip(
+            late, axis.ranges([seen.values[i] for i in late]) if late else (), strict=True
+        ):
+            located[having[i]].late[dim] = own
         for i in () if sign else seen.present:
             located[having[i]].lengths[dim] = seen.lengths[i] or 0
             if labels is not None and i in seen.values:
@@ -170,13 +203,20 @@ def locate_sources(
     matched: Container[int],
     axes: Mapping[str, StoredAxis],
     existing: ExistingDataset,
+    listed: Sequence[Holding],
 ) -> dict[int, Holding]:
-    """Returns the sources that are not `matched`, by number, placed by their extents."""
+    """Returns the sources that are not `matched`, by number, placed by their extents.
+
+    One whose slot the store does not record gets that of the `listed` file of its name.
+    """
+    slots, outer = {file.name: file.slot for file in listed if file.slot}, existing.outer_dims
     extents = {i: record.extent for i, record in enumerate(records) if i not in matched}
     growing, located = existing.growing_in(existing.variables.values()), {}
     for i, own in extents.items():
         variables = growing if own is None or own.variables is None else frozenset(own.variables)
-        located[i] = Holding(records[i].name, variables)
+        slot = tuple((dim, own.starts[dim]) for dim in outer if own and dim in own.starts)
+        name = records[i].name
+        located[i] = Holding(name, variables, slot=slot or slots.get(name, ()))
     for dim, axis in axes.items():
         along = {i: own for i, own in extents.items() if own and own.dim == dim}
         labelled = {i: own for i, own in along.items() if axis.sign and not own.by_position}

@@ -18,6 +18,7 @@ from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.older_stores import refuse_misread_times
 from beam_io.netcdf.combine.update.comparison import ComparisonBuilder
+from beam_io.netcdf.combine.update.constraints import REPLACE_STORE
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
 from beam_io.netcdf.combine.update.partial_periods import check_in_phase, lacks_reduced_steps
 from beam_io.netcdf.combine.update.positions import (
@@ -27,6 +28,7 @@ from beam_io.netcdf.combine.update.positions import (
     locate_files,
     locate_sources,
 )
+from beam_io.netcdf.combine.update.slots import find_slots
 from beam_io.netcdf.combine.update.unordered import Place, PlaceFinder
 from beam_io.netcdf.combine.update.verdicts import Recognised
 from beam_io.netcdf.combine.update.witnesses import with_witnesses
@@ -54,19 +56,30 @@ def recognise(
     findings = Findings(options.accept if continues else ())
     reverses_overlap = {options.overlap, existing.state.overlap} == {"first", "last"}
     matches = Matches((), known, existing, findings, overwrites, reverses_overlap)
-    if len(existing.state.concat) > 1:
-        # Values can be compared along one concat dimension only.
-        matches = replace(matches, files=[_matched_by_version(file, known) for file in files])
-        return Recognised(matches, same_versions=_lists_same_versions(files, known))
-
     is_other_method = other_method(known, (file.input for file in files)) is not None
     store_wins = continues and not overwrites and options.overlap == "first"
     files = undecode(files, undecoded_times(files, existing.variables.values()))
-    matches, finder = _match_unchanged(matches, files, is_other_method)
+    unplaced = Findings(findings.accept)
+    axes, holdings = locate_files(files, find_slots(files, existing, known, unplaced), existing)
+    if existing.outer_dims and (unordered := [dim for dim in axes if not axes[dim].sign]):
+        unplaced.conflict(
+            f"No rising or falling coordinate orders the steps along {unordered[0]!r}, which a "
+            "store with several concat dimensions needs in order to grow.",
+            f"{REPLACE_STORE}.",
+        )
+    if unplaced.conflicts:
+        # Nothing can be compared, yet a job with only the store's own files has nothing to do.
+        matches = replace(matches, files=[_matched_by_version(file, known) for file in files])
+        findings.conflicts += unplaced.conflicts * any(one.drafted for one in matches.files)
+        return Recognised(matches, same_versions=_lists_same_versions(files, known))
+
+    matches, finder = _match_unchanged(
+        replace(matches, axes=axes), files, holdings, is_other_method
+    )
     matches = _draft_changed(matches, finder, store_wins)
     matches = _draft_neighbours(matches)
 
-    builder = ComparisonBuilder(files, stored, existing)
+    builder = ComparisonBuilder(files, [own.slot for own in holdings], stored, existing)
     listed = [_compared(one, matches, builder, continues) for one in matches.files]
     listed = with_witnesses(listed, matches, builder, is_other_method)
     asked = (one.description for one in listed if one.compared or one.is_witness)
@@ -116,23 +129,33 @@ def _matched_by_version(file: DatasetDescription, known: KnownSources) -> Listed
 
 
 def _match_unchanged(
-    matches: Matches, files: Sequence[DatasetDescription], is_other_method: bool
+    matches: Matches,
+    files: Sequence[DatasetDescription],
+    holdings: Sequence[Holding],
+    is_other_method: bool,
 ) -> tuple[Matches, PlaceFinder]:
-    """Locates the files and the store's sources, and pairs off those that are the same."""
-    known, (axes, holdings) = matches.known, locate_files(files, matches.existing)
+    """Locates the store's sources, and pairs off those that are the same as listed files."""
+    known, axes = matches.known, matches.axes
     sources = [
-        _unchanged_source(file, holding, known, axes, is_other_method)
+        None
+        if matches.overwrites and matches.existing.lacks_data_of(file)
+        else _unchanged_source(file, holding, known, axes, is_other_method)
         for file, holding in zip(files, holdings, strict=True)
     ]
     matched = {at for at in sources if at is not None}
-    unmatched = locate_sources(known.records, matched, axes, matches.existing)
+    unmatched = locate_sources(known.records, matched, axes, matches.existing, holdings)
     finder = PlaceFinder(known.records, axes, holdings, matched)
     listed = [
-        ListedFile(file, holding if at is None else finder.of_unchanged(holding, at), at)
+        ListedFile(
+            file,
+            holding if at is None else finder.of_unchanged(holding, at),
+            at,
+            starts=dict(holding.slot),
+        )
         for file, holding, at in zip(files, holdings, sources, strict=True)
     ]
     held = StepCounts(axes, [*(o.holding for o in listed if o.is_unchanged), *unmatched.values()])
-    return replace(matches, files=listed, axes=axes, unmatched=unmatched, stored_steps=held), finder
+    return replace(matches, files=listed, unmatched=unmatched, stored_steps=held), finder
 
 
 def _unchanged_source(
@@ -197,7 +220,8 @@ def _earlier_versions(file: Holding, matches: Matches) -> list[int]:
 
     def shares_steps(old: Holding) -> bool:
         dims = old.positions.keys() & file.positions.keys()
-        return all(np.intersect1d(old.positions[dim], file.positions[dim]).size for dim in dims)
+        shared = (np.intersect1d(old.positions[dim], file.positions[dim]).size for dim in dims)
+        return old.slot == file.slot and all(shared)
 
     named = (at for at in matches.known.named(file.name) if at in matches.unmatched)
     return [at for at in named if shares_steps(matches.unmatched[at])]
@@ -217,7 +241,7 @@ def _continues_the_last_file(one: ListedFile, matches: Matches) -> bool:
         at[0] > other.positions[dim][:1].max(initial=-1)
         for dim, at in spans
         for other in others
-        if dim in other.positions
+        if dim in other.positions and other.slot == one.holding.slot
     )
 
 
@@ -231,13 +255,18 @@ def _draft_neighbours(matches: Matches) -> Matches:
         unchanged = (one.holding for one in matches.files if one.is_unchanged)
         steps.add_files(filter(matches.stored_steps.has_rival_of, unchanged))
 
+    late = [one.holding for one in matches.files if one.drafted and one.holding.late]
+    late = list({tuple(own.late.items()): own for own in late}.values())
+
     def drafted(one: ListedFile) -> ListedFile:
-        if not (one.is_unchanged and steps.meets(one.holding)):
+        if not one.is_unchanged:
+            return one
+        if not (steps.meets(one.holding) or any(map(one.holding.spans, late))):
             return one
         competes = steps.meets(one.holding, one.holding.variables)
         return replace(one, drafted=True, places=[Place(one.holding)] if competes else ())
 
-    files = list(map(drafted, matches.files)) if steps else matches.files
+    files = list(map(drafted, matches.files)) if steps or late else matches.files
     return replace(matches, files=files, changed_steps=steps)
 
 
@@ -246,7 +275,8 @@ def _compared(
 ) -> ListedFile:
     """Asks for all the file's values that the store may have at its `places`.
 
-    Static variables are compared only in a resume, since otherwise the draft checks them.
+    A variable with no concat dimension is compared only in a resume, since otherwise the draft
+    checks it.
     """
     if not one.places:
         return one
@@ -255,7 +285,8 @@ def _compared(
     has_stored_steps = one.places[0].holding.reaches_into(axes)
     for name in (variable.name for variable in one.description.variables):
         if name in existing.variables and name not in existing.raw_steps:
-            grows = bool(axes.keys() & existing.variables[name].dims)
-            if has_stored_steps if grows else not continues:
+            dims = existing.variables[name].dims
+            is_static = name in existing.constants or not existing.state.axes
+            if has_stored_steps if axes.keys() & dims else not (is_static and continues):
                 compared[name] = builder.compare_all(one.description, name, places)
     return replace(one, compared=compared)

@@ -1,13 +1,15 @@
 """What the manifest will record of each source, and whether the job changes the store at all."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
 from beam_io.engine.layout import Layout
-from beam_io.manifest.sources import Extent, contradictions
+from beam_io.manifest.sources import Extent, SourceRecord, contradictions
 from beam_io.netcdf.combine.draft import DatasetDraft
+from beam_io.netcdf.combine.filling import filled_gaps
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
 from beam_io.netcdf.combine.update.partial_periods import reduced_from
@@ -45,6 +47,7 @@ class RecordEditor:
             self.already_recorded.add(key)
             return
         is_in_store = own.is_placed and own.lies_within(self._matches.axes)
+        is_in_store &= not self._matches.existing.lacks_data_of(one.description)
         if is_in_store and (own.positions or one.earlier) and not one.differing:
             self.equal[key] = len(self._known.records) + len(self.equal)
         for at in one.earlier:
@@ -108,6 +111,9 @@ def with_sources(
         return replace(layout, inputs=tuple(inputs), extents=Packed(extents))
     arrival = max((source.arrival for source in update.kept.values()), default=0)
     written, kept = [], dict(update.kept)
+    had = update.existing.growing_in(update.existing.variables.values())
+    if _growing(draft, stored) != had:
+        kept = {at: _with_variables(record, had) for at, record in kept.items()}
     for source, extent in zip(inputs, extents, strict=True):
         if source.id in update.already_recorded:
             continue
@@ -126,7 +132,7 @@ def with_sources(
         and all(repr(array.attrs) == repr(old[array.path].attrs) for array in layout.arrays)
     )
     if is_idle:
-        return Layout({}, (), (), layout.notes)
+        return Layout({}, (), (), layout.notes, filled=layout.filled)
     return replace(
         layout,
         inputs=tuple(source for source, _ in written),
@@ -140,19 +146,35 @@ def layout_without_files(draft: DatasetDraft) -> Layout:
     idle = Layout({}, (), (), tuple(draft.findings.notes))
     if (update := draft.update) is None:
         return idle
+    spans = update.existing.state.filled
+    gaps = (filled_gaps(dim, spans.get(dim, ()), axis.label) for dim, axis in update.axes.items())
+    idle = replace(idle, filled=tuple(itertools.chain(*gaps)))
     groups, kept = dict(update.existing.groups), list(update.kept.values())
     if repr(root := {**groups[""], **draft.options.attrs}) != repr(groups[""]):
         return replace(idle, groups=groups | {"": root}, kept=kept)
     return replace(idle, kept=kept) if update.renews_records else idle
 
 
+def _growing(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> frozenset[str]:
+    """Names the data variables that have a concat dimension once the job has committed."""
+    new = (
+        n for n, held in draft.variables.items() if not held.in_store and held.first.role == "data"
+    )
+    had = draft.existing.growing_in(draft.existing.variables.values()) if draft.existing else ()
+    return frozenset(name for name in new if stored[name].axes).union(had)
+
+
+def _with_variables(record: SourceRecord, names: frozenset[str]) -> SourceRecord:
+    """Names the variables of a source that had all the store's, which is about to gain some."""
+    if record.extent is None or record.extent.variables is not None:
+        return record
+    extent = structs.replace(record.extent, variables=tuple(sorted(names)))
+    return structs.replace(record, extent=extent)
+
+
 def _extents(draft: DatasetDraft, stored: Mapping[str, StoreVariable]) -> Iterator[Extent | None]:
     """Yields for each file what the manifest records of its steps, or None if it has none."""
-    if draft.existing is not None:
-        growing = draft.existing.growing_in(draft.existing.variables.values())
-    else:
-        data = (name for name, held in draft.variables.items() if held.first.role == "data")
-        growing = frozenset(name for name in data if stored[name].axes)
+    growing = _growing(draft, stored)
 
     def names_unless_all(variables: Sequence[Variable]) -> tuple[str, ...] | None:
         names = growing.intersection(v.name for v in variables)

@@ -67,7 +67,8 @@ def _ask_for_samples(one: ListedFile, matches: Matches, builder: ComparisonBuild
         dims = existing.variables[name].dims if name in existing.variables else ()
         if dim := place.dim_among(dims):
             positions = place.positions[dim]
-            run = _last_run(positions, matches.stored_steps.count(dim, positions, name) == 1)
+            holders = matches.stored_steps.count(dim, positions, name, place.slot)
+            run = _last_run(positions, holders == 1)
         else:
             # Where `overlap` chose between files, the store may have another file's value.
             run = Run(0, 0, 0) if existing.state.overlap == "error" or not dims else None
