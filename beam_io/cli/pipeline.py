@@ -96,6 +96,12 @@ def _keywords(args: argparse.Namespace, transform: type) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
+def _joining(args: argparse.Namespace, transform: type) -> dict[str, Any]:
+    """The keywords of a step that joins the files. Filling gaps is left to the writer."""
+    given = _keywords(args, transform).items()
+    return {name: value for name, value in given if (name, value) != ("gaps", "fill")}
+
+
 def _references(target: str, **options: Any) -> Write:
     """`WriteReferences`, after refusing the flags that only a copy can honour."""
     for name in options.keys() - inspect.signature(WriteReferences).parameters.keys():
@@ -117,12 +123,10 @@ def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
         steps.append(Apply(functions.load(args.apply)))
     if args.apply_combined:
         function = functions.load(args.apply_combined, "--apply-combined")
-        steps.append(CombineDatasets(**_keywords(args, CombineDatasets)))
+        steps.append(CombineDatasets(**_joining(args, CombineDatasets)))
         steps.append("ApplyCombined" >> Apply(function))
     if args.reduce:
-        options = _keywords(args, Reduce)
-        if options.get("gaps") == "fill":  # The writer fills in the periods that are absent.
-            del options["gaps"]
+        options = _joining(args, Reduce)
         if args.apply_combined:
             options.pop("concat_dim", None)
         steps.append(Reduce(**parse_flag(args.reduce), **options))
