@@ -210,7 +210,11 @@ def _add_netcdf(section: _Section) -> None:
         choices=["error", "first", "last"],
         help="which of two overlapping files wins (default: error)",
     )
-    add("--gaps", choices=["warn", "error", "ignore"], help="for a gap in time (default: warn)")
+    add(
+        "--gaps",
+        choices=["warn", "error", "ignore", "fill"],
+        help="for a gap in time (default: warn, or fill in a store that update creates)",
+    )
     add(
         "--missing",
         choices=["error", "fill"],
