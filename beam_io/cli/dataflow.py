@@ -18,8 +18,12 @@ from beam_io.cli.wheel import build_wheel
 from beam_io.cli.worker_sizes import size_workers
 from beam_io.errors import InvalidArgument, StorageCheckFailed
 from beam_io.storage import checks, listing
+from beam_io.storage.backend import Options
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
+from beam_io.storage.matrix_names import matrices
+from beam_io.storage.member_names import possible_archives
+from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.storage.source import Source, Staging
 from beam_io.text import listed
 from beam_io.transforms import graph_secrets
@@ -73,10 +77,22 @@ def _sample(conversion: Conversion) -> list[Source]:
     found = checks.pin_sources(
         [Location.of(url, args.storage_options) for url in urls], Staging(), args.max_concurrency
     )
+    found = [
+        (_holder(url, args.storage_options) or own) if isinstance(own, Fault) else own
+        for url, own in zip(urls, found, strict=True)
+    ]
     checks.raise_for([fault for fault in found if isinstance(fault, Fault)])
     sources = [source for source in found if isinstance(source, Source)]
     _refuse([source.name for source in sources if not source.remote])
     return sources
+
+
+def _holder(url: str, options: Options | None) -> Source | None:
+    """Pins the archive of a member, or the matrix of a sample that is named by its prefix."""
+    others = [archive for archive, _ in possible_archives(url)]
+    others += [] if DATA_SUFFIX.search(url) else matrices(url)
+    found = checks.pin_sources([Location.of(own, options) for own in others], Staging())
+    return next((own for own in found if isinstance(own, Source) and not own.is_store), None)
 
 
 def _spread(items: Sequence[str]) -> list[str]:

@@ -16,7 +16,7 @@ from beam_io.from_name import NamePattern
 from beam_io.storage.backend import Options
 from beam_io.storage.listing import read_text
 from beam_io.storage.location import Location
-from beam_io.storage.matrix_names import sample_name
+from beam_io.storage.matrix_names import is_matrix, sample_name
 from beam_io.storage.member_names import without_query
 from beam_io.text import as_utf8, listed
 
@@ -78,8 +78,10 @@ class Sheet:
         """Returns the row of the source with this name, or else of its archive or its folder."""
         address, query = without_query(_lookup_name(source))
         parts = address.split("/")
-        names = ("/".join(parts[:end]) + query for end in range(len(parts), 0, -1))
-        if (row := next((self.rows[name] for name in names if name in self.rows), None)) is None:
+        above = ("/".join(parts[:end]) + query for end in range(len(parts) - 1, 0, -1))
+        rows = (self.rows[name] for name in above if name in self.rows)
+        shared = next((row for row in rows if not is_matrix(self.urls[row])), None)
+        if (row := self.rows.get(address + query, shared)) is None:
             raise SchemaConflict(
                 f"{self.name} has no row for {source}.\nAdd one, or take the file off the list. "
                 f"The paths that it has are like {Location.of(self.urls[0]).name}."

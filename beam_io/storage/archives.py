@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from beam_io.errors import TooLarge, UnreadableFile
 from beam_io.limits import LIMITS
-from beam_io.storage import compressed, copies, range_reader, streams
+from beam_io.storage import compressed, copies, range_reader, staging, streams
 from beam_io.storage.backend import NoRanges
 from beam_io.storage.source import Source
 from beam_io.storage.staging import NewCopy
@@ -30,6 +30,8 @@ _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 """What precedes a member of a zip: a mark, and the lengths of its name and of further fields."""
 _LONGEST_ZIP_HEADER = _ZIP_HEADER.size + 2 * 0xFFFF
+_LONGEST_ZIP_END = 22 + 0xFFFF
+_UTF8_NAME = 0x800
 _BLOCK = 4 * MiB
 
 
@@ -63,8 +65,8 @@ class Entry:
     span: tuple[int, int]
     """The part of the archive that holds it, in a zip with its header."""
     crc: int | None = None
-    zipped: tuple[int, int] | None = None
-    """In a zip, its method of compression and its compressed size."""
+    zipped: tuple[int, int, bytes] | None = None
+    """In a zip, its method of compression, its compressed size and the name in its header."""
     problem: str = ""
     """Why it cannot be read, in words that follow its name."""
 
@@ -112,6 +114,11 @@ def _zip_entries(stream: BinaryIO) -> Iterator[Entry]:
     size = stream.seek(0, os.SEEK_END)
     with zipfile.ZipFile(stream) as file:
         infos = sorted(file.infolist(), key=lambda info: info.header_offset)
+    # zipfile loses the entries that follow a damaged one. The zip's last record counts them.
+    stream.seek(max(size - _LONGEST_ZIP_END, 0))
+    stated = int.from_bytes(stream.read().rpartition(_ZIP_MAGIC[1])[2][6:8], "little")
+    if stated not in (0xFFFF, len(infos) % 2**16):
+        raise ValueError(f"its index lists {len(infos):,} of {stated:,} members")
     ends = [*(info.header_offset for info in infos), size][1:]
     for info, end in zip(infos, ends, strict=True):
         start, packed = info.header_offset, info.compress_size
@@ -119,7 +126,8 @@ def _zip_entries(stream: BinaryIO) -> Iterator[Entry]:
             raise ValueError(f"{_path(info.filename)} overlaps another member, or the file's end")
         if not info.filename.endswith(("/", "\\")):
             span = start, min(end, start + _LONGEST_ZIP_HEADER + packed)
-            how = info.CRC, (info.compress_type, packed), _zip_problem(info)
+            name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+            how = info.CRC, (info.compress_type, packed, name), _zip_problem(info)
             yield Entry(_path(info.filename), info.file_size, span, *how)
 
 
@@ -184,6 +192,7 @@ class Member:
                 return self._extract(blocks, copy, name)
         # The archive is held first, so that it is not evicted to make room for its member.
         with copies.local_path(archive) as path, open(path, "rb") as file:
+            staging.area(archive.staging).spare(path)
             return self._extract(_read(file, start, stop), copy, name)
 
     def _extract(self, blocks: Iterator[bytes], copy: NewCopy, name: str) -> None:
@@ -192,8 +201,8 @@ class Member:
         copy.expect(entry.size)
         try:
             if entry.zipped is not None:
-                method, packed = entry.zipped
-                blocks = _DECOMPRESSORS[method](_after_header(blocks, packed))
+                method, packed, own_name = entry.zipped
+                blocks = _DECOMPRESSORS[method](_after_header(blocks, own_name, packed))
             for block in blocks:
                 if copy.size + len(block) > entry.size:
                     raise ValueError(f"it holds more than the {entry.size:,} bytes that it states")
@@ -213,12 +222,12 @@ def _read(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
         yield os.pread(file.fileno(), min(_BLOCK, stop - at), at)
 
 
-def _after_header(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
+def _after_header(blocks: Iterator[bytes], name: bytes, size: int) -> Iterator[bytes]:
     """Yields the `size` bytes that follow the header of a zip's member."""
-    mark, name, extra = _ZIP_HEADER.unpack_from(first := next(blocks))
-    if mark != _ZIP_MAGIC[0]:
-        raise ValueError("its header is not where the archive's index says")
-    for block in itertools.chain([first[_ZIP_HEADER.size + name + extra :]], blocks):
+    mark, length, extra = _ZIP_HEADER.unpack_from(first := next(blocks))
+    if (mark, first[_ZIP_HEADER.size : _ZIP_HEADER.size + length]) != (_ZIP_MAGIC[0], name):
+        raise ValueError("its header is not what the archive's index says")
+    for block in itertools.chain([first[_ZIP_HEADER.size + length + extra :]], blocks):
         yield block[:size]
         if (size := size - len(block)) <= 0:
             return

@@ -53,7 +53,8 @@ def list_files(patterns: Iterable[str], options: Options | None = None) -> Listi
             "Check the spelling. * stays within a folder, and ** also searches subfolders."
         )
     # A shell expands a glob, and so names the tables of mtx samples one by one.
-    found[:] = by_sample(found, [])[0]
+    found[:], twice = by_sample(found, [])
+    found.skipped += twice
     return found
 
 

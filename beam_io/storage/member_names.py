@@ -17,7 +17,8 @@ def without_query(url: str) -> tuple[str, str]:
 
 def is_archive_name(name: str) -> bool:
     """Says whether the name ends like an archive's, before a query or at the end of one."""
-    return any(ARCHIVE_SUFFIX.search(part) for part in without_query(name))
+    is_chain = "://" in name.partition("::")[2]  # In those of fsspec, the archive comes last.
+    return not is_chain and any(ARCHIVE_SUFFIX.search(part) for part in without_query(name))
 
 
 def member_name(archive: str, path: str) -> str:

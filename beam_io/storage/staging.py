@@ -84,6 +84,7 @@ class StagingArea:
         self.folder, self._limit = folder, limit
         self._in_memory = machine.is_in_memory(str(folder))
         self._sound: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._spared = ""
 
     def has(self, key: str) -> bool:
         return (self.folder / key).exists()
@@ -118,6 +119,10 @@ class StagingArea:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 problem = "is full" if full else f"cannot be written ({error.strerror})"
                 raise self._failure(f"{problem}, so {name} was not staged") from None
+
+    def spare(self, path: str) -> None:
+        """Lets this process evict one copy only if it must: an archive that it returns to."""
+        self._spared = path
 
     def discard(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)
@@ -193,7 +198,10 @@ class StagingArea:
                 # The count only overestimates. Eviction counts the files and corrects it.
                 used, capacity = self._usage(), self.capacity()
                 if used + more > capacity or more > self._free():
-                    used = self._evict(down_to=min(capacity, self._free() + used) * 4 // 5 - more)
+                    room = self._free() + used
+                    used = self._evict(min(capacity, room) * 4 // 5 - more, self._spared)
+                    if used + more > min(self._limit or room, room):
+                        used = self._evict(down_to=0)
                 free = self._free()
                 fits = more <= free and used + more <= (self._limit or used + more)
                 _record(usage_file, used + more * fits)
@@ -221,7 +229,7 @@ class StagingArea:
             f"has {format_size(free)} free{where}, and {name} needs {format_size(size)}"
         )
 
-    def _evict(self, down_to: int) -> int:
+    def _evict(self, down_to: int, spared: str = "") -> int:
         """Removes idle copies, oldest first, and returns the bytes that remain."""
         entries = []
         for path in self.folder.iterdir():
@@ -233,6 +241,8 @@ class StagingArea:
         for whole, _, size, path in sorted(entries):
             if whole and used <= down_to:
                 break
+            if str(path) == spared:
+                continue
             with _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as idle:
                 if idle is not None:
                     if whole:

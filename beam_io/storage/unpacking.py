@@ -64,7 +64,8 @@ class Unpacking:
     def _at(self, where: object, found: Found, known: dict[str, Found]) -> list[Found]:
         if isinstance(found, Fault):
             location = Location.of(where, self.access.storage_options)
-            is_absent = found.kind in ("missing", "unusable")
+            # A server may also call what it lacks forbidden.
+            is_absent = found.kind != "unavailable"
             return (is_absent and self._instead_of(location, known)) or [found]
         if found.is_store:
             return [found]
@@ -88,17 +89,17 @@ class Unpacking:
         return self._samples_at(location)
 
     def _samples_at(self, location: Location) -> list[Found]:
-        """Returns the mtx sample that has this folder or prefix, or else those in this folder."""
+        """Returns the mtx samples in a folder of nothing else, or else the one of this name."""
         address = without_query(location.url)[0]
         if not self.matrix_recipe or DATA_SUFFIX.search(address) or matrix_names.is_matrix(address):
             return []
+        with contextlib.suppress(Fault):
+            urls = walking.by_sample(*walking.walk(location))[0]
+            if urls and all(map(matrix_names.is_matrix, urls)):
+                return self._samples([self._pin(replace(location, url=url)) for url in urls])
         for url in matrix_names.matrices(location.url):
             if isinstance(matrix := self._pin(replace(location, url=url)), Source):
                 return self._samples([matrix])
-        with contextlib.suppress(Fault):
-            urls = walking.by_sample(*walking.walk(location))[0]
-            if all(map(matrix_names.is_matrix, urls)):
-                return self._samples([self._pin(replace(location, url=url)) for url in urls])
         return []
 
     def _samples(self, found: list[Found]) -> list[Found]:

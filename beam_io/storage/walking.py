@@ -55,13 +55,21 @@ def search(backend: Backend) -> tuple[list[str], list[Skipped]]:
 
 
 def by_sample(urls: list[str], skipped: list[Skipped]) -> tuple[list[str], list[Skipped]]:
-    """Lets the matrix of each mtx sample stand for its tables too, even if it is missing."""
+    """Lets the matrix of each mtx sample stand for its tables too, even if it is missing.
+
+    Of a matrix that is there both gzipped and not, the gzipped one is taken, as scanpy does.
+    """
     documents = (own.name for own in skipped if own.reason == "document")
     names = [redact(url) for url in urls] if skipped else []
     absent = list(matrix_names.absent_matrices(names, documents))
     tables = matrix_names.tables_of([*urls, *names, *absent])
-    kept = [url for url in urls if url not in tables]
-    return kept + absent, [own for own in skipped if own.name not in tables]
+    matrices = set(filter(matrix_names.is_matrix, urls))
+    twice = sorted(url for url in matrices if f"{url}.gz" in matrices)
+    left_out = tables.union(twice)
+    return [url for url in urls if url not in left_out] + absent, [
+        *(own for own in skipped if own.name not in tables),
+        *(Skipped(redact(url), "duplicate") for url in twice),
+    ]
 
 
 def report(skipped: list[Skipped]) -> None:
