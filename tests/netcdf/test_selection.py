@@ -210,3 +210,55 @@ def test_a_time_in_the_name_is_the_concat_dimension(tmp_path, target, days):
 def test_a_pattern_that_cannot_work_is_refused(pattern):
     with pytest.raises(beam_io.InvalidArgument, match="cannot be used"):
         NamePattern(pattern)
+
+
+def labelled(start=0):
+    coordinates = {"level": [1000, 850, 500, 50], "kind": ["a", "m/s", "b"], "lon": [0, 90, 270]}
+    coordinates["step"] = np.array([0, 6, 12], "m8[h]").astype("m8[ns]")
+    coordinates["time"] = xr.date_range("2001-02-27", periods=8)[start : start + 4]
+    shape = [len(labels) for labels in coordinates.values()]
+    values = start + np.random.default_rng(0).random(shape)
+    return xr.DataArray(values, coordinates, list(coordinates)).to_dataset(name="tas")
+
+
+@pytest.mark.parametrize(
+    ("labels", "as_xarray"),
+    [
+        ("level=500/850", {"level": [500, 850]}),
+        ("level=1000/50/1000", {"level": [1000, 50]}),
+        ("level=50/800:1000", {"level": [50, 1000, 850]}),
+        ("kind=b/a,step=12h/0h", {"kind": ["b", "a"], "step": ["12h", "0h"]}),
+        ("kind=m/s", {"kind": "m/s"}),
+        ("time=2001/3/1", {"time": ["2001-03-01"]}),
+        ("time=2001-03-05T00:00/2001-02", {"time": ["2001-02-27", "2001-02-28", "2001-03-05"]}),
+    ],
+)
+def test_slashes_join_several_labels(tmp_path, convert, labels, as_xarray):
+    files = save_all(parts := [labelled(0), labelled(4)], tmp_path)
+    assert_equal(convert(files, "--sel", labels)[0], xr.concat(parts, "time").sel(as_xarray))
+
+
+def test_several_longitudes_may_lie_across_the_seam(tmp_path, convert):
+    store, _ = convert([save(labelled(), tmp_path / "a.nc")], "--sel", "lon=-90/90")
+    assert_equal(store, labelled().sel(lon=[270, 90]).assign_coords(lon=[-90, 90]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "said"),
+    [
+        ("level=500/700", "names 700, which 'level' has in no file"),
+        ("time=2001/3/1/2001/3/2", "Give several as 2001-03/2001-06"),
+        ("level=500/", "does not fit 'level'"),
+    ],
+)
+def test_several_labels_must_all_be_found(tmp_path, convert, labels, said):
+    with pytest.raises(beam_io.BeamIOError, match=said):
+        convert([save(labelled(), tmp_path / "a.nc")], "--sel", labels)
+
+
+@pytest.mark.slow
+def test_an_append_takes_the_same_several_labels(tmp_path, convert, target):
+    files = save_all(parts := [labelled(0), labelled(4)], tmp_path)
+    convert(files[:1], "--sel", "level=50/1000/850")
+    command("netcdf", *files, "--target", target, "--if-exists", "append")
+    assert_equal(stored(target), xr.concat(parts, "time").sel(level=[50, 1000, 850]))

@@ -23,28 +23,35 @@ _EAST = re.compile(r"degrees?_?e(ast)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Labels:
-    """One label, or an inclusive range, as the user typed it. An empty end is open."""
+    """What `--sel` gives for one coordinate: a label, a range, or several joined by slashes.
 
-    first: str
-    last: str | None = None
+    A slash may also be part of a date or a text, which only the coordinate can tell.
+    """
+
+    whole: "_Range | None"
+    """The text read as one label or range, if it can be."""
+    parts: tuple["_Range", ...]
+    """What stands between its slashes, if each of those can be read."""
 
     @classmethod
     def of(cls, text: str) -> Self:
-        """Parses "30", "30:60" or "30..60". The colons of a clock time do not make a range."""
-        text = text.strip()
-        ends = text.split("..") if ".." in text or _DATE.fullmatch(text) else text.split(":")
-        if len(ends) > 2 or not any(ends):
+        parts = [_Range.of(part) for part in text.split("/")] if "/" in text else []
+        found = cls(_Range.of(text), tuple(filter(None, parts)) if all(parts) else ())
+        if not (found.whole or found.parts):
             raise InvalidArgument(
-                f"--sel cannot read {text!r}. Give a label, or a range like 30:60. With clock "
-                "times, separate its ends with .., like 2001-03-01T06:00..2001-03-02T18:00."
+                f"--sel cannot read {text!r}. Give a label, several like 500/850, or a range like "
+                "30:60. With clock times, separate its ends with .., like "
+                "2001-03-01T06:00..2001-03-02T18:00."
             )
-        return cls(*(end.strip() for end in ends))
+        return found
 
     def __str__(self) -> str:
-        return self.first if self.last is None else f"{self.first}..{self.last}"
+        return str(self.whole or "/".join(map(str, self.parts)))
 
-    def select(self, dataset: xr.Dataset, dim: str, source: str) -> xr.Dataset | None:
-        """Returns the part of the dataset that the labels name along `dim`, or None if it is empty.
+    def select(
+        self, dataset: xr.Dataset, dim: str, source: str
+    ) -> tuple[xr.Dataset | None, frozenset[str]]:
+        """Returns what the labels name along `dim`, or None, and those of several that it lacks.
 
         `source` is what messages call the dataset.
         """
@@ -52,42 +59,76 @@ class Labels:
         if dim not in axes:
             raise SchemaConflict(f"{source}: {unknown_name(dim, axes, 'coordinate', '--sel')}")
         coordinate = dataset[dim]
-        values, turns = np.atleast_1d(coordinate.values), None
-        is_time = times.calendar_of(values) is not None
+        is_time = times.calendar_of(np.atleast_1d(coordinate.values)) is not None
         try:
-            if is_time:
-                steps = self._between(
-                    _as_digits(coordinate), _date(self.first, 0), _date(self._end, 99)
-                )
-            elif values.dtype.kind in "iuf":
-                steps, turns = self._numbers(values, is_longitude(dim, coordinate.attrs))
-            elif values.dtype.kind == "m":
-                ends = (
-                    pd.Timedelta(end).to_numpy() if end else None for end in (self.first, self._end)
-                )
-                steps = self._between(values, *ends)
-            else:
-                texts = np.array([as_text(text).strip() for text in values.tolist()], object)
-                steps = self._between(texts, self.first or None, self._end or None)
+            ranges = self._ranges(coordinate, is_time)
+            found = [one.find(coordinate, is_time) for one in ranges]
         except ValueError:
-            kind = (
-                "dates, like 2001-03-15, with the year first"
-                if is_time
-                else f"{values.dtype} values"
-            )
+            dates = "dates, like 2001-03-15, with the year first. Give several as 2001-03/2001-06"
             raise InvalidArgument(
-                f"--sel {dim}={self} does not fit {dim!r} in {source}, which holds {kind}."
+                f"--sel {dim}={self} does not fit {dim!r} in {source}, which holds "
+                f"{dates if is_time else f'{coordinate.dtype} values'}."
             ) from None
+        empty = (str(one) for one, (own, _) in zip(ranges, found, strict=True) if not own.size)
+        lacking = frozenset(empty if len(ranges) > 1 else ())
+        steps = pd.unique(np.concatenate([own for own, _ in found]))
         if not steps.size:
-            return None
+            return None, lacking
         if not coordinate.dims:
-            return dataset
-        (along,) = coordinate.dims
-        if turns is not None and turns[steps].any():
+            return dataset, lacking
+        turns = np.zeros(coordinate.size)
+        for own, shift in reversed(found):
+            turns[own] = 0 if shift is None else shift[own]
+        if turns.any():
             dataset = _shift_longitude(dataset, dim, turns)
-        # As in xarray, a single label takes its dimension away, and a date keeps it.
-        single = self.last is None and steps.size == 1 and not is_time
-        return dataset.isel({along: steps[0] if single else steps})
+        if is_time:
+            # The order of times must not depend on how the archive is cut into files.
+            return dataset.isel({coordinate.dims[0]: np.sort(steps)}), lacking
+        # As in xarray, a single label takes its dimension away.
+        single = len(ranges) == 1 and ranges[0].last is None and steps.size == 1
+        return dataset.isel({coordinate.dims[0]: steps[0] if single else steps}), lacking
+
+    def _ranges(self, coordinate: xr.DataArray, is_time: bool) -> tuple["_Range", ...]:
+        """Returns the parts, unless the slashes belong to one date, or to a text of its own."""
+        if not (self.whole and self.parts):
+            return (self.whole,) if self.whole else self.parts
+        if is_time:
+            ends = (end for part in self.parts for end in (part.first, part.last) if end)
+            several = all(_DATE.fullmatch(end) for end in ends)
+        else:
+            is_text = coordinate.dtype.kind not in "iufm"
+            several = not (is_text and str(self.whole) in _texts(coordinate))
+        return self.parts if several else (self.whole,)
+
+
+@dataclass(frozen=True)
+class _Range:
+    """One label, or an inclusive range, as the user typed it. An empty end is open."""
+
+    first: str
+    last: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self | None:
+        """Parses "30", "30:60" or "30..60". The colons of a clock time do not make a range."""
+        text = text.strip()
+        ends = text.split("..") if ".." in text or _DATE.fullmatch(text) else text.split(":")
+        return None if len(ends) > 2 or not any(ends) else cls(*(end.strip() for end in ends))
+
+    def __str__(self) -> str:
+        return self.first if self.last is None else f"{self.first}..{self.last}"
+
+    def find(self, coordinate: xr.DataArray, is_time: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns what `_numbers` does, for any coordinate. A misfit raises ValueError."""
+        values, ends = np.atleast_1d(coordinate.values), (self.first, self._end)
+        if is_time:
+            return self._between(_as_digits(coordinate), *map(_date, ends, (0, 99))), None
+        if values.dtype.kind in "iuf":
+            return self._numbers(values, is_longitude(str(coordinate.name), coordinate.attrs))
+        if values.dtype.kind == "m":
+            spans = (pd.Timedelta(end).to_numpy() if end else None for end in ends)
+            return self._between(values, *spans), None
+        return self._between(_texts(coordinate), *(end or None for end in ends)), None
 
     @property
     def _end(self) -> str:
@@ -133,6 +174,10 @@ class Labels:
         moved = moved[np.argsort(np.abs(turns[moved]), kind="stable")]
         _, distinct = np.unique(np.round((exact + 360 * turns)[moved], 4), return_index=True)
         return moved[distinct], turns
+
+
+def _texts(coordinate: xr.DataArray) -> np.ndarray:
+    return np.array([as_text(text).strip() for text in coordinate.values.ravel().tolist()], object)
 
 
 def _date(text: str, padding: int) -> int | None:

@@ -60,7 +60,9 @@ class Selection:
                 return
             dataset = dataset.drop_vars([name for name in seen.variables if name not in kept])
         for dim, labels in self.labels:
-            if (chosen := labels.select(dataset, dim, source)) is None:
+            chosen, lacking = labels.select(dataset, dim, source)
+            seen = replace(seen, lacking=(*seen.lacking, (dim, lacking)))
+            if chosen is None:
                 yield (
                     key,
                     replace(seen, left_out=source, outside=(dim, CoordinateEnds.of(dataset[dim]))),
@@ -90,6 +92,8 @@ class _SelectionReport(Remark):
     """The file's name, if nothing of it was selected."""
     outside: tuple[str, CoordinateEnds] | None = None
     """The dimension along which no label was selected, and the labels that it has."""
+    lacking: tuple[tuple[str, frozenset[str]], ...] = ()
+    """For each coordinate that was looked at, those of several labels that it lacks."""
 
     @classmethod
     def review(cls, remarks: Sequence[Self]) -> list[Note]:
@@ -101,6 +105,13 @@ class _SelectionReport(Remark):
         left_out = [seen.left_out for seen in remarks if seen.left_out is not None]
         if len(left_out) == len(remarks):
             raise SchemaConflict(cls._holds_nothing(remarks))
+        for dim, labels in selection.labels:
+            each = [own for seen in remarks for name, own in seen.lacking if name == dim]
+            if lacking := frozenset.intersection(*each):
+                raise SchemaConflict(
+                    f"--sel {dim}={labels} names {listed(sorted(lacking))}, which {dim!r} has in "
+                    "no file.\nChoose labels that it has."
+                )
         known = {name for names in {seen.selected for seen in remarks} for name in names}
         for name in (old for old, _ in selection.rename if old not in known):
             raise SchemaConflict(unknown_name(name, known, "variable or dimension", "--rename"))
