@@ -1,61 +1,118 @@
-"""Opens sources lazily through other xarray backends, such as cfgrib."""
+"""Opens sources lazily through other xarray backends."""
 
 import contextlib
+import pickle
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from beam_io.engine import grid
+from beam_io.engine.grid import Region
+from beam_io.engine.lazy_arrays import Buffers
 from beam_io.errors import InvalidArgument, UnreadableFile
+from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.cf.epochs import respelled
-from beam_io.netcdf.inheritance.value_sample import ValueSample
-from beam_io.netcdf.xarray_internals import Key, OuterIndexedArray
+from beam_io.netcdf.read.encoding import own_coding, plain_number
+from beam_io.netcdf.read.lazy_variables import ArraySelection, LazyValues
 from beam_io.storage import copies
 from beam_io.storage.source import Source
+from beam_io.values import native
 
 # Nothing says that another backend's C library is thread-safe.
 _lock = threading.Lock()
 
 
 def open_with_engine(source: Source, kwargs: Mapping[str, Any], drop: Iterable[str]) -> xr.Dataset:
-    """Returns a dataset with loaded coordinates, whose fields open the source anew for each read.
+    """Returns a dataset whose arrays of numbers are read by the tasks that write them.
 
-    It holds no path or open file, and so it can move to another worker.
+    It holds no path or open file, and so it can move to another worker. Indexes, scalars, times and
+    text are loaded.
     """
+    import cloudpickle
+
     kwargs = {key: value for key, value in kwargs.items() if key != "chunks"}
-    kwargs["drop_variables"] = sorted(drop)
-    check_installed(kwargs["engine"], source, "its package")
+    kwargs |= {"drop_variables": sorted(drop), "cache": False}
+    if isinstance(engine := kwargs["engine"], str) and engine not in xr.backends.list_engines():
+        raise InvalidArgument(
+            f"{source.name} needs xarray's {engine!r} engine. Install its package."
+        )
+    pickled = cloudpickle.dumps(kwargs)
     with _opened(source, kwargs) as dataset:
         lazy = dataset.copy()
         for name, variable in lazy.variables.items():
             variable.encoding.pop("source", None)
-            if name in lazy.coords:
-                variable.load()
+            if name in lazy.xindexes or not variable.ndim or variable.dtype.kind not in "biufc":
+                with _naming_damage(source, name):
+                    variable.load()
             else:
-                variable.data = _EngineArray(source, kwargs, name, variable).as_lazy_data()
+                variable.data = _lazy_values(source, pickled, name, variable).as_lazy_data()
     lazy.encoding.pop("source", None)
     return lazy
 
 
-def check_installed(engine: object, source: Source, package: str) -> None:
-    """Refuses an engine that xarray does not have, and names the `package` to install."""
-    if isinstance(engine, str) and engine not in xr.backends.list_engines():
-        raise InvalidArgument(f"{source.name} needs xarray's {engine!r} engine. Install {package}.")
+@dataclass(frozen=True, eq=False)
+class _BackendVariable(ArraySelection):
+    """A selection from a variable as a backend decodes it. Each read opens the source once."""
+
+    source: Source
+    kwargs: bytes
+    """The pickled arguments of `xarray.open_dataset`, whose engine may be a class of the user's."""
+    name: Hashable
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (self.source,)
+
+    @property
+    def light(self) -> bool:
+        return True
+
+    def _address(self) -> tuple[object, ...]:
+        return (self.name,)
+
+    def read_into(self, outs: Buffers) -> None:
+        def read(box: Region, out: np.ndarray) -> None:
+            out[...] = dataset.variables[self.name][grid.slices(box)].values
+
+        with (
+            _opened(self.source, pickle.loads(self.kwargs)) as dataset,
+            _naming_damage(self.source, self.name),
+        ):
+            self._fill(read, outs[0])
+
+
+def _lazy_values(source: Source, kwargs: bytes, name: Hashable, like: xr.Variable) -> LazyValues:
+    """Returns a variable's values, which a task recodes if its encoding packs or masks them."""
+    dtype, preferred = native(like.dtype), like.encoding.get("preferred_chunks") or {}
+    sizes = (preferred.get(dim, size) for dim, size in like.sizes.items())
+    chunks = tuple(int(np.max(size)) for size in sizes) if preferred else None
+    indices, axes = tuple(map(range, like.shape)), tuple(range(like.ndim))
+    whole = _BackendVariable(like.shape, (dtype,), indices, axes, chunks, source, kwargs, name)
+    coding = own_coding(like.encoding, np.empty(0, dtype))
+    if coding and coding in (plain_number(dtype), Coding.of(dtype, {})):
+        return LazyValues(whole, coding, like.encoding)
+    return LazyValues(whole, plain_number(dtype), {})
 
 
 @contextlib.contextmanager
-def local_copy(source: Source) -> Iterator[str]:
-    """Gives the file's path on this machine, and keeps other threads from any backend meanwhile."""
-    with copies.local_path(source) as path, _lock:
-        yield path
+def _naming_damage(source: Source, name: Hashable) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UnreadableFile(
+            f"{name!r} in {source.name} is damaged, or cannot be read ({error}).\n"
+            "Fetch or write the file again, or take it off the list."
+        ) from None
 
 
 @contextlib.contextmanager
 def _opened(source: Source, kwargs: Mapping[str, Any]) -> Iterator[xr.Dataset]:
     """Stages the source and opens it with the user's engine, for the length of the block."""
-    with local_copy(source) as path:
+    with copies.local_path(source) as path, _lock:
         try:
             dataset = _open_respelled(path, kwargs)
         except Exception as error:
@@ -83,31 +140,3 @@ def _open_respelled(path: str, kwargs: Mapping[str, Any]) -> xr.Dataset:
     if kwargs.get("decode_cf") is False:
         return dataset
     return xr.decode_cf(dataset, False, False, decode_coords=False, **timing)
-
-
-class _EngineArray(OuterIndexedArray):
-    """A lazy variable of another backend, which stages and opens its source for each read."""
-
-    def __init__(
-        self, source: Source, kwargs: Mapping[str, Any], name: Hashable, like: xr.Variable
-    ) -> None:
-        self.source, self.kwargs, self.name = source, kwargs, name
-        self.shape, self.dtype = like.shape, like.dtype
-        self.seen: ValueSample | None = ValueSample()
-        """A sample of the values that users' steps have loaded, as in `LazyValues`."""
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        values = super().__getitem__(key)
-        if self.seen is not None:
-            self.seen.add(np.asarray(values))
-        return values
-
-    def read_outer(self, key: tuple[Key, ...]) -> np.ndarray:
-        with _opened(self.source, self.kwargs) as dataset:
-            try:
-                return dataset.variables[self.name][key].values
-            except Exception as error:
-                raise UnreadableFile(
-                    f"{self.name!r} in {self.source.name} is damaged, or cannot be read ({error})."
-                    "\nFetch or write the file again, or take it off the list."
-                ) from None
