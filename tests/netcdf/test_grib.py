@@ -221,6 +221,23 @@ def test_a_message_that_is_finer_than_float32_keeps_its_precision(tmp_path, keys
     assert store.t.dtype == dtype and store.t.values.ravel().tolist() == values.tolist()
 
 
+@pytest.mark.parametrize("keys", [{}, {"bitmapPresent": 1}, {"packingType": "grid_complex"}])
+@pytest.mark.parametrize("sample", ["regular_ll_sfc_grib2", "regular_ll_sfc_grib1"])
+def test_a_part_of_a_large_message_of_16_bits_equals_eccodes(tmp_path, sample, keys):
+    grid = {"Ni": 360, "Nj": 181, "bitsPerValue": 16, "longitudeOfLastGridPointInDegrees": 359}
+    grid |= {"latitudeOfFirstGridPointInDegrees": 90, "latitudeOfLastGridPointInDegrees": -90}
+    grid |= {"iDirectionIncrementInDegrees": 1, "jDirectionIncrementInDegrees": 1}
+    noise = np.random.default_rng(0).normal(280, 9, 360 * 181)
+    noise[::7] = 9999 if "bitmapPresent" in keys else noise[::7]
+    keys = {} if "1" in sample and "packingType" in keys else keys
+    file = write(tmp_path / "a.grib", message(noise, sample, grid, **keys))
+    ((*_, values),) = read(file)
+    (field,) = serial.open_one(str(file)).data_vars.values()
+    np.testing.assert_array_equal(
+        field[5:90, 3::2], values.reshape(181, 360)[5:90, 3::2].astype("f4")
+    )
+
+
 ONE, TWO, THREE = (message(n, step=n) for n in (1, 2, 3))
 OLD = message(1, sample="regular_ll_sfc_grib1", grid={})
 

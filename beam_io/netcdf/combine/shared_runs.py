@@ -169,7 +169,7 @@ def _check_no_run_is_continued(
     known = {*update.already_recorded, *update.equal, *update.only_later_steps}
     revised = {old.name for old in update.must_supply}
     for axis in (axis for axis in axes if base_name(axis.dim) == "time" and axis.steps is not None):
-        stored = np.asarray(axis.steps)[: axis.stored]
+        stored = np.asarray(axis.steps)[axis.in_store]
         continuing = [
             file.input.name
             for file in files

@@ -1,5 +1,6 @@
 """The lazy arrays of a GRIB file. A message is a chunk, and is decoded where it is read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,6 +15,13 @@ from beam_io.netcdf.read.grib.grids import grid_of, in_rows
 from beam_io.netcdf.read.grib.messages import MISSING, Message, opened
 from beam_io.netcdf.read.grib.naming import Field, FullName
 from beam_io.netcdf.read.lazy_variables import FileVariable
+from beam_io.stores.opening import Container
+
+_COLUMNS = [
+    ("name", "i4"),
+    ("start", "f8"),
+    ("plain", [("offset", "i8"), ("scale", "f4"), ("reference", "f4")]),
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +33,7 @@ class MessageArray:
     address: str
     """The name that the variable was opened with."""
     table: np.ndarray
-    """For each place: the `spans` of its message, its `name` in `names` or -1, and its `start`."""
+    """What `Field` says of the message at each place. `name` counts in `names`, and -1 is none."""
     names: tuple[FullName, ...]
     corner: Shape
     """The place of the table's first entry. A part of the array carries only its part of it."""
@@ -35,12 +43,13 @@ class MessageArray:
         cls, name: str, placed: dict[Shape, Field], places: Shape, points: Shape, dtype: np.dtype
     ) -> Self:
         most = max(len(field.message.spans) for field in placed.values())
-        table = np.zeros(places, [("spans", "i8", (most, 2)), ("name", "i4"), ("start", "f8")])
+        table = np.zeros(places, [("spans", "i8", (most, 2)), *_COLUMNS])
         table["name"], table["start"] = -1, np.nan
         names: dict[FullName, int] = {}
         for place, field in placed.items():
             spans = [*field.message.spans, *[(0, 0)] * most][:most]
-            table[place] = spans, names.setdefault(field.name, len(names)), field.start
+            number = names.setdefault(field.name, len(names))
+            table[place] = spans, number, field.start, field.plain_packing or (0, 0, 0)
         return cls((*places, *points), dtype, name, table, tuple(names), (0,) * len(places))
 
     @property
@@ -52,20 +61,43 @@ class MessageArray:
         spans = zip(region, self.corner, strict=False)
         return self.table[grid.slices(tuple((a - at, b - at) for (a, b), at in spans))]
 
-    def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
-        import eccodes
-
+    def read_into(self, file: Container, region: Region, out: np.ndarray) -> None:
+        assert isinstance(file, File)
         entries, axes = self.entries(region), self.table.ndim
         for place in np.ndindex(entries.shape):
             entry, part = entries[place], out[place]
             if entry["name"] < 0:
                 part[...] = np.nan
-                continue
-            with opened(read_field(file, entry["spans"].tolist())) as handle:
-                values = in_rows(eccodes.codes_get_values(handle), handle, self.shape[axes:])
-            part[...] = values[grid.slices(region[axes:])]
-            if not part.max() < MISSING:
-                part[part == MISSING] = np.nan
+            elif entry["plain"]["offset"] and part.dtype == np.float32:
+                _unpack(file, *entry["plain"].item(), self.shape[axes:], region[axes:], part)
+            else:
+                _decode(
+                    read_field(file, entry["spans"].tolist()),
+                    self.shape[axes:],
+                    region[axes:],
+                    part,
+                )
+
+
+def _decode(message: bytes, shape: Shape, region: Region, out: np.ndarray) -> None:
+    """Fills `out` with a region of a message's grid."""
+    import eccodes
+
+    with opened(message) as handle:
+        out[...] = in_rows(eccodes.codes_get_values(handle), handle, shape)[grid.slices(region)]
+    if not out.max() < MISSING:
+        out[out == MISSING] = np.nan
+
+
+def _unpack(
+    file: File, offset: int, scale: float, low: float, shape: Shape, region: Region, out: np.ndarray
+) -> None:
+    """Does what `_decode` does for `Message.plain_packing`, from only the rows that are needed."""
+    (first, last), row = region[0], 2 * math.prod(shape[1:])
+    packed = np.frombuffer(file.read(offset + first * row, (last - first) * row), ">u2")
+    out[...] = packed.reshape(-1, *shape[1:])[:, *grid.slices(region[1:])]
+    out *= scale
+    out += low
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +137,8 @@ class PointArray:
     dtype = np.dtype(np.float64)
     chunks = None
 
-    def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
+    def read_into(self, file: Container, region: Region, out: np.ndarray) -> None:
+        assert isinstance(file, File)
         message = Message(file, self.spans)
         with message.handle():
             found = grid_of(message, geography=len(self.shape) > 1)

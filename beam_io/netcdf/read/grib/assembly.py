@@ -1,7 +1,7 @@
 """Makes a dataset of named fields, with the dimensions and attributes that cfgrib gives them."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import xarray as xr
 
 from beam_io.errors import InvalidArgument
 from beam_io.netcdf.cf.coding import Coding
-from beam_io.netcdf.description import GRIB_PARAMETER, GRIB_STATISTIC
+from beam_io.netcdf.description import GRIB_PARAMETER, GRIB_STATISTIC, base_name
 from beam_io.netcdf.read.contents import qualified
 from beam_io.netcdf.read.grib.arrays import MessageArray, Messages, PointArray
 from beam_io.netcdf.read.grib.messages import Message
@@ -22,6 +22,8 @@ from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
 Attrs = dict[str, Any]
+START = "_start"
+"""What the name of the coordinate with the start of a variable's periods adds to its own."""
 _TIMES = ("time", "step")
 
 
@@ -91,21 +93,29 @@ class Assembly:
 
     def dataset(self, drop: Collection[str]) -> xr.Dataset:
         """Decodes the coordinates, and returns the dataset without the names in `drop`."""
-        plain = {name: v for name, v in self.variables.items() if name not in self._lazy}
+        timed = {
+            name: variable
+            for name, variable in self.variables.items()
+            if name not in self._lazy
+            and variable.attrs.get("units", "").startswith(("sec", "hour"))
+        }
         for variable in self.variables.values():
             variable.encoding = {"encode_cf": self.options.encode_cf, "dtype": variable.dtype}
             variable.encoding["original_shape"] = variable.shape
         with quiet():
-            decoded = xr.decode_cf(xr.Dataset(plain), **self.options.decoders).variables
+            decoded = xr.decode_cf(
+                xr.Dataset(coords=xr.Coordinates(timed, indexes={})), **self.options.decoders
+            ).variables
         variables = {name: decoded.get(name, v) for name, v in self.variables.items()}
         for name, selection in self._lazy.items():
             coding = Coding.of(selection.dtypes[0], {})
             lazy = LazyValues(selection, coding, variables[name].encoding)
             variables[name].data = lazy.as_lazy_data()
         for name, coordinates in self._fields.items():
-            kept = [own for own in coordinates if own not in drop]
-            variables[name].encoding["coordinates"] = " ".join(kept)
-            variables |= dict(period_start(name, variables[name]) if self.full else ())
+            starts = period_start(name, variables[name]) if self.full else {}
+            named = (*coordinates, *map(base_name, starts))
+            variables[name].encoding["coordinates"] = " ".join(n for n in named if n not in drop)
+            variables |= starts
         variables = {name: v for name, v in variables.items() if name not in drop}
         data = {name: variables.pop(name) for name in self._fields if name in variables}
         agreed = {
@@ -209,24 +219,19 @@ def messages_of(variable: xr.Variable) -> Messages | None:
     return found[0] if found and isinstance(found[0], Messages) else None
 
 
-def period_start(name: str, variable: xr.Variable) -> Iterator[tuple[str, xr.Variable]]:
-    """Yields the coordinate that says where a variable's periods start, if it covers periods.
-
-    It also lists that coordinate in the variable's encoding.
-    """
+def period_start(name: str, variable: xr.Variable) -> dict[str, xr.Variable]:
+    """Returns the coordinate that says where a variable's periods start, if it covers periods."""
     messages = messages_of(variable)
     if messages is None or np.isnan(hours := messages.column("start")).all():
-        return
+        return {}
     dims = list(map(str, variable.dims))
     for axis in reversed(range(len(dims))):
         low, high = np.fmin.reduce(hours, axis), np.fmax.reduce(hours, axis)
-        if dims[axis].rpartition("/")[2] != "step" and np.array_equal(low, high, equal_nan=True):
+        if base_name(dims[axis]) != "step" and np.array_equal(low, high, equal_nan=True):
             hours, _ = low, dims.pop(axis)
-    own = name.rpartition("/")[2]
-    variable.encoding["coordinates"] = f"{variable.encoding.get('coordinates', '')} {own}_start"
-    attrs = {"long_name": f"lead time at which the period of {own} starts"}
+    attrs = {"long_name": f"lead time at which the period of {base_name(name)} starts"}
     starts = np.round(hours * 3600).astype("m8[s]").astype("m8[ns]")
-    yield f"{name}_start", xr.Variable(dims, starts, attrs, {"units": "hours", "dtype": "float64"})
+    return {name + START: xr.Variable(dims, starts, attrs, {"units": "hours", "dtype": "float64"})}
 
 
 def _producer(fields: Sequence[Field]) -> Attrs:

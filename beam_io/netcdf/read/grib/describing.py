@@ -4,7 +4,7 @@ One file of an archive may fit cfgrib's short names while another needs the full
 with short names is described under both, and the planner chooses for all the files together.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,10 @@ from beam_io.netcdf.description import (
     GribFacts,
     GribVariable,
     VariableBlock,
+    as_attrs,
 )
 from beam_io.netcdf.read.grib.arrays import Messages
-from beam_io.netcdf.read.grib.assembly import messages_of, period_start
-from beam_io.netcdf.read.grib.naming import FullName
+from beam_io.netcdf.read.grib.assembly import START, messages_of, period_start
 from beam_io.values import Values
 
 Described = Iterator[VariableBlock | DatasetDescription]
@@ -32,23 +32,24 @@ def describe_with_messages(describe: Callable[[object], Described], dataset: obj
     ):
         yield from describe(dataset)
         return
-    fields = _fields(dataset)
-    for item in describe(dataset):
-        if isinstance(item, VariableBlock):
-            yield item
-            continue
-        item = replace(item, grib=_facts(dataset, fields))
-        is_short = not GRIB_NAMES.items() <= dataset.attrs.items()
-        if item.grib and is_short and fields and len(fields) == len(dataset.data_vars):
-            renamed = _with_full_names(dataset, fields)
-            *blocks, other = describe(renamed)
-            assert isinstance(other, DatasetDescription)
-            for block in blocks:
-                if isinstance(block, VariableBlock) and block.name not in dataset:
-                    yield replace(block, input_id=item.input.id)
-            other = replace(other, input=item.input, grib=_facts(renamed, _fields(renamed)))
-            item = replace(item, grib=replace(item.grib, with_full_names=other))
-        yield item
+    facts, blocks = _facts(dataset, fields := _fields(dataset)), []
+    for file in describe(dataset):
+        if isinstance(file, VariableBlock):
+            blocks += [file] if file.name in fields else []
+            yield file
+    assert isinstance(file, DatasetDescription)
+    is_short = not GRIB_NAMES.items() <= dataset.attrs.items()
+    if is_short and fields and len(fields) == len(dataset.data_vars):
+        names, added = _full_names(dataset, fields)
+        other = _renamed(replace(file, grib=facts), names)
+        yield from (replace(b, name=names[b.name]) for b in blocks if names.get(b.name))
+        for item in describe(added) if added.variables else ():
+            if isinstance(item, VariableBlock):
+                yield replace(item, input_id=file.input.id)
+            else:
+                other = _with_more(other, item, _facts(added, _fields(added)))
+        facts = replace(facts, with_full_names=other)
+    yield replace(file, grib=facts)
 
 
 def _fields(dataset: xr.Dataset) -> dict[str, Messages]:
@@ -78,40 +79,75 @@ def _facts(dataset: xr.Dataset, fields: dict[str, Messages]) -> GribFacts:
     return GribFacts(tuple(variables), tuple(holes))
 
 
-def _with_full_names(dataset: xr.Dataset, fields: dict[str, Messages]) -> xr.Dataset:
-    """Returns the dataset that the same messages would give under their full names."""
-    data, coordinates = {}, {str(name): dataset.variables[name] for name in dataset.coords}
-    replaced = set()
+def _full_names(
+    dataset: xr.Dataset, fields: dict[str, Messages]
+) -> tuple[dict[str, str], xr.Dataset]:
+    """Returns the new name of each variable, and the variables that only full names have.
+
+    Those are the starts of periods, and one for each level where a full name gives the level. What
+    they replace gets the name "".
+    """
+    names: dict[str, str] = {}
+    data, coordinates = {}, {}
     for name, messages in fields.items():
-        variable = dataset.variables[name]
+        variable, numbers = dataset.variables[name], messages.column("name")
         level = str(variable.attrs.get("GRIB_typeOfLevel", "level"))
-        for full, chosen in _parts(variable, messages, level):
-            part = variable.isel(chosen).copy(deep=False)
-            if full.level != level and level in dataset.coords:
-                replaced.add(level)
-                coordinates[full.level] = dataset.variables[level].isel(chosen)
-                named = str(part.encoding.get("coordinates", "")).split()
-                part.encoding["coordinates"] = " ".join(
-                    full.level if n == level else n for n in named
-                )
+        full = messages.array.names[max(numbers.max(), 0)]
+        if level not in variable.dims or full.level == level:
             # A name that a step has given stays.
             own = full.text if name == messages.array.address else name
-            data[own] = part
-            coordinates |= dict(period_start(own, part))
-    kept = {name: variable for name, variable in coordinates.items() if name not in replaced}
-    renamed = xr.Dataset(data, kept, dataset.attrs | GRIB_NAMES)
-    renamed.encoding = dataset.encoding
-    return renamed
+            names |= {old: new for old, new in ((name, own), (level, full.level)) if old != new}
+            coordinates |= period_start(own, variable)
+            continue
+        names |= {name: "", level: ""}
+        for at, there in enumerate(np.moveaxis(numbers, variable.dims.index(level), 0)):
+            if there.max() >= 0:
+                full, part = messages.array.names[there.max()], variable.isel({level: at})
+                named = _with_names(part.encoding.get("coordinates"), {level: full.level})
+                part.encoding = part.encoding | {"coordinates": named}
+                data[full.text] = part
+                coordinates[full.level] = dataset.variables[level][at]
+                coordinates |= period_start(full.text, part)
+    return names, xr.Dataset(data, coordinates)
 
 
-def _parts(
-    variable: xr.Variable, messages: Messages, level: str
-) -> Iterator[tuple[FullName, dict[str, int]]]:
-    """Yields a variable's full names, each with the level to select if the name gives that."""
-    numbers, names = messages.column("name"), messages.array.names
-    if level not in variable.dims or names[0].level == level:
-        yield names[max(numbers.max(), 0)], {}
-        return
-    for at, own in enumerate(np.moveaxis(numbers, variable.dims.index(level), 0)):
-        if own.max() >= 0:
-            yield names[own.max()], {level: at}
+def _renamed(file: DatasetDescription, names: Mapping[str, str]) -> DatasetDescription:
+    """Returns a description with new names, and without what gets the name ""."""
+    assert file.grib is not None
+    variables = (
+        replace(v, name=own, coordinates=_with_names(v.coordinates, names))
+        for v in file.variables
+        if (own := names.get(v.name, v.name))
+    )
+    fields = (
+        v._replace(name=own) for v in file.grib.variables if (own := names.get(v.name, v.name))
+    )
+    holes = ((own, mask) for name, mask in file.grib.holes if (own := names.get(name, name)))
+    return replace(
+        file,
+        sizes=tuple((dim, size) for dim, size in file.sizes if names.get(dim, dim)),
+        variables=tuple(variables),
+        indexes=tuple(replace(x, name=n) for x in file.indexes if (n := names.get(x.name, x.name))),
+        attrs=(*file.attrs, *as_attrs(GRIB_NAMES)),
+        grib=GribFacts(tuple(fields), tuple(holes)),
+    )
+
+
+def _with_more(
+    file: DatasetDescription, more: DatasetDescription, facts: GribFacts
+) -> DatasetDescription:
+    """Returns a description with the variables of another, in which fields name their starts."""
+    assert file.grib is not None
+    added = {variable.name for variable in more.variables}
+    variables = (
+        replace(v, coordinates=f"{v.coordinates or ''} {start}")
+        if (start := v.name + START) in added
+        else v
+        for v in (*file.variables, *more.variables)
+    )
+    grib = GribFacts(file.grib.variables + facts.variables, file.grib.holes + facts.holes)
+    return replace(file, variables=tuple(variables), indexes=file.indexes + more.indexes, grib=grib)
+
+
+def _with_names(coordinates: str | None, names: Mapping[str, str]) -> str | None:
+    return coordinates and " ".join(names.get(name, name) for name in coordinates.split())

@@ -20,6 +20,7 @@ _TEXT = re.compile(rb"[\0-\x04\t\r\n -~]*")
 _MOST_PADDING = 32 * KiB
 _MOST_FRAMING = 64
 """The most bytes between messages that are neither text nor zeros, as Fortran's record markers."""
+_WORTH_SKIPPING = 64 * KiB
 _EARLIER_BITMAP = b"\xfe"
 _PERIOD_END = {b"\0\x08": slice(34, 41), b"\0\x0b": slice(37, 44)}
 """Where section 4 has the date on which an accumulation ends, in its commonest templates."""
@@ -45,6 +46,18 @@ def read_field(file: File, spans: Sequence[Span]) -> bytes:
     if not rest:
         return first
     return b"".join([first[:8], sum(size for _, size in spans).to_bytes(8), *rest])
+
+
+def read_headers(file: File, spans: Sequence[Span]) -> bytes:
+    """Returns a field's message without its packed values, or all of a small or GRIB 1 message."""
+    (start, size), *rest = spans
+    if rest or size < _WORTH_SKIPPING or file.read(start + 7, 1) != b"\x02":
+        return read_field(file, spans)
+    at = start + 16
+    while (head := file.read(at, 5))[4] != 7:
+        at += int.from_bytes(head[:4])
+    kept = file.read(start, at - start)
+    return kept[:8] + (len(kept) + 9).to_bytes(8) + kept[16:] + b"\0\0\0\x05\x077777"
 
 
 def without_times(message: bytes) -> bytes:

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from beam_io.hdf5.files import File
-from beam_io.netcdf.read.grib.framing import Span, read_field, without_times
+from beam_io.netcdf.read.grib.framing import Span, read_field, read_headers, without_times
 from beam_io.values import digest
 
 UNDEFINED = "undef"
 """What cfgrib calls the value of a key that a message lacks."""
 MISSING = float(np.finfo(np.float32).max)
 """The number that ecCodes is told to give for a point without a value."""
+SWAPPED_ROWS = ("jPointsAreConsecutive", "alternativeRowScanning")
+"""The keys that say that the values do not come row by row, in one direction."""
 
 _TYPES = {"float": float, "int": int, "str": str, "": None}
 _OF_PRODUCT = frozenset(
@@ -25,6 +27,12 @@ _OF_PRODUCT = frozenset(
     numberOfPoints uvRelativeToGrid md5GridSection""".split()  # noqa: SIM905
 )
 """Keys that do not depend on a message's times or values. Some take ecCodes a millisecond."""
+_OF_HEADERS = _OF_PRODUCT.union(
+    """dataDate dataTime startStep:int endStep:int stepUnits:int validityDate validityTime level
+    packingType bitsPerValue referenceValue binaryScaleFactor decimalScaleFactor bitmapPresent
+    jPointsAreConsecutive alternativeRowScanning offsetBeforeData""".split()  # noqa: SIM905
+)
+"""Keys that ecCodes can read from a message that lacks its packed values."""
 _PRODUCT_SECTION = ("productDefinitionTemplateNumber", "section5Length")
 _NO_QUALITY = re.compile(
     r"parameter(Category|Number)|.*(Generating|background)Process.*|generating.*|.*FixedSurface"
@@ -83,6 +91,27 @@ class Message(Mapping[str, Any]):
         """What is known of all messages that differ from this one only in times and values."""
         self._own: dict[str, Any] = {}
         self._handle: int | None = None
+        self._headers: int | None = None
+
+    @contextlib.contextmanager
+    def headers(self) -> Iterator[None]:
+        """Lets the keys that are read within the block share a handle that lacks the values.
+
+        On the way it raises ValueError unless there is a value or a mark for each point.
+        """
+        import eccodes
+
+        data = read_headers(self.file, self.spans)
+        self.product = _product(digest(without_times(data)))
+        with opened(data) as self._headers:
+            try:
+                if eccodes.codes_get_size(self._headers, "values") != self["numberOfPoints"]:
+                    raise ValueError(
+                        f"the values at byte {self.spans[0][0]:,} do not fit their grid"
+                    )
+                yield
+            finally:
+                self._headers = None
 
     @contextlib.contextmanager
     def handle(self) -> Iterator[int]:
@@ -90,9 +119,7 @@ class Message(Mapping[str, Any]):
         if self._handle is not None:
             yield self._handle
             return
-        data = read_field(self.file, self.spans)
-        self.product = self.product or _product(digest(without_times(data)))
-        with opened(data) as self._handle:
+        with opened(read_field(self.file, self.spans)) as self._handle:
             try:
                 yield self._handle
             finally:
@@ -100,7 +127,9 @@ class Message(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         known = self.product if key in _OF_PRODUCT else self._own
-        if key not in known:
+        if key not in known and self._headers is not None and key in _OF_HEADERS:
+            known[key] = read_key(self._headers, key)
+        elif key not in known:
             with self.handle() as handle:
                 known[key] = read_key(handle, key)
         if known[key] is None:
@@ -153,13 +182,22 @@ class Message(Mapping[str, Any]):
             self.product["qualities"] = {name: self.value(name) for name in own}
         return self.product["qualities"]
 
-    def check_size(self) -> None:
-        """Raises ValueError unless it has a value or a mark for each point of its grid."""
-        import eccodes
+    def plain_packing(self) -> tuple[int, float, float] | None:
+        """Returns the offset, scale and reference of values that are just rows of 16-bit integers.
 
-        with self.handle() as handle:
-            if eccodes.codes_get_size(handle, "values") != self["numberOfPoints"]:
-                raise ValueError(f"the values at byte {self.spans[0][0]:,} do not fit their grid")
+        Scaling those in float32 is exact up to the final rounding, and so gives what ecCodes does.
+        """
+        others = ("decimalScaleFactor", "bitmapPresent", *SWAPPED_ROWS)
+        if self.get("packingType") != "grid_simple" or self["bitsPerValue"] != 16:
+            return None
+        if len(self.spans) > 1 or any(map(self.get, others)):
+            return None
+        (start, size), offset = self.spans[0], int(self["offsetBeforeData"])
+        if offset + 2 * self["numberOfPoints"] + 4 > size:
+            raise ValueError(f"the message at byte {start:,} has too few values")
+        exponent, reference = self["binaryScaleFactor"], self["referenceValue"]
+        exact = abs(exponent) < 100 and float(np.float32(reference)) == reference
+        return (start + offset, 2.0**exponent, reference) if exact else None
 
     def fits_float32(self) -> bool:
         """Returns whether float32 tells apart all the values that its packing can hold."""

@@ -71,6 +71,7 @@ class Field:
     """The lead time in hours at which its accumulation or other period starts, or else NaN."""
     grid: Grid
     fits_float32: bool
+    plain_packing: tuple[int, float, float] | None
 
     @property
     def form(self) -> Hashable:

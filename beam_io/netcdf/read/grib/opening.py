@@ -60,12 +60,12 @@ def _read_fields(file: File, options: GribOptions) -> Iterator[Field]:
     cf_names, geography = (part in options.encode_cf for part in ("parameter", "geography"))
     for spans in found:
         message = Message(file, spans)
-        with message.handle():
+        with message.headers():
             if not all(_matches(message, *pair) for pair in options.filter_by_keys.items()):
                 continue
-            message.check_size()
             if ("name", cf_names) not in message.product:
-                message.product["name", cf_names] = full_name(message, cf_names)
+                with message.handle():
+                    message.product["name", cf_names] = full_name(message, cf_names)
             place = {key: at for key in options.axes if (at := message.value(key)) != UNDEFINED}
             if (
                 "time" in options.axes
@@ -78,7 +78,8 @@ def _read_fields(file: File, options: GribOptions) -> Iterator[Field]:
             for key in options.extra_coords:
                 message.value(key)
             name, grid = message.product["name", cf_names], grid_of(message, geography)
-            field = Field(message, name, place, _start(message), grid, message.fits_float32())
+            packing = message.fits_float32(), message.plain_packing()
+            field = Field(message, name, place, _start(message), grid, *packing)
         yield field
 
 
