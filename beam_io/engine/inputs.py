@@ -112,7 +112,8 @@ class Input(Compact):
         origin = self.origin
         file = origin.name, origin.version, origin.size, origin.verified_by, origin.stamp
         how = _parsed(self.options), self.token
-        return SourceRecord(*file, self.view, self.digest, *how, extent=extent)
+        files = tuple((own.name, own.version, own.size) for own in self.made_from)
+        return SourceRecord(*file, self.view, self.digest, *how, extent=extent, made_from=files)
 
 
 _parsed = functools.lru_cache(maxsize=64)(json.loads)

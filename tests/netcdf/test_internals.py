@@ -8,6 +8,7 @@ import xarray as xr
 
 from beam_io.netcdf import xarray_internals
 from beam_io.netcdf.compute import dask_internals
+from beam_io.netcdf.compute.dask_arrays import Computed
 
 XARRAY = "xarray has changed: adapt beam_io/netcdf/xarray_internals.py"
 DASK = "dask has changed: adapt beam_io/netcdf/compute/dask_internals.py"
@@ -125,6 +126,17 @@ def test_graphs_that_index_read_or_work_by_chunk_are_told_from_others(chunked):
     read = xr.Dataset({"v": (("y", "x"), VALUES)}).chunk(y=1).v[1:].T
     assert dask_internals.only_reads(read.data), DASK
     assert not dask_internals.only_reads((read + 1).data), DASK
+
+
+@pytest.mark.parametrize("window", [3, 300])
+def test_the_sums_of_a_rolling_window_are_quicker_and_the_very_same(window):
+    values = np.random.default_rng(0).normal(size=(700, 2)).astype("f4")
+    values[350, 0] = np.nan
+    rolled = xr.DataArray(values).chunk(dim_0=400).rolling(dim_0=window, min_periods=2).mean().data
+    tasks = [node.task for node in dask_internals.nodes_of(rolled).values()]
+    words = [repr(task[0]) for task in tasks if isinstance(task, tuple)]
+    assert all(any(word in own for own in words) for word in ("_sum", "reshape")), DASK
+    np.testing.assert_array_equal(Computed.of(rolled, "a mean").read()[0], rolled.compute())
 
 
 def test_a_task_tells_what_it_needs_and_a_held_array_becomes_a_read(chunked):

@@ -59,9 +59,10 @@ def _in_one_pass(group: ArrayGroup, source_chunks: Shape, budget: int, gather: b
     """Grows boxes to cover whole source chunks, and then to a size that is worth a task."""
     size, axes = group.item_bytes, _growth_order(group)
     most = LIMITS.direct_bytes if gather else 0
+    worthwhile = LIMITS.computed_task_bytes if group.computed else LIMITS.task_bytes
     while True:
         box = grid.grow(group.write_chunks, source_chunks, axes, most // size)
-        gathered = min(most, LIMITS.task_bytes, _total_bytes(group) // LIMITS.min_tasks)
+        gathered = min(most, worthwhile, _total_bytes(group) // LIMITS.min_tasks)
         route = Route(group, grid.grow(box, group.shape, axes, gathered // size))
         if route.memory <= budget or route.box == group.write_chunks:
             return route

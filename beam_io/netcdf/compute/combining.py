@@ -1,10 +1,11 @@
 """Combines datasets by the writers' rules, and gives one lazy dataset in place of a store."""
 
+import collections
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from beam_io.engine import grid
@@ -13,17 +14,14 @@ from beam_io.engine.combiner import Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Input
 from beam_io.engine.job import Assignment, Begun, Finish, Job
-from beam_io.engine.layout import ArrayGroup, Layout, Piece
-from beam_io.engine.lazy_arrays import Joined
+from beam_io.engine.layout import Layout, Piece
+from beam_io.engine.lazy_arrays import Buffers
 from beam_io.engine.plan import Plan, Task
-from beam_io.engine.routes.route import check_covered
 from beam_io.errors import TooLarge
 from beam_io.limits import LIMITS
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combiner import DatasetCombiner
-from beam_io.netcdf.inheritance.lineage import record
-from beam_io.netcdf.provenance import DatasetProvenance
-from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
+from beam_io.netcdf.compute.assembling import array_group, as_opened, global_attrs, joined_variable
 from beam_io.storage.source import Origin
 from beam_io.text import format_size
 from beam_io.values import digest
@@ -59,12 +57,10 @@ class Combining:
         for note in layout.notes:
             note.log()
         inputs, layout = layout.inputs, replace(layout, inputs=(), extents=())
-        first = inputs[0]
-        how = json.loads(first.options), first.token
-        known = DatasetProvenance(self._origin(inputs), {}, (), *how, layout.notes)
+        method = json.loads(inputs[0].options) | {"token": inputs[0].token}
         files = tuple(dict.fromkeys(file for source in inputs for file in source.files))
-        plan = Plan({}, 1, 0, 0, False)
-        return CombineJob(schema.placement, plan, self.exchange, layout, known, files), (), _finish
+        job = schema.placement, Plan({}, 1, 0, 0, False), self.exchange
+        return CombineJob(*job, layout, self._origin(inputs), method, files), (), _finish
 
     def _origin(self, inputs: Sequence[Input]) -> Origin:
         """Returns an origin whose version changes with any input, or with how they are joined."""
@@ -83,7 +79,9 @@ class CombineJob(Job):
 
     placement: DatasetPlacement
     layout: Layout
-    provenance: DatasetProvenance
+    origin: Origin
+    method: Mapping[str, Any]
+    """The options and the function that made the inputs, which the manifest records."""
     files: tuple[Origin, ...]
 
     def assign(self, piece: Piece) -> Iterator[Assignment]:
@@ -92,50 +90,32 @@ class CombineJob(Job):
 
     def run(self, batch: Iterable[Assignment]) -> Iterator[tuple[str, xr.Dataset]]:
         # A file that is listed twice sends the same pieces twice.
-        pieces: dict[str, dict[grid.Region, Piece]] = {g.path: {} for g in self.layout.array_groups}
+        pieces: dict[str, dict[grid.Region, Piece]] = collections.defaultdict(dict)
         for _, task, piece in batch:
             pieces[task.path] |= {piece.region: piece} if piece else {}
-        groups = {group.path: group for group in self.layout.array_groups}
-        variables = {
-            name: _variable(placed, groups[placed.path], pieces[placed.path])
-            for name, placed in self.placement.variables.items()
-        }
-        attrs = {
-            path: {key: value for key, value in own.items() if key != "coordinates"}
-            for path, own in self.layout.groups.items()
-        }
-        root = attrs.pop("") | {f"{path}/": own for path, own in attrs.items()}
-        dataset = xr.Dataset(variables, attrs=root).set_coords(sorted(self.placement.coordinates))
-        axes = max((placed.axes for placed in self.placement.variables.values()), key=len)
-        dataset.encoding = {"source": NAME} | ({"unlimited_dims": {axes[-1]}} if axes else {})
-        self.provenance.attach(dataset)
-        outline = record(dataset)
+        placed = self.placement.variables
+        variables = {name: self._variable(own, pieces[own.path]) for name, own in placed.items()}
+        dataset = xr.Dataset(variables, attrs=global_attrs(self.layout.groups))
+        dataset = dataset.set_coords(sorted(self.placement.coordinates))
+        outline = as_opened(dataset, self.origin, self.layout.notes, self.method)
+        if axes := max((own.axes for own in placed.values()), key=len):
+            dataset.encoding["unlimited_dims"] = {axes[-1]}
+        start = ", ".join(filter(None, (_first_label(dataset, dim) for dim in axes)))
         outline.made_from = self.files
-        starts = [_first_label(dataset, dim) or self.files[0].name for dim in axes]
-        outline.depends_on = {"combined_from": ", ".join(starts) or self.files[0].name}
+        outline.depends_on = {"combined_from": start or self.files[0].name}
         yield NAME, dataset
+
+    def _variable(self, placed: StoreVariable, pieces: Mapping[grid.Region, Piece]) -> xr.Variable:
+        ordered, whole = [pieces[region] for region in sorted(pieces)], grid.whole(placed.shape)
+        variable = joined_variable(self.layout, placed, whole, ordered, _read, lazily=True)
+        if named := array_group(self.layout, placed).arrays[0].attrs.get("coordinates"):
+            variable.encoding["coordinates"] = named
+        return variable
+
+
+def _read(piece: Piece, outs: Buffers) -> None:
+    piece.values.read_into(outs)
 
 
 def _first_label(dataset: xr.Dataset, dim: str) -> str:
     return str(dataset.indexes[dim][0]) if dim in dataset.indexes and dataset.sizes[dim] else ""
-
-
-def _variable(
-    placed: StoreVariable, group: ArrayGroup, pieces: Mapping[grid.Region, Piece]
-) -> xr.Variable:
-    """Joins pieces into one decoded variable, which stays lazy unless they are all loaded."""
-    coding, (array,) = placed.coding, group.arrays
-    attrs = {key: value for key, value in array.attrs.items() if key not in coding.attrs}
-    encoding = {} if coding.kind == "text" else coding.attrs | {"dtype": array.dtype}
-    if "coordinates" in attrs:
-        encoding["coordinates"] = attrs.pop("coordinates")
-    check_covered(placed.path, grid.whole(placed.shape), list(pieces.values()))
-    parts = tuple((region, pieces[region].values) for region in sorted(pieces))
-    joined = Joined(placed.shape, (np.dtype(array.dtype),), parts)
-    is_field = coding.kind != "text" and placed.dims != (placed.path,)
-    if is_field and (joined.sources or joined.workspace):
-        whole = Derived.of(joined, group.source_chunks, digest(placed.path, placed.shape))
-        data = LazyValues(whole, coding, encoding).as_opened_data()
-    else:
-        data = coding.decode(*joined.read())
-    return xr.Variable(placed.dims, data, attrs, encoding)

@@ -6,11 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xarray as xr
 
+from beam_io.engine import grid
 from beam_io.netcdf.inheritance.between_steps import prepare_for_step
 from beam_io.netcdf.inheritance.lineage import Outline, inherited, inherited_keys, outline_of
 from beam_io.netcdf.method import method_of
+from beam_io.netcdf.provenance import DatasetProvenance
 from beam_io.netcdf.read.lazy_variables import Derived, LazyValues, find_selection
 from beam_io.values import digest
+
+_READ = 2**22
+"""The most values that are read at once for a digest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +81,26 @@ def _prepared(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _identity(dataset: xr.Dataset) -> str:
-    """Returns a digest that changes whenever the dataset's values or attributes may have."""
-    selections = filter(None, map(find_selection, dataset.variables.values()))
-    origins = {source.origin for own, _ in selections for source in own.sources}
-    files = sorted(repr((own.name, own.version, own.size, own.stamp)) for own in origins)
-    attrs = [sorted(map(repr, dict(v.attrs).items())) for v in dataset.variables.values()]
-    return digest(signature(dataset), sorted(attrs), files, method_of(dataset) if files else None)
+    """Returns a digest that changes whenever the dataset's values or attributes may have.
+
+    Values that are not loaded count by their source and method, or are read if nothing vouches
+    for those.
+    """
+    variables = dataset.variables.values()
+    unread = [v for v in variables if find_selection(v) or v.chunks is not None]
+    origin = DatasetProvenance.of(dataset).origin
+    values: tuple[object, ...]
+    if unread and origin and origin.version:
+        selections = filter(None, map(find_selection, unread))
+        origins = {origin, *(source.origin for own, _ in selections for source in own.sources)}
+        files = sorted(repr((own.name, own.version, own.size, own.stamp)) for own in origins)
+        outline = outline_of(dataset)
+        values = files, method_of(dataset), outline and outline.depends_on
+    else:
+        parts = ((v, part) for v in unread for part in grid.bounded(grid.whole(v.shape), _READ))
+        values = tuple(digest(np.asarray(v[grid.slices(part)[:-1]].values)) for v, part in parts)
+    attrs = sorted(sorted(map(repr, variable.attrs.items())) for variable in variables)
+    return digest(signature(dataset), attrs, values)
 
 
 def signature(dataset: xr.Dataset) -> str:
