@@ -73,7 +73,7 @@ class Access:
 
     def check_room(self, sources: Sequence[Source]) -> None:
         """Checks that this worker has room for the largest copy, and can write the cache."""
-        copied = [s for s in sources if (s.remote or s.recipe) and not s.is_store]
+        copied = [s for s in sources if (s.remote or s.maker) and not s.is_store]
         if self.cache is None:
             copied = [source for source in copied if not range_reader.stays_remote(source)]
         if copied:
@@ -84,7 +84,7 @@ class Access:
 
     def cached(self, source: Source) -> Source:
         """Returns the source's copy in the cache, if there is a cache and it is a remote file."""
-        if self.cache is None or not source.remote or source.recipe or source.is_store:
+        if self.cache is None or not source.remote or source.maker or source.is_store:
             return source
         copy = cache.cached(source, self._cache_for(source))
         return replace(copy, uncached=source.uncached or source.location)

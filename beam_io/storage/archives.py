@@ -116,7 +116,9 @@ def _zip_entries(stream: BinaryIO) -> Iterator[Entry]:
         infos = sorted(file.infolist(), key=lambda info: info.header_offset)
     # zipfile loses the entries that follow a damaged one. The zip's last record counts them.
     stream.seek(max(size - _LONGEST_ZIP_END, 0))
-    stated = int.from_bytes(stream.read().rpartition(_ZIP_MAGIC[1])[2][6:8], "little")
+    stated = int.from_bytes(
+        stream.read(_LONGEST_ZIP_END).rpartition(_ZIP_MAGIC[1])[2][6:8], "little"
+    )
     if stated not in (0xFFFF, len(infos) % 2**16):
         raise ValueError(f"its index lists {len(infos):,} of {stated:,} members")
     ends = [*(info.header_offset for info in infos), size][1:]
@@ -172,7 +174,7 @@ def _tar_problem(info: tarfile.TarInfo) -> str:
 
 @dataclass(frozen=True)
 class Member:
-    """The `Recipe` for a file that lies in an archive."""
+    """The `Maker` for a file that lies in an archive."""
 
     archive: Source
     entry: Entry

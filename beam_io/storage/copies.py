@@ -27,7 +27,7 @@ def local_path(source: Source) -> Iterator[str]:
     if source.gzipped:
         with derived(source, "inflated", lambda copy: _inflate(source, copy)) as path:
             yield path
-    elif source.remote or source.recipe:
+    elif source.remote or source.maker:
         with staged(source) as copy:
             yield copy.path
     else:
@@ -69,7 +69,7 @@ def staged(source: Source) -> Iterator[Copy]:
     area = staging.area(source.staging)
 
     def produce(copy: NewCopy) -> None:
-        return source.recipe.write(copy, source.name) if source.recipe else _download(source, copy)
+        return source.maker.write(copy, source.name) if source.maker else _download(source, copy)
 
     for last_try in (False, True):
         with area.hold(key_of(source), source.name, produce) as copy:
@@ -96,7 +96,7 @@ def is_staged(source: Source) -> bool:
 
 def discard(source: Source) -> None:
     """Removes the staged copy, so that the next reader fetches the file afresh."""
-    if source.remote or source.recipe:
+    if source.remote or source.maker:
         staging.area(source.staging).discard(key_of(source))
 
 
@@ -119,8 +119,8 @@ def bound_to_its_bytes(source: Source) -> Source:
 
 def key_of(source: Source) -> str:
     """Returns the name of the source's copy in the staging folder."""
-    if source.recipe:
-        return digest(repr(source.recipe.key))
+    if source.maker:
+        return digest(repr(source.maker.key))
     pin = source.pin
     return digest(source.location.url, source.location.name, pin.version, pin.size, pin.nonce)
 

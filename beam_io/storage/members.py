@@ -50,22 +50,22 @@ def members(archive: Source, path: str = "") -> list[Source | Fault]:
 
 def beside(member: Source, name: str) -> Source | None:
     """Returns the member of the same archive that has this name, if there is one."""
-    assert isinstance(member.recipe, Member)
-    index = _index(member.recipe.archive, member.recipe.archive.pin.stamp)
+    assert isinstance(member.maker, Member)
+    index = _index(member.maker.archive, member.maker.archive.pin.stamp)
     return index.source(index.paths[name]) if name in index.paths else None
 
 
 def _entry(member: Source) -> Entry:
-    assert isinstance(member.recipe, Member)
-    return member.recipe.entry
+    assert isinstance(member.maker, Member)
+    return member.maker.entry
 
 
 def _outermost(archive: Source) -> Source:
     name = archive.name
     for _ in range(_DEEPEST):
-        if not isinstance(archive.recipe, Member):
+        if not isinstance(archive.maker, Member):
             return archive
-        archive = archive.recipe.archive
+        archive = archive.maker.archive
     raise TooLarge(
         f"{name} is an archive within {_DEEPEST} others, which is too deep.\n"
         f"Unpack {archive.name} and list its files."
@@ -143,7 +143,7 @@ class _Index:
             verified_by=outer.verified_by if entry.crc is None else "crc32",
         )
         pin = Pin(entry.size, origin.version, ranges=False)
-        return Source(archive.location, pin, origin, archive.staging, recipe=Member(archive, entry))
+        return Source(archive.location, pin, origin, archive.staging, maker=Member(archive, entry))
 
 
 class _Folders(Backend):

@@ -62,7 +62,7 @@ class Unreachable(Exception):
 def referenced_file(source: Source) -> ReferencedFile:
     """Returns the source as references name it, or raises `Unreachable`."""
     origin, location = source.origin, source.uncached or source.location
-    if source.recipe:
+    if source.maker:
         raise Unreachable("lies in an archive")
     if source.gzipped:
         raise Unreachable("is gzipped as a whole")

@@ -43,12 +43,12 @@ class Staging:
     limit: int | None = None
 
 
-class Recipe(Protocol):
-    """How a worker makes a source's bytes from other sources. It is a frozen value."""
+class Maker(Protocol):
+    """A frozen value by which any worker makes a source's bytes from other sources."""
 
     @property
     def key(self) -> object:
-        """A value whose `repr` differs between any two recipes that may give different bytes."""
+        """A value whose `repr` differs between any two makers that may give different bytes."""
 
     def write(self, copy: Any, name: str) -> None:
         """Fills a `staging.NewCopy`. `name` is that of the source, for messages."""
@@ -76,8 +76,8 @@ class Source:
     """The location of the file that the user named, if `location` is in a cache."""
     is_store: bool = False
     """Whether it is a Zarr store or an Icechunk repository, which is read in place by key."""
-    recipe: Recipe | None = None
-    """How it is made, if it is no file of its own. `location` is then where it comes from."""
+    maker: Maker | None = None
+    """What makes it, if it is no file of its own. `location` is then where it comes from."""
 
     @property
     def name(self) -> str:

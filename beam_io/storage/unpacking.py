@@ -16,7 +16,7 @@ from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.member_names import is_archive_name, possible_archives, without_query
 from beam_io.storage.secrets import DATA_SUFFIX
-from beam_io.storage.source import Recipe, Source
+from beam_io.storage.source import Maker, Source
 from beam_io.text import listed
 
 Found = Source | Fault
@@ -29,7 +29,7 @@ class Unpacking:
     access: Access
     check_name: Callable[[str], object] | None = None
     """It may refuse a source by its name."""
-    matrix_recipe: Callable[[Source, Source, Source], Recipe] | None = None
+    matrix_maker: Callable[[Source, Source, Source], Maker] | None = None
     """What makes one file of a matrix, its barcodes and its features, if the opener reads those."""
     whole_files: bool = False
     """Whether an archive is left as it is, for a backend whose format may be one."""
@@ -91,7 +91,7 @@ class Unpacking:
     def _samples_at(self, location: Location) -> list[Found]:
         """Returns the mtx samples in a folder of nothing else, or else the one of this name."""
         address = without_query(location.url)[0]
-        if not self.matrix_recipe or DATA_SUFFIX.search(address) or matrix_names.is_matrix(address):
+        if not self.matrix_maker or DATA_SUFFIX.search(address) or matrix_names.is_matrix(address):
             return []
         with contextlib.suppress(Fault):
             urls = walking.by_sample(*walking.walk(location))[0]
@@ -104,12 +104,12 @@ class Unpacking:
 
     def _samples(self, found: list[Found]) -> list[Found]:
         """Puts its sample in the place of each matrix."""
-        if self.matrix_recipe is None:
+        if self.matrix_maker is None:
             return found
         return [self._sample(own) if isinstance(own, Source) else own for own in found]
 
     def _sample(self, matrix: Source) -> Found:
-        assert self.matrix_recipe is not None
+        assert self.matrix_maker is not None
         if not matrix_names.is_matrix(matrix.name) or matrix.is_store:
             if (its_own := matrix_names.matrix_of(matrix.name)) is None:
                 return matrix
@@ -129,14 +129,14 @@ class Unpacking:
             size=sum(own.size or 0 for own in origins),
         )
         origin = origin.depending_on(origins)
-        recipe = self.matrix_recipe(matrix, barcodes, features)
+        maker = self.matrix_maker(matrix, barcodes, features)
         pin = Pin(origin.size, origin.version, ranges=False)
-        return Source(matrix.location, pin, origin, matrix.staging, recipe=recipe)
+        return Source(matrix.location, pin, origin, matrix.staging, maker=maker)
 
     def _table(self, matrix: Source, words: Sequence[str]) -> Found:
         """Pins one of a matrix's tables, under the first of its possible names that is there."""
         names = matrix_names.tables(matrix.name, words)
-        if matrix.recipe is not None:
+        if matrix.maker is not None:
             found: Iterator[Found | None] = (members.beside(matrix, name) for name in names)
         else:
             place = matrix.uncached or matrix.location

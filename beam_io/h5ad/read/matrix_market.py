@@ -38,7 +38,7 @@ _FETCH_AGAIN = "Fetch or write the sample's three files again."
 
 @dataclass(frozen=True)
 class MatrixMarket:
-    """The `Recipe` for an mtx sample."""
+    """The `Maker` for an mtx sample."""
 
     matrix: Source
     barcodes: Source
