@@ -98,7 +98,7 @@ def _what_instead(head: bytes) -> str:
             "Check the URL and the credentials, and fetch it again."
         )
     if head.startswith(b"%%MatrixMarket"):
-        return "is a matrix in mtx format.\nGive it to OpenH5AD or beam-io h5ad, as matrix.mtx."
+        return "is an mtx matrix.\nOpenH5AD and beam-io h5ad read it, if it is named *.mtx[.gz]."
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             return f"is {kind}, not netCDF or h5ad.\nUnpack, fetch or convert it first."

@@ -25,7 +25,8 @@ class HoldsMembers(UnreadableFile):
 def members(archive: Source, path: str = "") -> list[Source | Fault]:
     """Returns the sources that a name, a folder or a glob stands for in an archive.
 
-    They are chosen as in a folder, and archives among them give their own members in turn.
+    They are chosen as in a folder, and archives among them give their own members in turn. The
+    path "**" is the whole archive, as an empty one is.
     """
     found: list[Source | Fault] = []
     root, size = _outermost(archive), 0
