@@ -21,6 +21,7 @@ from beam_io.manifest.schema import FilledGap
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.manifest.states import State
 from beam_io.storage.referenced_files import ReferencedFile
+from beam_io.storage.source import Origin
 from beam_io.values import JSON, digest, item_bytes
 
 
@@ -223,6 +224,12 @@ class Layout:
     """The files in which the chunks of virtual arrays stay."""
     filled: tuple[FilledGap, ...] = ()
     """The steps that the store holds only as missing values, for the result."""
+
+    @property
+    def files(self) -> list[Origin]:
+        """The files behind the inputs. One that several inputs were made from is listed once."""
+        behind = dict.fromkeys(file for source in self.inputs for file in source.made_from)
+        return [*(source.origin for source in self.inputs if not source.made_from), *behind]
 
     @property
     def arrays(self) -> list[ArraySpec]:

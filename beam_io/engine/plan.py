@@ -119,7 +119,7 @@ class Plan:
 
     def summary(self, layout: Layout, commit: int = 0) -> dict[str, JSON]:
         """Describes the plan as JSON, for people. `commit` is the transaction's `commit_bytes`."""
-        origins = [origin for source in layout.inputs for origin in source.files]
+        origins = layout.files
         downloads = all(route.copies_values for route in self.routes.values())
         remote = [origin.size or 0 for origin in origins if origin.remote and downloads]
         planning = sum(source.planning for source in layout.inputs)

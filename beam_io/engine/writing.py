@@ -71,7 +71,7 @@ class Writing:
         }
         events.emit("plan", summary)
         second = (Assignment(*pair) for pair in enumerate(filter(job.is_pending, plan.tasks(2))))
-        files = sum(len(source.files) for source in layout.inputs)
+        files = len(layout.files)
         result = WriteResult(location.name, files, 0, 0, 0, notes, filled=layout.filled)
         ending = transaction, exchange, plan.needs_scratch, proposal, kept, result
         return job, second, functools.partial(_commit, *ending)
