@@ -12,13 +12,10 @@ import xarray as xr
 import beam_io
 
 
-def crop(dataset: xr.Dataset) -> xr.Dataset:
-    return dataset[["u", "v"]].sortby("lat").sel(lat=slice(0, 60))
-
-
-def mean_speed(month: xr.Dataset) -> xr.Dataset:
-    speed = np.hypot(month["u"], month["v"]).resample(time="MS").mean()
-    return speed.assign_attrs(units="m s-1", long_name="mean wind speed").to_dataset(name="speed")
+def northern_speed(dataset: xr.Dataset) -> xr.Dataset:
+    north = dataset.sortby("lat").sel(lat=slice(0, 60))
+    speed = np.hypot(north["u"], north["v"])
+    return speed.assign_attrs(units="m s-1", long_name="wind speed").to_dataset(name="speed")
 
 
 def run(sources: str, target: str, *beam_options: str) -> None:
@@ -28,9 +25,8 @@ def run(sources: str, target: str, *beam_options: str) -> None:
             pipeline
             | beam_io.ListFiles(sources)
             | beam_io.OpenNetCDF()
-            | beam_io.Apply(crop)
-            | beam_io.Rechunk({"time": "MS"})  # Whole months, however the files are cut.
-            | beam_io.Apply(mean_speed)
+            | beam_io.Apply(northern_speed)
+            | beam_io.Reduce("MS")  # Whole months, however the files are cut.
             | beam_io.WriteToZarr(target, chunks={"time": 12})
             | beam.Map(print)
         )

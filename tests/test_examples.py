@@ -128,6 +128,7 @@ def test_every_pipeline_has_a_test_below():
     assert {path.name for path in (ROOT / "pipelines").glob("*.py")} == {
         "netcdf_to_zarr.py",
         "monthly_means.py",
+        "anomalies.py",
         "atlas.py",
         "recipe.py",
     }
@@ -145,7 +146,20 @@ def test_monthly_means(tmp_path, target, monkeypatch):
     climate.save_all([whole.isel(time=slice(at, at + 20)) for at in (0, 20, 40)], tmp_path / "in")
     run_script("monthly_means.py", monkeypatch, tmp_path / "in", target)
     speed = np.hypot(whole.u, whole.v).sel(lat=[0, 30, 60]).resample(time="MS").mean()
-    xr.testing.assert_allclose(climate.stored(target), speed.to_dataset(name="speed"))
+    xr.testing.assert_allclose(climate.stored(target).speed, speed)
+
+
+def test_anomalies(tmp_path, monkeypatch):
+    whole = climate.maps(0, 400)
+    climate.save_all([whole.isel(time=slice(at, at + 200)) for at in (0, 200)], tmp_path / "in")
+    run_script("anomalies.py", monkeypatch, tmp_path / "in", tmp_path)
+    by_month, climatology = (
+        whole.tas.groupby("time.month"),
+        climate.stored(tmp_path / "climatology.zarr"),
+    )
+    np.testing.assert_allclose(climatology.tas_mean, by_month.mean(), rtol=1e-5)
+    expected = (by_month - by_month.mean()).groupby("time.month") / by_month.std()
+    xr.testing.assert_allclose(climate.stored(tmp_path / "anomalies.zarr").tas, expected, atol=1e-4)
 
 
 def test_atlas(workspace, target, monkeypatch):
