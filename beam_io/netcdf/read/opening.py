@@ -19,7 +19,7 @@ from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import DatasetProvenance
 from beam_io.netcdf.read.contents import PRELOADED_ELEMENTS
 from beam_io.netcdf.read.decoding import DECODERS
-from beam_io.netcdf.read.readers import NETCDF_ENGINES, Reading, Recognised, recognise
+from beam_io.netcdf.read.readers import GRIB_KWARGS, NETCDF_ENGINES, Reading, Recognised, recognise
 from beam_io.storage.prefetch import may_run_ahead
 from beam_io.storage.source import Source
 from beam_io.text import did_you_mean
@@ -50,7 +50,7 @@ class OpenOptions:
             for given in (drop, kwargs.pop("drop_variables", None))
             for name in ([given] if isinstance(given, str) else given or ())
         ]
-        known = (*DECODERS, "decode_cf", "engine", "group", "chunks", "filter_by_keys")
+        known = (*DECODERS, "decode_cf", "engine", "group", "chunks", *GRIB_KWARGS)
         if kwargs.get("engine") in NETCDF_ENGINES:
             for name in kwargs.keys() - known:
                 raise InvalidArgument(
@@ -74,8 +74,7 @@ class OpenOptions:
         kwargs = {
             name: json.loads(json.dumps(value, default=lambda own: type(own).__name__))
             for name, value in self.kwargs.items()
-            if name in (*DECODERS, "decode_cf", "group", "filter_by_keys")
-            and isinstance(value, plain)
+            if name in (*DECODERS, "decode_cf", "group", *GRIB_KWARGS) and isinstance(value, plain)
         }
         return {"open_kwargs": kwargs, "drop_variables": sorted(self.drop_variables)}
 
