@@ -1,7 +1,6 @@
 """`ListFiles`, `OpenNetCDF` and `OpenH5AD`, with which a pipeline starts."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,14 +18,15 @@ from beam_io.h5ad.sample_sheets import Sheet, constants
 from beam_io.netcdf.compute.selecting import with_name_fields
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
-from beam_io.storage import listing
+from beam_io.storage import listing, walking
 from beam_io.storage.access import Access
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
+from beam_io.storage.unpacking import Unpacking
 from beam_io.text import check_choice, listed
-from beam_io.transforms.check_storage import Pinned, PinSources, Place, split_element
-from beam_io.transforms.steps import Group, Send, Share, Step, add, items, start
+from beam_io.transforms.check_storage import Pinned, PinSources, Place, opened
+from beam_io.transforms.steps import Group, Send, Share, Step, items, start
 
 Materialize = Literal["staged", "memory"]
 NetCDFMaterialize = Literal[Materialize, "ranges"]
@@ -73,10 +73,7 @@ class ListFiles(beam.PTransform):
 def _list(_: bytes, patterns: list[str], access: Access) -> Iterator[Send]:
     urls = listing.list_files(patterns, access.storage_options)
     _announce(len(urls))
-    if urls.skipped:
-        passed = listed((f"{item.name} ({item.reason})" for item in urls.skipped), 20)
-        logging.getLogger("beam_io").info("Skipped %s.", passed)
-        events.emit("skipped", urls.skipped)
+    walking.report(urls.skipped)
     return _spread(urls)
 
 
@@ -100,7 +97,8 @@ def _numbered(_: bytes, urls: Sequence[str]) -> Iterator[Send]:
 class Open(beam.PTransform):
     """The base of the openers. It checks and pins all sources, and then calls `opener` on groups.
 
-    `check_name` may refuse a source by its name. It sees them all before any is downloaded.
+    `check_name` may refuse a source by its name. It sees them all before any is opened. The other
+    keywords are those of `Unpacking`.
     """
 
     def __init__(
@@ -109,44 +107,36 @@ class Open(beam.PTransform):
         opener: Opener,
         materialize: NetCDFMaterialize,
         check_name: Callable[[str], object] | None = None,
+        **unpacking: Any,
     ) -> None:
         super().__init__()
         self._access = replace(access, ranged=materialize == "ranges")
         self._opener = opener
-        self._materialize, self._check_name = materialize, check_name
+        self._materialize = materialize
+        self._unpacking = Unpacking(self._access, check_name, **unpacking)
 
     def display_data(self) -> dict[str, str]:
         cache = self._access.cache
         return {"materialize": self._materialize} | ({"cache": cache.name} if cache else {})
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        if self._check_name is not None:
-            elements = elements | "CheckNames" >> Step(_named, self._check_name)
         return (
             elements
-            | "Check" >> PinSources(self._access, stages=True)
-            | "Open" >> Step(_open, self._access, self._opener)
+            | "Check" >> PinSources(self._access, stages=True, unpacking=self._unpacking)
+            | "Open" >> Step(_open, self._unpacking, self._opener)
         )
 
 
-def _named(element: object, check_name: Callable[[str], object]) -> Iterator[object]:
-    check_name(Location.of(split_element(element)[1]).name)
-    yield element
-
-
-def _open(pinned: Pinned, access: Access, opener: Opener) -> Iterator[object]:
-    opened = opener([source for _, source in pinned], access)
-    for element, _ in pinned:
-        yield split_element(element)[0], next(opened)
-        add("files")
-    events.advance("Opening", len(pinned))
+def _open(pinned: Pinned, unpacking: Unpacking, opener: Opener) -> Iterator[object]:
+    return opened(pinned, unpacking, lambda sources: opener(sources, unpacking.access))
 
 
 @beam.typehints.with_output_types(tuple[Any, xr.Dataset])
 class OpenNetCDF(Open):
     """Turns a URL, or `(key, URL or fsspec file)`, into `(key, xarray.Dataset)`.
 
-    Every source is checked and pinned to its current version before any is downloaded.
+    Every source is checked and pinned to its current version before any is opened. A zip or a tar
+    gives an element for each of its members.
 
         p | beam.Create(urls) | OpenNetCDF(drop_variables=["qc_flags"])
 
@@ -190,7 +180,8 @@ class OpenNetCDF(Open):
         pattern = None if from_name is None else NamePattern(from_name)
         opener = partial(open_datasets, options=options, pattern=pattern)
         check_choice(materialize, NetCDFMaterialize, "materialize")
-        super().__init__(access, opener, materialize, pattern.fields if pattern else None)
+        check_name = pattern.fields if pattern else None
+        super().__init__(access, opener, materialize, check_name, whole_files=options.names_backend)
 
 
 def open_datasets(
@@ -211,7 +202,7 @@ def open_datasets(
 class OpenH5AD(Open):
     """Turns a URL, or `(key, URL or fsspec file)`, into `(key, StagedAnnData or AnnData)`.
 
-    It reads h5ad files and Cell Ranger's .h5 matrices.
+    It reads h5ad files and Cell Ranger's .h5 and mtx matrices, also in zip and tar archives.
 
         p | ListFiles("gs://bucket/samples/") | OpenH5AD()
         p | OpenH5AD(samples="samples.csv", x="raw", drop=["obsp"])
@@ -263,6 +254,7 @@ class OpenH5AD(Open):
         # anndata takes a second to import, which a netCDF job need not pay.
         from beam_io.h5ad.read import opening
         from beam_io.h5ad.read.choices import Choices
+        from beam_io.h5ad.read.matrix_market import MatrixMarket
 
         check_choice(materialize, Materialize, "materialize")
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
@@ -273,7 +265,8 @@ class OpenH5AD(Open):
         given = vars(choices) | {"from_name": scrub(from_name or ""), "samples": bool(self.sheet)}
         options = json.dumps({name: own for name, own in given.items() if own}, sort_keys=True)
         opener = opening.Opener(materialize == "memory", choices, known, options)
-        super().__init__(access, opener, materialize, known if self.sheet or pattern else None)
+        check_name = known if self.sheet or pattern else None
+        super().__init__(access, opener, materialize, check_name, matrix_maker=MatrixMarket)
 
     def expand(self, elements: beam.PCollection | beam.pvalue.PBegin) -> beam.PCollection:
         if isinstance(elements, beam.pvalue.PBegin) or elements is elements.pipeline:
