@@ -53,7 +53,7 @@ def _stem(source: Input) -> str:
 
 
 def _without_suffix(name: str) -> str:
-    suffix = r"(\.h5ad|\.h5)?(\.gz|\.zarr|\.icechunk)?$"
+    suffix = r"(\.h5ad|\.h5|\.tar)?(\.gz|\.bz2|\.xz|\.tgz|\.zip|\.zarr|\.icechunk)?$"
     return re.sub(suffix, "", as_utf8(name).partition("?")[0], flags=re.I)
 
 
