@@ -68,7 +68,7 @@ def _dataset(
 ) -> Mapping[str, object]:
     """Returns the values that `dataset.html` needs, and adds a warning if the timeline has gaps."""
     dataset = Dataset(stored, sampler, warnings)
-    timeline = make_timeline(dataset, sources)
+    timeline = make_timeline(dataset, sources, getattr(stored.state, "filled", {}))
     # The last job has warned only of the gaps that it made.
     if timeline and timeline.gaps:
         gaps = f"{timeline.dim!r} has {count(timeline.gaps, 'gap')}"

@@ -1,6 +1,6 @@
 """This module charts which steps a store has, which file gave them, and any gaps and overlaps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from beam_io.report.coordinates import MOST_STEPS, Dataset
 from beam_io.text import count, listed
 
 _MOST_ROWS = 40
+Spans = Sequence[tuple[int, int]]
 _MOST_LISTED = 20
 _DURATIONS = {"day": 86400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
 
@@ -33,14 +34,17 @@ class Timeline:
     remarks: Sequence[str]
 
 
-def make_timeline(dataset: Dataset, sources: Sequence[SourceRecord]) -> Timeline | None:
+def make_timeline(
+    dataset: Dataset, sources: Sequence[SourceRecord], filled: Mapping[str, Spans]
+) -> Timeline | None:
     """Builds the timeline from the coordinate and the sources' extents. It returns None if the
-    store has fewer than two steps."""
+    store has fewer than two steps. Steps that are only `filled` show as gaps."""
     placed = [(source.name, source.extent) for source in sources if source.extent]
     dim = placed[0][1].dim if placed else next(iter(dataset.step_dims), "")
     if dataset.sizes.get(dim, 0) < 2:
         return None
-    axis, files = _axis(dataset, dim, [extent for _, extent in placed]), _Files.of(placed)
+    axis = _axis(dataset, dim, [extent for _, extent in placed], filled.get(dim, ()))
+    files = _Files.of(placed)
     steps, size, remarks = axis.steps, dataset.sizes[dim], []
     gaps = find_gaps(steps) if axis.whole and axis.timed else np.empty(0, int)
     if not axis.whole:
@@ -166,13 +170,14 @@ class _Axis:
         return self.label(start) + (f" to {self.label(stop - 1)}" if stop - start > 1 else "")
 
 
-def _axis(dataset: Dataset, dim: str, extents: Sequence[Extent]) -> _Axis:
+def _axis(dataset: Dataset, dim: str, extents: Sequence[Extent], filled: Spans) -> _Axis:
     """Takes the steps from the coordinate if it can be used, and otherwise from the files'
     extents."""
     dimension = dataset.dimension(dim)
     by_position = any(extent.by_position for extent in extents)
     if dimension.steps is not None and not by_position:
-        return _Axis(np.sort(dimension.steps), dimension.calendar, dataset.is_time(dim))
+        real = np.delete(dimension.steps, [at for span in filled for at in range(*span)])
+        return _Axis(np.sort(real), dimension.calendar, dataset.is_time(dim))
     ends = [end for extent in extents for end in (extent.first, extent.last)]
     if by_position or not extents:
         return _Axis(np.unique([0.0, *ends, dimension.size - 1]), None, by_position=True)
