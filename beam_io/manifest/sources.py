@@ -6,7 +6,16 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-_MUST_AGREE = ("x", "keep_genes", "rename", "open_kwargs", "apply_before_rechunk")
+_MUST_AGREE = (
+    "x",
+    "keep_genes",
+    "rename",
+    "open_kwargs",
+    "apply_before_rechunk",
+    "reduce",
+    "closed",
+    "label",
+)
 """Options that change what the stored values are, which no comparison of two files could show."""
 _MUST_STAY = ("var_index", "gene_symbols", "drop", "from_name", "samples")
 """Options that may differ between files, but whose absence means that they were forgotten."""
