@@ -1,5 +1,5 @@
 """This module charts an atlas by sample: cells kept and dropped, count metrics, and shared
-genes."""
+and variable genes."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ from beam_io.h5ad.description import MEASURED
 from beam_io.manifest.states import AtlasState
 from beam_io.report.cells import Cells, Metrics
 from beam_io.report.charts import AxisScale, Bar, Chart, Row, Tick, number, percent
+from beam_io.report.drawing import Picture, draw_genes
 from beam_io.report.sampling import NotSampled, Sampler, Unreadable, spread
 from beam_io.targets.stored import CommittedStore
 from beam_io.text import count, listed
@@ -69,6 +70,29 @@ class Atlas:
         self.metrics_sampled = metrics.sampled if metrics else ""
         self.shared_genes = ""
         self.gene_charts = list(self._gene_charts(names))
+        self.matrices = self._matrices()
+        self.variable_genes = self._variable_genes()
+
+    def _matrices(self) -> dict[str, str]:
+        """Lists the samples under the matrix that each gave, unless none gave another than X."""
+        givers: dict[str, list[str]] = {}
+        for sample in self._state.samples:
+            givers.setdefault(sample.x or "not recorded", []).append(sample.numbered)
+        if givers.keys() <= {"X", "not recorded"}:
+            return {}
+        return {matrix: listed(names, MOST_SAMPLES) for matrix, names in givers.items()}
+
+    def _variable_genes(self) -> tuple[int, Picture] | None:
+        """Returns the number of genes that `n_top_genes` marked, and a picture of all genes."""
+        if not self._state.n_top_genes:
+            return None
+        names = "means", "dispersions", "highly_variable"
+        try:
+            means, dispersions, marked = (self._sampler.read(f"var/{name}") for name in names)
+        except NotSampled as error:
+            self._note(error)
+            return None
+        return int(marked.sum()), draw_genes(means, dispersions, marked)
 
     def _read_cells(self) -> tuple[Cells | None, Metrics | None]:
         """Samples the cells and their metrics. Either is None if it cannot be read."""

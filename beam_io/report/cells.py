@@ -104,9 +104,10 @@ class Metrics:
             for own in (cells.rows[run] for run in runs)
         ]
         genes, counts = map(np.concatenate, zip(*parts, strict=True))
+        rescaled = state.normalize or state.log1p  # Then X no longer has the counts.
         return cls(
             np.concatenate([cells.owners[run] for run in runs]),
-            {"n_genes_by_counts": genes, "total_counts": counts},
+            {"n_genes_by_counts": genes} | ({} if rescaled else {"total_counts": counts}),
             f"Computed from X for {len(genes):,} of {total:,} cells. "
             "A job with --qc stores them for every cell.",
         )

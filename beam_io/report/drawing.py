@@ -1,4 +1,4 @@
-"""This module draws maps and lines with matplotlib, as pictures for the page."""
+"""This module draws maps, lines and genes with matplotlib, as pictures for the page."""
 
 import base64
 import contextlib
@@ -113,6 +113,18 @@ def _keep_proportions(axes: Axes, y: Side, x: Side) -> None:
     units = {side.dimension.units.lower()[:6] for side in (y, x)}
     if len(units) == 1 and 0.3 < np.ptp(y.places) / np.ptp(x.places) < 2:
         axes.set_aspect("equal")
+
+
+def draw_genes(means: np.ndarray, dispersions: np.ndarray, marked: np.ndarray) -> Picture:
+    """Draws each gene's dispersion against its mean, with the `marked` genes in colour."""
+    with _figure() as figure:
+        axes = figure.add_axes((0.15, 0.17, 0.78, 0.76))
+        size = 1.5 if len(means) > _MOST_POINTS else 4
+        for own, colour in ((~marked, "#a9b0b8"), (marked, "#2a6f97")):
+            axes.plot(means[own], dispersions[own], ".", color=colour, markersize=size)
+        axes.set(xlabel="log(1 + mean)", ylabel="log(variance / mean)")
+        axes.spines[["top", "right"]].set_visible(False)
+        return _picture(figure)
 
 
 def draw_line(

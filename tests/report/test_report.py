@@ -17,7 +17,7 @@ from beam_io.cli import main, progress, report  # noqa: F401
 from beam_io.report import atlas, previews, sampling, tables
 from beam_io.report.page import render
 from beam_io.storage.location import Location
-from tests.support import ROOT, browser, cells, climate, serial
+from tests.support import ROOT, browser, cells, climate, serial, studies
 from tests.support.command import beam_io
 
 HOSTILE = '</title></style>"><img src=x onerror=alert(1)><script>alert(2)</script>$\\frac{$ {{7*7}}'
@@ -165,6 +165,20 @@ def test_an_atlas_by_sample(tmp_path, target, options):
     assert texts(page, "#genes > p") == ["2 of the store's 5 genes are in all 3 files."]
     sharing, _ = map(rows, page.select("#genes .chart"))
     assert sharing == {"In every file": "2", "In 2 files": "2", "In 1 file": "1"}
+
+
+def test_an_atlas_of_studies_shows_their_matrices_and_variable_genes(tmp_path, target):
+    truths = [studies.counts_of(name, 20) for name in "abc"]
+    files = cells.save_all(map(studies.published, truths, studies.STYLES), tmp_path)
+    studies.convert(files, target, normalize=1e4, log1p=True, n_top_genes=30, **studies.READING)
+    page = page_of(target)
+    assert texts(page, "#matrices p") == ["X : s0", "layers/counts : s1", "raw : s2"]
+    marked = cells.stored(target).var["highly_variable"].sum()
+    assert f"{marked} genes marked" in texts(page, "#variable figcaption")[0]
+    red, _, blue = first_picture(page).astype(int).T
+    assert (blue - red > 50).sum() > marked
+    assert "Genes per cell" in page.get_text()
+    assert "Counts per cell" not in page.get_text()
 
 
 def test_an_inner_join_says_what_each_file_lost(tmp_path, target):
