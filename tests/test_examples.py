@@ -10,13 +10,14 @@ from typing import get_args
 
 import apache_beam as beam
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 from beam_io.cli.arguments import build_parser
 from beam_io.h5ad.options import Acceptable as h5ad_words
 from beam_io.netcdf.options import Acceptable as netcdf_words
-from tests.support import ROOT, cells, climate, repositories, runners, services, slow
+from tests.support import ROOT, cells, climate, repositories, runners, services, slow, studies
 from tests.support.command import beam_io
 
 
@@ -130,6 +131,8 @@ def test_every_pipeline_has_a_test_below():
         "monthly_means.py",
         "anomalies.py",
         "atlas.py",
+        "split.py",
+        "pseudobulk.py",
         "recipe.py",
     }
 
@@ -166,6 +169,36 @@ def test_atlas(workspace, target, monkeypatch):
     run_script("atlas.py", monkeypatch, "samples", target)
     expected = cells.concatenated(workspace[1], label="sample", index_unique="-")
     cells.assert_concatenation(cells.stored(target), expected[expected.obs_names != "a1-s0"])
+
+
+@pytest.mark.slow
+def test_split(tmp_path, monkeypatch):
+    truths = [studies.counts_of("a", 80), studies.counts_of("b", 60, np.arange(140))]
+    cells.save_all(truths, tmp_path / "in")
+    run_script("split.py", monkeypatch, tmp_path / "in", tmp_path / "train", tmp_path / "held")
+    train, held = (cells.stored(tmp_path / name) for name in ("train", "held"))
+    expected = studies.in_memory(truths, normalize=1e4, log1p=True)
+    for part in (train, held):
+        part.obs_names = part.obs_names.str[:-3]
+        np.testing.assert_allclose(part.X.toarray(), expected[part.obs_names].X.toarray(), 1e-6)
+    assert sorted([*train.obs_names, *held.obs_names]) == sorted(expected.obs_names)
+    assert 5 < held.n_obs < 25
+    np.testing.assert_allclose(train.var["mean"], train.X.toarray().mean(axis=0), 1e-5)
+
+
+@pytest.mark.slow
+def test_pseudobulk(tmp_path, target, monkeypatch):
+    truths = [studies.counts_of("a", 10_050), studies.counts_of("b", layout="dense")]
+    for truth, types in zip(truths, (["T", "B", None], ["T", "NK"]), strict=True):
+        truth.obs["type"] = pd.Categorical(np.resize(types, truth.n_obs))
+    files = cells.save_all(truths, tmp_path / "in")
+    run_script("pseudobulk.py", monkeypatch, tmp_path / "in", "type", target)
+    whole, store = cells.concatenated(files, label="sample"), cells.stored(target)
+    groups = whole.to_df().groupby([whole.obs["sample"], whole.obs["type"]], observed=True)
+    assert list(store.obs_names) == ["B-s0", "T-s0", "NK-s1", "T-s1"]
+    pairs = list(zip(store.obs["sample"], store.obs["type"], strict=True))
+    np.testing.assert_array_equal(store.X.toarray(), groups.sum().loc[pairs])
+    assert list(store.obs["n_cells"]) == list(groups.size().loc[pairs])
 
 
 def test_recipe(tmp_path, server, monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from beam_io.limits import LIMITS
-from tests.support import slow, studies
+from tests.support import studies
 from tests.support.cells import LAYOUTS, dense, save_all, stored
 
 SMALL_PARTS = {"band_elements": 700, "screened_cells": 16, "matrix_shard_bytes": 4096}
@@ -32,7 +32,8 @@ def choose(random, seed):
     return {name: value for name, value in every.items() if not seed or random.random() < 0.65}
 
 
-@pytest.mark.parametrize("seed", [*map(slow, range(24))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
 def test_the_store_is_what_scanpy_gives_in_memory(tmp_path, target, seed):
     random = np.random.default_rng(seed)
     truths, options = invent(random), choose(random, seed)
