@@ -21,7 +21,7 @@ import xxhash
 
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
-from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
+from beam_io.engine.lazy_arrays import SMALL_BYTES, Buffers, InMemory, LazyArray
 from beam_io.errors import BeamIOError, DamagedStore, InvalidArgument, StorageCheckFailed
 from beam_io.storage import checks
 from beam_io.storage.checks import Mount
@@ -32,7 +32,6 @@ from beam_io.values import digest, flattened, item_bytes
 
 VERSION = 2
 LOADED_TILE_BYTES = 256 * KiB
-_SMALL_BYTES = 32 * KiB
 _CHECKSUM = 8
 _BLOSC_HEADER = 56
 _LOADED, _MARKER, _RELEASED = "loaded", "ready", "released"
@@ -96,7 +95,7 @@ class Exchange:
 
     def carry(self, values: InMemory) -> LazyArray:
         """Moves a block of loaded values to scratch, unless it is small or there is no scratch."""
-        if self.scratch is None or values.nbytes < _SMALL_BYTES:
+        if self.scratch is None or values.nbytes < SMALL_BYTES:
             return values
         tile = grid.trailing_box(values.shape, LOADED_TILE_BYTES // item_bytes(values.dtypes[0]))
         return self.send(digest(*values.arrays), values, grid.whole(values.shape), tile)

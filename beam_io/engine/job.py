@@ -80,7 +80,7 @@ class Job(ABC):
         sources = (s for pieces in work.values() for piece in pieces for s in piece.values.sources)
 
         def read(piece: Piece, outs: Buffers) -> None:
-            with using(piece.values.sources), keeping_open():
+            with using(piece.values.sources), self.around_read():
                 piece.values.read_into(outs)
 
         turn = (
@@ -90,6 +90,10 @@ class Job(ABC):
         )
         with turn, staging_ahead(sources) as using:
             yield work, read
+
+    def around_read(self) -> contextlib.AbstractContextManager[None]:
+        """Gives the context in which one piece is read, which keeps its file open meanwhile."""
+        return keeping_open()
 
     def work_for(self, task: Task, pieces: Sequence[Piece], read: Reader) -> Work:
         return Work(task.at, task.stage, pieces, read, self.exchange, self.plan.routes)

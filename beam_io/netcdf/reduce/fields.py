@@ -53,8 +53,9 @@ class Tallier:
         if raw.dtype.kind != "f" or not marks.keys() <= {"_FillValue", "missing_value"}:
             return self.coding.decode(raw)
         for mark in (mark for own in marks.values() for mark in np.ravel(own)):
-            if not np.isnan(mark) and (missing := raw == mark).any():
-                np.putmask(raw, missing, np.nan)
+            # Most marks are huge, and the largest value is faster to find than an equal one.
+            if not np.isnan(mark) and not raw.max() < mark:
+                np.putmask(raw, raw == mark, np.nan)
         return raw
 
     def result_coding(self, how: How) -> Coding:
@@ -62,7 +63,8 @@ class Tallier:
         dtype = self.statistics.result_type(how)
         if dtype.kind in "Mm":
             return plain_time(self.coding.kind, self.coding.calendar, 1000, dtype.str)
-        return Coding.of(dtype, {"_FillValue": dtype.type("nan")} if dtype.kind == "f" else {})
+        fill = dtype.type("nan") if dtype.kind == "f" else None
+        return Coding.of(dtype, {"_FillValue": fill}, dtype)
 
     def result(self, total: Tally, how: How) -> np.ndarray:
         """Returns a statistic as the numbers of its `result_coding`."""

@@ -18,7 +18,7 @@ is the sum of integers as an integer."""
 Tally = dict[Term, np.ndarray]
 """What some steps contribute to the statistics of each cell."""
 
-_AT_ONCE = 2**16
+_AT_ONCE = 2**18
 """The number of values that are worked on at once, so that temporaries stay in the cache."""
 
 
@@ -100,19 +100,17 @@ class Statistics:
             found["exact"] = np.add.reduce(values, dtype=terms["exact"])
         if "count" not in terms and "sum" not in terms:
             return found
-        absent = np.isnan(values) if values.dtype.kind == "f" else np.False_
-        has_absent = absent.any()
-        found["count"] = np.asarray(len(values) - (absent.sum(0, "i4") if has_absent else 0))
-        if "sum" in terms:
-            numbers = values.astype("f8")
-            if has_absent:
-                np.copyto(numbers, 0, where=absent)
-            found["sum"] = np.add.reduce(numbers)
+        found["count"], found["sum"] = np.asarray(len(values)), np.add.reduce(values, dtype="f8")
+        absent = np.isnan(values) if np.isnan(found["sum"]).any() else None
+        if absent is not None:
+            found["count"] = len(values) - absent.sum(0, "i4")
+            found["sum"] = np.add.reduce(np.where(absent, 0, values), dtype="f8")
         if "squares" in terms:
-            numbers -= found["sum"] / found["count"]
-            if has_absent:
-                np.copyto(numbers, 0, where=absent)
-            found["squares"] = np.add.reduce(np.square(numbers, out=numbers))
+            apart = values.astype("f8")
+            apart -= found["sum"] / found["count"]
+            if absent is not None:
+                np.copyto(apart, 0, where=absent)
+            found["squares"] = np.add.reduce(np.square(apart, out=apart))
         return found
 
     def result(self, total: Tally, how: How) -> np.ndarray:

@@ -6,6 +6,7 @@ A group that one task has seen whole needs no merging, so that task finishes it.
 """
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from beam_io.netcdf.reduce.grouping import LEFT_OUT
 from beam_io.netcdf.reduce.request import How
 from beam_io.netcdf.reduce.results import Results
 from beam_io.netcdf.reduce.statistics import Tally
+from beam_io.storage.streams import keeping_open
 
 _MOST_BUNDLED = 64
 _UNREDUCED = -1
@@ -124,6 +126,10 @@ class ReduceJob(Job):
         if any(task.stage == 3 for task in work):
             yield from self._assemble(work)
 
+    def around_read(self) -> contextlib.AbstractContextManager[None]:
+        """Gives no context, as a task keeps its file open from one block to the next."""
+        return contextlib.nullcontext()
+
     def _add_up(self, task: Task, pieces: Sequence[Piece], read: Reader) -> Iterator[Assignment]:
         """Reads a task's blocks, and sends what each group's steps add up to."""
         field, codes = self.results.fields[task.path], self.results.grouping.codes
@@ -132,7 +138,8 @@ class ReduceJob(Job):
         steps = np.count_nonzero(tiling.of_span(span, self._keys[tiling.band]) == band)
         check_covered(task.path, cells, pieces, int(steps) * grid.volume(cells))
         coded = ((piece, codes[slice(*piece.region[tiling.axis])]) for piece in pieces)
-        tallies = field.tallier.tally(coded, cells, read)
+        with keeping_open():
+            tallies = field.tallier.tally(coded, cells, read)
         events.advance("Reducing", int(steps) * grid.volume(cells) * field.item_bytes)
         for group, tally in sorted(tallies.items()):
             if field.sharers[group] == 1:
