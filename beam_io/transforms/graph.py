@@ -7,7 +7,7 @@ wires it, and the function of each step follows in the order in which the steps 
 import collections
 import contextlib
 import uuid
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
 from beam_io.limits import LIMITS
 from beam_io.manifest.sources import KnownSources
-from beam_io.storage import download_meter
+from beam_io.storage import checks, download_meter
+from beam_io.storage.source import Origin
 from beam_io.text import count
 from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
@@ -150,14 +151,23 @@ class _Describe:
         before, referenced = self._loaded, False
         for item in self._operation.combiner.describe(element[0], element[1], self._is_known):
             if isinstance(item, Block):
-                referenced |= bool(item.values.sources)
+                referenced |= bool(sources := item.values.sources)
+                self._check_apart(source.origin for source in sources)
                 yield Send("blocks", self._carried(item), light=item.values.light)
             else:
+                self._check_apart(item.input.files)
                 source = replace(item.input, carried=self._loaded - before, referenced=referenced)
                 yield Send("descriptions", replace(item, input=source), share=True)
                 if source.planning:
                     yield Send("descriptions", source.planning, _PLANNING, light=True)
         yield from _downloads()
+
+    def _check_apart(self, origins: Iterable[Origin]) -> None:
+        """Refuses to write into or over a store that the job reads."""
+        target, scratch = self._operation.target, self._operation.exchange.scratch
+        for origin in origins:
+            checks.check_apart(origin, target.location if target else None, "target")
+            checks.check_apart(origin, scratch, "scratch")
 
     def _is_known(self, source: Input) -> bool:
         """Whether the store that this job continues already has the input, unchanged."""

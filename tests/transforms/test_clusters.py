@@ -29,6 +29,7 @@ from beam_io.text import MiB
 from tests.support import ROOT, cells, climate, repositories, runners, serial, services
 from tests.support.command import beam_io as command
 from tests.support.formats import Archive
+from tests.support.reducing import assert_reduced, reduced_by_xarray
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -110,7 +111,13 @@ def check_conversions(cluster, folder, server, *flags):
         datasets | "Commit" >> maps.writer(out / "repository", icechunk=True, **maps.small_chunks)
         pieces = datasets | beam_io.Apply(celsius) | beam_io.Rechunk({"lat": 1, "lon": 2})
         pieces | "Applied" >> maps.writer(out / "applied")
-        p | "Large" >> read(large) | "TwoPasses" >> large.writer(out / "series", **tight)
+        daily = p | "Large" >> read(large)
+        daily | "TwoPasses" >> large.writer(out / "series", **tight)
+        (
+            daily
+            | beam_io.Reduce("time.month", ["mean", "std"])
+            | "Cycle" >> large.writer(out / "cycle")
+        )
         handles = p | "Samples" >> read(samples)
         handles | "Atlas" >> samples.writer(out / "atlas", qc=True, **samples.small_chunks)
         handles | "Shuffle" >> samples.writer(out / "shuffled", shuffle=0, chunk_rows=4)
@@ -129,6 +136,8 @@ def check_conversions(cluster, folder, server, *flags):
     climate.assert_equal(repositories.dataset(out / "repository"), whole)
     assert len(repositories.commits(out / "repository")) == 1
     large.assert_stored(out / "series")
+    cycle = reduced_by_xarray(climate.joined(large.files), "time.month", ["mean", "std"])
+    assert_reduced(climate.stored(out / "cycle"), cycle)
     samples.assert_stored(out / "atlas")
     maps.assert_stored(out / "recipe")
     shuffled, stacked = cells.stored(out / "shuffled"), cells.concatenated(samples.files)

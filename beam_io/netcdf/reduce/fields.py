@@ -126,11 +126,6 @@ class Deferred(LazyArray):
     """The part of the box that this array is, in the axes of the result."""
     box: grid.Shape
     """The shape of the whole box in those axes."""
-    needs: int
-
-    @property
-    def workspace(self) -> int:
-        return self.needs
 
     def _cut(self, region: Region) -> Self:
         return replace(self, region=grid.absolute(region, self.region))
@@ -156,9 +151,11 @@ class Reduced(Joined):
     """A statistic of all the groups and boxes in one dataset.
 
     It names no sources, so a store knows it by its dataset's origin whether or not it is deferred.
-    Having a workspace, it counts as computed, and an append checks a sample against the store.
     """
+
+    needs: int
+    """Its workspace. With any, it counts as computed, and a writer reads a sample as evidence."""
 
     @property
     def workspace(self) -> int:
-        return max(super().workspace, 1)
+        return self.needs

@@ -4,7 +4,7 @@ import collections
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from beam_io import events
 from beam_io.engine.combiner import Findings, Schema
 from beam_io.engine.exchange import Exchange
+from beam_io.engine.inputs import Input
 from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.later_writers import LaterWriters
 from beam_io.engine.plan import make_plan, memory_budget
@@ -32,6 +33,7 @@ from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import listed
 
+_NOTHING = Origin("an empty period", "0")
 _DECODED_BYTES = 32
 """What decoding a value and choosing its step may take, beside the stored number."""
 
@@ -60,7 +62,8 @@ class Reducing:
         """Groups the steps, and returns the job that reduces those of each group."""
         request, layout, findings = self.request, schema.layout, Findings()
         grouping = group_steps(schema, request, findings)
-        origins = _origins(schema, grouping)
+        inputs = _inputs(schema, grouping)
+        origins = [assembling.joint_origin(own) if own else _NOTHING for own in inputs]
         deferred = np.full(grouping.labels.size, self.writers.only_plan)
         if request.rule:
             deferred |= np.fromiter(map(self.writers.stored(), origins), bool)
@@ -86,8 +89,9 @@ class Reducing:
             [name for name, v in variables.items() if set(v.dims).isdisjoint(grouping.dims)],
             bounds,
             origins,
+            [_files(own, request) for own in inputs],
             json.loads(first.options) | request.options() | {"token": first.token},
-            () if request.rule else tuple(dict.fromkeys(f for s in layout.inputs for f in s.files)),
+            self.writers.only_plan,
         )
         _check_names(results, findings)
         for note in results.layout.notes:
@@ -114,16 +118,19 @@ class Reducing:
         return ()
 
 
-def _origins(schema: Schema[DatasetPlacement], grouping: Grouping) -> list[Origin]:
-    """Returns the origin of each dataset, which is that of the files with its steps."""
+def _inputs(schema: Schema[DatasetPlacement], grouping: Grouping) -> list[Sequence[Input]]:
+    """Lists for each dataset the inputs that have its steps."""
     if grouping.ranges is None:
-        return [assembling.joint_origin(schema.layout.inputs)]
+        return [schema.layout.inputs]
     edges = np.unique([0, *grouping.ranges.flat, grouping.codes.size]).tolist()
     inputs = dict(zip(edges, assembling.inputs_of(schema, grouping.dims, edges), strict=False))
-    return [
-        assembling.joint_origin(inputs[start]) if start < stop else Origin("an empty period", "0")
-        for start, stop in grouping.ranges.tolist()
-    ]
+    return [inputs[start] if start < stop else [] for start, stop in grouping.ranges.tolist()]
+
+
+def _files(inputs: Sequence[Input], request: Request) -> tuple[Origin, ...]:
+    """Returns the files behind a dataset. A combined archive's are not repeated for each period."""
+    each = ((source.origin,) if request.rule else source.files for source in inputs)
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(each)))
 
 
 def _step_bounds(schema: Schema[DatasetPlacement], grouping: Grouping) -> Iterator[tuple[str, str]]:

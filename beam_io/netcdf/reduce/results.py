@@ -22,7 +22,7 @@ from beam_io.netcdf.inheritance.cf_links import SPACE, Direction, in_group_of
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
 from beam_io.netcdf.reduce import attributes
-from beam_io.netcdf.reduce.fields import Field, Reduced, read_piece
+from beam_io.netcdf.reduce.fields import Deferred, Field, Reduced, read_piece
 from beam_io.netcdf.reduce.grouping import Grouping
 from beam_io.netcdf.reduce.request import How, Request
 from beam_io.storage.source import Origin
@@ -52,9 +52,12 @@ class Results:
     """The name of the variable that bounds the steps, for each dimension that has one."""
     origins: Sequence[Origin]
     """The origin of each dataset."""
+    made_from: Sequence[tuple[Origin, ...]]
+    """The files behind each dataset."""
     method: Mapping[str, Any]
-    made_from: tuple[Origin, ...] = ()
-    """The files behind the one dataset, unless there is one for each period."""
+    """The options and the function that made the datasets, for the manifest."""
+    only_plan: bool
+    """Whether the job is a dry run, for which not even a sample is worth computing."""
 
     def dataset_of(self, group: int) -> int:
         return group if self.request.rule else 0
@@ -114,7 +117,7 @@ class Results:
         outline = assembling.as_opened(
             dataset, self.origins[number], self.layout.notes, self.method
         )
-        outline.made_from = self.made_from
+        outline.made_from = self.made_from[number]
         return self._key(number), dataset
 
     def _key(self, number: int) -> Offsets:
@@ -152,7 +155,8 @@ class Results:
         check_covered(field.name, grid.whole(shape), pieces)
         parts = tuple((piece.region, piece.values) for piece in pieces)
         chunks = grid.shape_of(self.in_result(field, 0, grid.whole(field.tiling.box)))
-        values = Reduced(shape, (dtype,), parts)
+        needs = field.memory if any(isinstance(part, Deferred) for _, part in parts) else 1
+        values = Reduced(shape, (dtype,), parts, 0 if self.only_plan else needs)
         derived = Derived.of(values, chunks, digest(field.name, how, shape))
 
         dim = placed.dims[axis]

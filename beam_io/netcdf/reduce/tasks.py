@@ -199,7 +199,5 @@ class ReduceJob(Job):
         shape = grid.shape_of(region := self.results.in_result(field, group, cells))
         dtypes = (np.dtype(field.tallier.result_coding(how).dtype),)
         whole = grid.whole(shape)
-        values = Deferred(
-            shape, dtypes, field.tallier, how, cells, spans, whole, shape, field.memory
-        )
+        values = Deferred(shape, dtypes, field.tallier, how, cells, spans, whole, shape)
         return Piece(task.path, region, values)
