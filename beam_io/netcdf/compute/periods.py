@@ -26,6 +26,7 @@ _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
 _LABELLED_BY_END = re.compile(r"\d*(B?[MQY]E|W)")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_MONTHS_IN = {"MS": 1, "ME": 1, "QS": 3, "QE": 3, "YS": 12, "YE": 12}
 _WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 _UNITS = ((_DAY, "D"), (_HOUR, "h"), (10**6, "s"), (1, "us"))
 _ENDS: tuple[Side, Side] = ("left", "right")
@@ -259,13 +260,21 @@ class Period:
     lacks_steps: bool
     partial: Partial
     """What the user wants done with it if it lacks steps."""
-    closed: Side = None
-    labelled: Side = None
-    """This and `closed` are the arguments `label` and `closed` of `resample`."""
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.frequency, self.closed, self.labelled)
+        return Rule(self.frequency)
+
+    def are_in_phase(self, label: int, other: int) -> bool:
+        """Returns whether two labels lie a whole number of such periods apart."""
+        offset = pd.tseries.frequencies.to_offset(self.frequency)
+        if months := _MONTHS_IN.get(offset.rule_code.partition("-")[0].lstrip("B")):
+            a, b = times.cftime_dates([label, other], self.calendar)
+            return not (12 * (a.year - b.year) + a.month - b.month) % (months * offset.n)
+        if isinstance(offset, pd.offsets.Week):
+            return not (label - other) % (7 * _DAY * offset.n)
+        is_fixed = isinstance(offset, pd.offsets.Tick | pd.offsets.Day)
+        return not is_fixed or not (label - other) * times.MICROSECOND % offset.nanos
 
     @property
     def name(self) -> str:

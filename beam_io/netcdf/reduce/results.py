@@ -128,12 +128,7 @@ class Results:
         label = grouping.labels[number : number + 1]
         facts = int(label[0]), steps.ticks.size, bool(grouping.lacking[number])
         period = Period(
-            grouping.dims[0],
-            rule.frequency,
-            steps.calendar,
-            *facts,
-            self.request.partial,
-            *rule[1:],
+            grouping.dims[0], rule.frequency, steps.calendar, *facts, self.request.partial
         )
         made = Reduction(period.dim, steps, Values.of(label), period, by_reduce=True)
         return ReducedOffsets(tuple((dim, number) for dim in grouping.dims), (made,))
