@@ -172,9 +172,11 @@ def make_plan(
     carried = sum(source.carried for source in layout.inputs)
     remote = [o for s in layout.inputs if s.referenced for o in s.files if o.remote]
 
-    batches = grid.ceil_div(total, BATCH_BYTES)
-    if remote:
-        batches = min(batches, max(len(remote) // _FILES_PER_BATCH, total // (16 * GiB)))
+    # A task that holds a file in memory leaves it to the next, so many should share a worker.
+    held = (g.workspace for g in array_groups if g.computed and g.workspace > 3 * BATCH_BYTES)
+    batches = grid.ceil_div(total, 4 * max(held, default=0) or BATCH_BYTES)
+    if staged := [origin for origin in remote if not origin.is_store]:
+        batches = min(batches, max(len(staged) // _FILES_PER_BATCH, total // (16 * GiB)))
     batches = grid.round_up(max(batches, grid.ceil_div(carried, BATCH_BYTES), 1), cores)
     batches = min([batches, *(o.max_concurrency for o in remote if o.max_concurrency)])
 
@@ -186,7 +188,7 @@ def make_plan(
     routes = {}
     for group in array_groups:
         route = choose_route(group, max_memory - fixed, whole_files=False, gather=gather)
-        if len(remote) > 1 and _readers_per_file(route, batches) > LIMITS.max_rereads:
+        if len(staged) > 1 and _readers_per_file(route, batches) > LIMITS.max_rereads:
             route = choose_route(group, max_memory - fixed, whole_files=True, gather=gather)
         routes[group.path] = replace(route, summarised=group.path in summarised)
     return Plan(routes, batches, fixed, carried, bool(remote))
