@@ -18,7 +18,7 @@ import numpy as np
 from beam_io.engine import grid
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.stores.documents import Document
-from beam_io.text import KiB
+from beam_io.text import KiB, MiB
 
 if TYPE_CHECKING:
     from beam_io.stores.nodes import Array
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 Bytes = bytes | memoryview
 _COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4")
 _LITTLE = ({"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}})
+READ_BYTES = 32 * MiB
+"""About this much of an array is being fetched and decoded at one time, or else two chunks."""
 _NEVER_WRITTEN = 2**64 - 1
 _GAP_BYTES = 256 * KiB
 """Reading this many unwanted bytes of a shard costs less than another request."""
@@ -68,27 +70,22 @@ class PlainChunks:
             return None
         return cls(array, chunks, names[0] if names else None, shards and tuple(shards))
 
-    def read_into(self, region: Region, out: np.ndarray, most: int) -> None:
-        """Fills `out` with a region, and fetches about `most` bytes at a time."""
-
+    def read_into(self, region: Region, out: np.ndarray) -> None:
         def read(found: tuple[ChunkIndex, Region]) -> None:
             index, part = found
             key = self.array.key(index)
-            for own, data in self._in_shard(key, part, most) if self.shards else whole(key, part):
+            chunks = self._in_shard(key, part) if self.shards else [(part, store.get(key))]
+            for own, data in chunks:
                 self._decode(data, own, out[grid.slices(grid.relative(own, region))])
 
-        def whole(key: str, part: Region) -> list[tuple[Region, Bytes | None]]:
-            return [(part, self.array.store.get(key))]
+        store = self.array.store
+        store.each(read, grid.split(region, self.shards or self.chunks), self.array.object_bytes)
 
-        box = self.shards or self.chunks
-        threads = most // (math.prod(box) * self.array.dtype.itemsize)
-        self.array.store.each(read, grid.split(region, box), max(threads, 2))
-
-    def _in_shard(self, key: str, part: Region, most: int) -> Iterator[tuple[Region, Bytes | None]]:
+    def _in_shard(self, key: str, part: Region) -> Iterator[tuple[Region, Bytes | None]]:
         """Yields what each chunk of a shard has of `part`, with its bytes if it was written."""
         assert self.shards is not None
         counts = tuple(s // c for s, c in zip(self.shards, self.chunks, strict=True))
-        get = self._parts_of(key)
+        get = self._parts_of(key, part)
         if (table := get(slice(-16 * math.prod(counts) - 4, None))) is None:
             yield part, None
             return
@@ -102,18 +99,22 @@ class PlainChunks:
                 yield own, None
             else:
                 wanted.append((start, start + size, own))
-        for run in _runs(sorted(wanted), most // 4):
+        for run in _runs(sorted(wanted), READ_BYTES // 4):
             first, last = run[0][0], max(stop for _, stop, _ in run)
             if len(data := memoryview(get(slice(first, last)) or b"")) != last - first:
                 raise ValueError(f"{key} is shorter than its index says")
             yield from ((own, data[start - first : stop - first]) for start, stop, own in run)
 
-    def _parts_of(self, key: str) -> Callable[[slice], Bytes | None]:
-        """Returns a function that reads parts of a shard, and fetches a checked one only once."""
-        get = functools.partial(self.array.store.get, key)
-        if self.array.store.is_checked(key) and (whole := get(slice(0, None))) is not None:
-            return whole.__getitem__
-        return get
+    def _parts_of(self, key: str, part: Region) -> Callable[[slice], Bytes | None]:
+        """Returns a function that reads parts of a shard.
+
+        One that must be checked is fetched whole, and the store keeps it if more of it may follow.
+        """
+        store = self.array.store
+        if not store.is_checked(key):
+            return functools.partial(store.get, key)
+        is_all = grid.shape_of(part) == self.shards
+        return memoryview(store.get(key, None if is_all else slice(0, None)) or b"").__getitem__
 
     def _decode(self, data: Bytes | None, part: Region, view: np.ndarray) -> None:
         """Fills the view with that part of the array, which lies in the chunk with these bytes."""

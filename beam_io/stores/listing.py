@@ -4,6 +4,7 @@ An element carries only the listing's digest. Each worker lists the store again,
 differs, and then asks for every object at the version in its listing.
 """
 
+import functools
 import io
 import itertools
 import os
@@ -93,6 +94,9 @@ class Listed(Objects):
 
     def find(self, key: str) -> bytes | None:
         return self.get(key) if self._pin(key) else None
+
+    def names(self, path: str) -> list[str]:
+        return faults.unless_missing(functools.partial(super().names, path)) or []
 
     def token(self, key: str) -> object:
         if (pin := self._pin(key)) is None:

@@ -11,16 +11,13 @@ from beam_io.engine import grid
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.quiet import quiet
-from beam_io.stores.chunks import PlainChunks, names_pickle
+from beam_io.stores.chunks import READ_BYTES, PlainChunks, names_pickle
 from beam_io.stores.documents import Document, joined
-from beam_io.text import MiB
 from beam_io.values import as_text, item_bytes, native
 
 if TYPE_CHECKING:
     from beam_io.stores.store import Store
 
-_READ_BYTES = 32 * MiB
-"""About this much of an array is being fetched and decoded at one time, or else one chunk."""
 _decode = np.frompyfunc(as_text, 1, 1)
 
 
@@ -110,7 +107,14 @@ class Array(Node):
             inner, outer = self.in_zarr.chunks, self.in_zarr.shards
         except NotImplementedError:
             return None
-        return tuple(outer if outer and self.store.checksums else inner) or None
+        box = outer if outer and self.store.checksums else inner
+        return tuple(max(size, 1) for size in box) or None  # An empty array may have chunks of 0.
+
+    @cached_property
+    def object_bytes(self) -> int:
+        """The decoded size of what lies under one key, which is a shard or else a chunk."""
+        box = (self.chunks and self.in_zarr.shards) or self.chunks or self.shape
+        return math.prod(box) * item_bytes(self.dtype)
 
     def key(self, index: ChunkIndex) -> str:
         return joined(self.path, self.in_zarr.metadata.encode_chunk_key(index))
@@ -138,7 +142,7 @@ class Array(Node):
             return
         try:
             if self._plain is not None:
-                self._plain.read_into(region, out, _READ_BYTES)
+                self._plain.read_into(region, out)
             else:
                 self._read_with_zarr(region, out)
         except (BeamIOError, MemoryError):
@@ -150,7 +154,7 @@ class Array(Node):
             ) from None
 
     def _read_with_zarr(self, region: Region, out: np.ndarray) -> None:
-        box, most = self.chunks or (1,) * self.ndim, _READ_BYTES // item_bytes(self.dtype)
+        box, most = self.chunks or (1,) * self.ndim, READ_BYTES // item_bytes(self.dtype)
         box = grid.grow(box, self.shape, reversed(range(self.ndim)), most)
         for _, part in grid.split(region, box):
             with quiet():

@@ -52,11 +52,9 @@ class Objects(ABC):
 
     def names(self, path: str) -> list[str] | None:
         """Lists a folder, with a slash after subfolders, or returns None if it cannot be listed."""
-        folder = self.at(f"{path}/" if path else "")
-        backend = folder.backend
-        root = faults.with_retries(folder, folder.open)[1] if folder.remote else folder.url
-        children = faults.unless_missing(lambda: backend.children(root)) or []
-        return [child.name + "/" * child.is_folder for child in children]
+        backend = (folder := self.at(f"{path}/" if path else "")).backend
+        own = folder.url if backend.is_web else faults.with_retries(folder, folder.open)[1]
+        return [child.name + "/" * child.is_folder for child in backend.children(own)]
 
     def token(self, key: str) -> object:
         """Returns what stands for an object's bytes without reading them, or else None."""
@@ -161,7 +159,7 @@ class Unlisted(Objects):
 
     def names(self, path: str) -> list[str] | None:
         try:
-            return super().names(path) or None
+            return super().names(path)
         except Fault as fault:
             if fault.kind == "unavailable":
                 raise

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from beam_io.errors import UnreadableFile
+import numpy as np
+
+from beam_io.engine import grid
+from beam_io.errors import DamagedStore, UnreadableFile
 from beam_io.storage.backend import NoRanges
 from beam_io.stores.checksums import Checksums, check_finished
+from beam_io.stores.chunks import READ_BYTES
 from beam_io.stores.documents import read_documents
 from beam_io.stores.nodes import Array, Group
 from beam_io.stores.objects import Objects, changed
@@ -20,7 +24,9 @@ from beam_io.values import digest
 T = TypeVar("T")
 R = TypeVar("R")
 
-_THREADS = 16
+_THREADS, _DISK_THREADS = 16, 3
+"""The requests that are under way at once. On a disk, a few let reading and decoding overlap."""
+_SAMPLED = 1024
 _KEPT_BYTES = 48 * MiB
 """A process keeps this much of the shards that it had to read whole, and at least the last two."""
 
@@ -34,7 +40,7 @@ class Store:
     def __init__(self, objects: Objects, capped: bool) -> None:
         """Reads all metadata. If `capped`, it makes one request at a time."""
         self.objects, self.name = objects, objects.location.name
-        self._threads = _THREADS if objects.location.remote and not capped else 1
+        self._threads = 1 if capped else _THREADS if objects.location.remote else _DISK_THREADS
         self._turn = threading.Lock() if capped else contextlib.nullcontext()
         check_finished(objects)
         self.documents = read_documents(objects, self.each)
@@ -64,10 +70,11 @@ class Store:
         assert isinstance(array, Array)
         return array
 
-    def each(self, work: Callable[[T], R], items: Iterable[T], most: int = _THREADS) -> list[R]:
-        """Maps `work` over the items, in up to `most` threads if the store is remote."""
-        items = list(items)
-        if (threads := min(self._threads, most, len(items))) < 2:
+    def each(self, work: Callable[[T], R], items: Iterable[T], size: int = 0) -> list[R]:
+        """Maps `work` over items of that many bytes, in as many threads as are worth it and fit."""
+        items, room = list(items), max(READ_BYTES // max(size, 1), 2)
+        worthwhile = self.objects.location.remote or size >= MiB // 2
+        if not worthwhile or (threads := min(self._threads, room, len(items))) < 2:
             return list(map(work, items))
         pool = ThreadPoolExecutor(threads, thread_name_prefix="beam-io")
         try:
@@ -117,17 +124,20 @@ class Store:
 
     def content_digest(self) -> str:
         """Digests all of the store. It reads only chunks for which nothing else can stand."""
-        parts = (digest(repr(self.each(self._token, a.chunk_keys()))) for a in self._readable())
-        return digest(repr(self.documents), *parts)
+        tokens = (self.each(self._token, a.chunk_keys(), a.object_bytes) for a in self._readable())
+        return digest(repr(self.documents), *(digest(repr(own)) for own in tokens))
 
     def sample_digest(self) -> str:
-        """Digests the chunk in the middle of each array, the same in every copy of the store."""
-        keys = (array.chunk_keys() for array in self._readable() if array.size)
-        middles = [own[len(own) // 2] for own in keys]
-        return digest(self.each(lambda key: digest(self._first_bytes(key)), middles))
-
-    def _first_bytes(self, key: str) -> bytes:
-        return bytes(self.get(key, slice(0, MiB)) or b"")
+        """Digests a few values from the middle of each array, the same in any copy of the store."""
+        parts = []
+        for array in (array for array in self._readable() if array.dtype.kind in "biufc"):
+            box = grid.trailing_box(array.shape, _SAMPLED)
+            index = tuple(n // 2 // size for n, size in zip(array.shape, box, strict=True))
+            region = grid.intersect(grid.chunk_region(index, box), grid.whole(array.shape))
+            with contextlib.suppress(UnreadableFile, DamagedStore):  # The job may have dropped it.
+                array.read_into(region, values := np.empty(grid.shape_of(region), array.dtype))
+                parts.append(digest(values))
+        return digest(*parts)
 
     def _readable(self) -> Iterator[Array]:
         """Yields the arrays that zarr can open. A job must have dropped any other."""

@@ -13,7 +13,6 @@ from beam_io import (
     OpenH5AD,
     OpenNetCDF,
     SchemaConflict,
-    StorageCheckFailed,
     WriteToAnnDataZarr,
     events,
 )
@@ -183,7 +182,8 @@ def test_what_a_listing_skips_is_reported(files, request):
     assert [item.reason for item in heard["skipped"]] == ["document"]
 
 
-def test_a_zarr_store_as_a_source_is_called_one(tmp_path, target):
+def test_a_sheet_may_name_an_anndata_store(tmp_path, target):
     serial.atlas([(0, sample())], store := tmp_path / "atlas.zarr")
-    with pytest.raises(StorageCheckFailed, match="is a Zarr store"):
-        serial.h5ad([store], target)
+    sheet = pd.DataFrame({"path": [str(store)], "donor": ["d1"]})
+    serial.atlas(list(serial.Pipeline() | OpenH5AD(samples=sheet)), target)
+    assert list(stored(target).obs["donor"]) == ["d1"] * 5

@@ -1,8 +1,9 @@
 """Nothing is lost or relabelled, for h5ad.
 
-Each example invents a truth: cells with counts of genes. Its files tell that truth in the ways that
-real ones do, some of which cannot be stacked. Either the job is refused before it writes, or the
-store is checked against the truth. Files that tell it plainly must convert.
+Each example invents a truth: cells with counts of genes. Its files and AnnData stores tell that
+truth in the ways that real ones do, some of which cannot be stacked. Either the job is refused
+before it writes, or the store is checked against the truth. Sources that tell it plainly must
+convert.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import pandas as pd
 import pytest
 
 from beam_io import BeamIOError, OpenH5AD
-from tests.support import serial, slow
+from tests.support import serial, slow, stores
 from tests.support.cells import LAYOUTS, cells_of, dense, sample, save_all, stored
 
 SYMBOLS = np.array([f"{'MT-' * (i < 3)}G{i}" for i in range(30)], object)
@@ -108,6 +109,9 @@ def test_the_store_is_true_or_the_job_is_refused(tmp_path, target, twist, seed):
     random = np.random.default_rng([seed, *str(twist).encode()])
     truths, samples = invent(random, twist)
     files, options = save_all(samples, tmp_path), choose(random, twist)
+    if random.random() < 0.5:
+        at, zarr_format = random.integers(len(files)), random.choice([2, 3]).item()
+        files[at] = stores.save_cells(samples[at], files[at].with_suffix(".zarr"), zarr_format)
     rows = {"path": files, "donor": [truth.donor for truth in truths]}
     pd.DataFrame(rows).to_csv(sheet := tmp_path / "samples.csv", index=False)
     opener = OpenH5AD(random.choice(["staged", "memory"]).item(), samples=sheet)

@@ -13,6 +13,7 @@ from beam_io.engine.combiner import Findings
 from beam_io.netcdf.combine.simulations import member_marks
 from beam_io.netcdf.combine.survey import Survey, data_variables
 from beam_io.netcdf.description import DatasetDescription
+from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.text import listed
 
 _MEMBER_COORDINATES = ("realization", "member", "member_id", "number", "ensemble")
@@ -76,7 +77,9 @@ def _telling_words(seen: Survey, rankings: Sequence[Sequence[int]]) -> dict[int,
 
 
 def _words(name: str) -> _Words:
-    return _Words(_WORD.findall(_PADDING.sub("", name)))
+    """Counts the words in a name. The suffix of its format says nothing about its member."""
+    stem = DATA_SUFFIX.sub("", name).removesuffix(".zarr")
+    return _Words(_WORD.findall(_PADDING.sub("", stem)))
 
 
 def _member_words(file: DatasetDescription) -> _Words:
