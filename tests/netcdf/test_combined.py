@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import beam_io
+from beam_io.engine.budget import Budget
 from beam_io.limits import LIMITS
 from beam_io.netcdf.read.lazy_variables import FileVariable
 from beam_io.transforms.steps import all_items
@@ -206,6 +207,18 @@ def test_what_would_not_fit_in_memory_is_refused_before_any_read(tmp_path, targe
     assert not reads
 
 
+def test_a_graph_that_is_too_large_to_plan_is_refused(tmp_path):
+    def finely(ds):
+        return (ds * xr.DataArray(np.ones(2**10), dims="k").chunk(1)).chunk(time=1) * 2 + 1
+
+    elements = serial.Pipeline().create(list(combined(climate.series(tmp_path, (9, 9)))))
+    budget = Budget(400 * 2**20)
+    budget.announce()  # As the writer does, which a runner fuses with Apply.
+    with pytest.raises(beam_io.TooLarge, match=r"Planning [\d,]+ operations for 'tas'"):
+        list(elements | beam_io.Apply(finely))
+    Budget(None).announce()
+
+
 # Going on with a store
 
 
@@ -268,13 +281,14 @@ def test_an_anomaly_is_no_air_temperature(tmp_path, target, from_a_file):
     whole = climate.joined(files)
     months = whole[["tas"]].groupby("time.month").mean(keep_attrs=True)
     months.tas.attrs["cell_methods"] = "time: mean"
+    months.attrs["time_coverage_end"] = "1990-12-31"
     other = climate.save(months, tmp_path / "months.nc") if from_a_file else months
     elements = with_other(files, lambda ds, mean: ds.groupby("time.month") - mean, other)
     notes = write(elements, target).notes
     assert not any(note.startswith("Apply ran") for note in notes)
     np.testing.assert_allclose(stored(target).tas, whole.tas.groupby("time.month") - months.tas)
     np.testing.assert_array_equal(stored(target).time_bnds, whole.time_bnds)
-    assert not stored(target).tas.attrs
+    assert (stored(target).tas.attrs, stored(target).attrs) == ({}, {"title": "maps"})
 
 
 def test_a_climatology_from_reduce_is_a_further_argument(files, tmp_path, target):

@@ -64,6 +64,7 @@ def apply(
     result, reason = call.run(given)
     if not isinstance(result, xr.Dataset):
         return result
+    result.attrs = others.without_their_attrs(result.attrs, dataset)
     result = result.reset_coords(list(_still_support(result, support)))
     # As coordinates, bounds are also dropped by code that keeps all data variables, like `ds.map`.
     if not reason and (lost := support & lost_support(result)):
@@ -97,7 +98,7 @@ def _far_reaching(result: xr.Dataset, what: str) -> Note | None:
         if one >= LIMITS.far_reaching_bytes and 3 * one >= (every := values.bytes_read()):
             who = (
                 "One worker reads that before any is written"
-                if values.shares
+                if values.graph.shared
                 else ("Each task that writes one reads that")
             )
             return Note(

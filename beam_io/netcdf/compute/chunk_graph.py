@@ -22,6 +22,8 @@ from beam_io.text import MiB
 
 Key = Any
 """dask's name for a chunk, or for a result on the way to one."""
+NODE_BYTES = 2000
+"""The memory that planning takes for each node, with the copies that pickling makes."""
 REMEMBERED_BYTES = 32 * MiB
 """A process keeps this much of the shared values that it has computed."""
 HELD_BYTES = 192 * MiB
@@ -131,13 +133,15 @@ class ChunkGraph:
                 self.nodes[key] = node._replace(shared=True)
 
     def _reads_over(self, key: Key, size: int) -> bool:
-        """Returns whether a node is computed from inputs and shared values of `size` bytes."""
+        """Returns whether a node takes several inputs or shared values, of `size` bytes in all."""
         sizes: dict[Key, int] = {}
+        inputs = 0
         for own, node in self.walk([key], past_shared=False):
             sizes[own] = node.size
-            is_input = not any(sizes[need] for need in node.needs)
-            if is_input and (size := size - node.size) <= 0:
-                return True
+            if node.size and not any(sizes[need] for need in node.needs):
+                inputs, size = inputs + 1, size - node.size
+                if inputs > 2 and size <= 0:
+                    return True
         return False
 
     def bytes_behind(self, keys: Iterable[Key]) -> int:

@@ -13,13 +13,14 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
-from beam_io.engine.budget import has_room
+from beam_io.engine.budget import check_room, has_room
 from beam_io.engine.grid import Region
-from beam_io.engine.lazy_arrays import Buffers, Carry, InMemory, Joined, LazyArray
+from beam_io.engine.lazy_arrays import SMALL_BYTES, Buffers, Carry, InMemory, Joined, LazyArray
 from beam_io.errors import BeamIOError, SchemaConflict
 from beam_io.limits import LIMITS
 from beam_io.netcdf.compute.chunk_graph import (
     HELD_BYTES,
+    NODE_BYTES,
     ChunkGraph,
     Key,
     Node,
@@ -31,7 +32,7 @@ from beam_io.netcdf.compute.dask_memory import PART_BYTES, footprint
 from beam_io.netcdf.read.lazy_variables import Derived
 from beam_io.storage.source import Source
 from beam_io.storage.streams import keeping_open
-from beam_io.text import MiB
+from beam_io.text import MiB, count
 from beam_io.values import exact_cast, native
 
 if TYPE_CHECKING:
@@ -76,10 +77,12 @@ class Computed(LazyArray):
         That is so if it is empty, is not numeric, cannot be pickled, or holds its own values and
         reads no source.
         """
-        from beam_io.netcdf.compute.dask_internals import nodes_of
+        from beam_io.netcdf.compute.dask_internals import count_tasks, nodes_of
 
         if array.dtype.kind not in "biufc" or not array.size:
             return None
+        tasks = count_tasks(array)
+        check_room(f"Planning {count(tasks, 'operation')} for {what}", tasks * NODE_BYTES)
         try:
             (found := _Inventory()).dump(array)
         except (pickle.PicklingError, TypeError, ValueError):
@@ -167,7 +170,9 @@ class Computed(LazyArray):
     @cached_property
     def shares(self) -> bool:
         ahead = not self.holds and bool(self._needed.shared)
-        return ahead or any(part.shares for part in self.inner)
+        # A value that was computed for a sample has yet to go to scratch.
+        loaded = (part.nbytes >= SMALL_BYTES for part in self.inner if isinstance(part, InMemory))
+        return ahead or any(loaded) or any(part.shares for part in self.inner)
 
     def shared(self, carry: Carry) -> LazyArray:
         if not self.shares:

@@ -95,6 +95,11 @@ def layer_arrays(array: dask.array.Array) -> dict[str, LayerArray]:
     }
 
 
+def count_tasks(array: dask.array.Array) -> int:
+    """Counts the tasks in the array's graph, without making those that dask has yet to make."""
+    return sum(map(len, array.dask.layers.values()))
+
+
 def nodes_of(array: dask.array.Array) -> dict[Key, Node]:
     """Returns dask's tasks for the array, each with what it needs and the size of its result."""
     tasks: dict[Any, Any] = dict(array.dask)

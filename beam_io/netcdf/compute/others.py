@@ -1,7 +1,8 @@
 """The further arguments of `Apply`: datasets, such as a climatology, that every call gets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -59,6 +60,15 @@ class Others:
                 value = known.get((key, repr(key.value)), variable.attrs.pop(key))
                 variable.attrs[inherited(key, value, key.lineage, key.stale)] = value
         return copies
+
+    def without_their_attrs(self, attrs: Mapping[Any, Any], dataset: xr.Dataset) -> dict[Any, Any]:
+        """Returns a result's global attributes, but for those that it has only from these datasets.
+
+        Arithmetic merges them in, though a climatology's title and period are not an anomaly's.
+        """
+        theirs = {(k, repr(v)) for other in self.datasets for k, v in other.attrs.items()}
+        own = dataset.attrs
+        return {k: v for k, v in attrs.items() if k in own or (k, repr(v)) not in theirs}
 
 
 NO_OTHERS = Others()

@@ -13,10 +13,11 @@ import numpy as np
 import xarray as xr
 
 from beam_io.engine import grid
+from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region
 from beam_io.engine.lazy_arrays import InMemory, Joined, LazyArray
 from beam_io.limits import LIMITS
-from beam_io.netcdf.compute.chunk_graph import Read
+from beam_io.netcdf.compute.chunk_graph import NODE_BYTES, Read
 from beam_io.netcdf.compute.dask_internals import (
     TRACED,
     Select,
@@ -31,8 +32,13 @@ from beam_io.netcdf.inheritance.lineage import (
     lineage_of,
 )
 from beam_io.netcdf.read.lazy_variables import ArraySelection, Derived, find_selection
+from beam_io.text import count
 
 _STAND_IN = "each-step-"
+_LAYERS = 4
+"""The least that a function is taken to make of each chunk, before its graph is there to count."""
+_MANY_CHUNKS, _MOST_GROWTH = 2**13, 8
+"""An array that would have more chunks gets larger ones, by up to this factor."""
 Function = Callable[..., object]
 """A user's function of a dataset, and of any further datasets."""
 
@@ -150,7 +156,8 @@ def _as_dask(variable: xr.Variable, guard: Callable[[], None] | None) -> dask.ar
     found = find_selection(variable)
     values = found[0] if found else InMemory.of(np.asarray(variable.values))
     edges, name = _chunk_edges(values, variable.dtype.itemsize), f"{TRACED}-{uuid.uuid4().hex}"
-    tasks = {}
+    number, tasks = math.prod(len(own) - 1 for own in edges), {}
+    check_room(f"Planning a function of {count(number, 'chunk')}", number * _LAYERS * NODE_BYTES)
     for chunk in itertools.product(*(list(enumerate(itertools.pairwise(own))) for own in edges)):
         read = Read(values.cut(tuple(span for _, span in chunk)), found and found[1].coding, guard)
         tasks[name, *(at for at, _ in chunk)] = (read,)
@@ -174,6 +181,9 @@ def _chunk_edges(values: LazyArray, item_bytes: int) -> list[list[int]]:
     shape = values.shape
     least = (isinstance(values, ArraySelection) and values.chunks) or (1,) * len(shape)
     most, axes = LIMITS.dask_chunk_bytes // item_bytes, range(len(shape))[::-1]
+    largest = _MOST_GROWTH * most
+    while most < largest and math.prod(shape) > _MANY_CHUNKS * most:
+        most *= 2
     joined = [axis for axis in axes if any(region[axis][0] for region, _ in parts)]
     box = list(grid.grow(least, values.shape, (a for a in axes if a not in joined), most))
     for axis in joined:
