@@ -26,8 +26,6 @@ NODE_BYTES = 2000
 """The memory that planning takes for each node, with the copies that pickling makes."""
 REMEMBERED_BYTES = 32 * MiB
 """A process keeps this much of the shared values that it has computed."""
-HELD_BYTES = 192 * MiB
-"""It may keep this much of the chunks that it read for those, until it needs them again."""
 _NEIGHBOURS = 6
 """A value that more chunks of the result need is needed by several tasks."""
 _WORTH_SHARING = 8
@@ -149,11 +147,11 @@ class ChunkGraph:
         return sum(node.size for _, node in self.walk(keys) if isinstance(node.task, Read))
 
     def compute(
-        self, keys: Collection[Key], take: Callable[[Key, Any], None], hold: bool = False
+        self, keys: Collection[Key], take: Callable[[Key, Any], None], hold: int = 0
     ) -> None:
         """Has dask compute the keys, and hands each value to `take` as soon as it is made.
 
-        With `hold`, the chunks that are read stay in memory for their next use.
+        Up to `hold` bytes of the chunks that are read stay in memory for their next use.
         """
         import dask
 
@@ -161,7 +159,7 @@ class ChunkGraph:
             if (values := _HELD.pop((self.id, key))) is None:
                 values = node.task()
             if hold:
-                _HELD.put((self.id, key), values, node.size)
+                _HELD.put((self.id, key), values, node.size, hold)
             return values
 
         tasks = {
@@ -173,7 +171,7 @@ class ChunkGraph:
 
     def remember(self, key: Key, value: object) -> None:
         """Keeps a shared value in this process, for the other parts that it will compute."""
-        _REMEMBERED.put((self.id, key), node := node_for(value), node.size)
+        _REMEMBERED.put((self.id, key), node := node_for(value), node.size, REMEMBERED_BYTES)
 
 
 class _Call:
@@ -189,8 +187,8 @@ class _Call:
 class _Recent:
     """The values that were put last, up to a number of bytes, or else only the very last."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._size, self._lock = most, 0, threading.RLock()
+    def __init__(self) -> None:
+        self._size, self._lock = 0, threading.RLock()
         self._values: dict[Key, tuple[Any, int]] = {}
 
     def get(self, key: Key) -> Any:
@@ -202,15 +200,15 @@ class _Recent:
             self._size -= size
         return value
 
-    def put(self, key: Key, value: object, size: int) -> None:
+    def put(self, key: Key, value: object, size: int, most: int) -> None:
         with self._lock:
             self.pop(key)
-            while self._values and self._size + size > self._most:
+            while self._values and self._size + size > most:
                 self.pop(next(iter(self._values)))
             self._values[key], self._size = (value, size), self._size + size
 
 
-_REMEMBERED, _HELD = _Recent(REMEMBERED_BYTES), _Recent(HELD_BYTES)
+_REMEMBERED, _HELD = _Recent(), _Recent()
 
 
 def node_for(value: object, carry: Callable[[InMemory], LazyArray] = lambda own: own) -> Node:

@@ -19,7 +19,6 @@ from beam_io.engine.lazy_arrays import SMALL_BYTES, Buffers, Carry, InMemory, Jo
 from beam_io.errors import BeamIOError, SchemaConflict
 from beam_io.limits import LIMITS
 from beam_io.netcdf.compute.chunk_graph import (
-    HELD_BYTES,
     NODE_BYTES,
     ChunkGraph,
     Key,
@@ -38,6 +37,8 @@ from beam_io.values import exact_cast, native
 if TYPE_CHECKING:
     import dask.array
 
+_HELD_BYTES = 192 * MiB
+"""The most that a process keeps of the chunks that it has read, until it needs them again."""
 _TASK_ROOM = 256 * MiB
 """What must be left of the budget for a task's buffers and transfers, if chunks are held."""
 
@@ -63,11 +64,11 @@ class Computed(LazyArray):
     """The bytes that computing a part of it takes."""
     unplaced: tuple[Source, ...] = ()
     """The sources that the graph holds other than in a `Read`, which any part may need."""
-    holds: bool = False
-    """Whether its shared values take so little reading that a worker can hold all of that.
+    holds: int = 0
+    """The bytes in which a worker holds all that its shared values are made of, if that is little.
 
     The first task to need them then computes them, and those that follow it read nothing again.
-    Otherwise they are computed before any task starts.
+    With 0, they are computed before any task starts.
     """
 
     @classmethod
@@ -100,8 +101,10 @@ class Computed(LazyArray):
         earlier = (part.workspace for part in whole.inner)
         size += max([found.workspace, *earlier])
         behind = whole.graph.bytes_behind(whole.graph.shared)
-        holds = 0 < behind <= LIMITS.direct_bytes and has_room(size + HELD_BYTES + _TASK_ROOM)
-        return replace(whole, footprint=size + holds * min(2 * behind, HELD_BYTES), holds=holds)
+        holds = min(2 * behind, _HELD_BYTES)  # A task may lie across two files.
+        if behind > LIMITS.direct_bytes or not has_room(size + holds + _TASK_ROOM):
+            holds = 0
+        return replace(whole, footprint=size + holds, holds=holds)
 
     def __reduce__(self) -> tuple[object, ...]:
         own = {field.name: getattr(self, field.name) for field in fields(self)}

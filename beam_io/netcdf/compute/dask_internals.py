@@ -145,7 +145,7 @@ def _quicker(key: Key, node: Node, arrays: Mapping[str, LayerArray]) -> Any:
     return node.task
 
 
-def _sum(values: np.ndarray, axis: tuple[int, ...], dtype: np.dtype, keepdims: bool) -> np.ndarray:
+def _sum(values: np.ndarray, axis: tuple[int, ...], dtype: np.dtype, keepdims: Any) -> np.ndarray:
     """Is `np.sum`, but counts a few booleans in bytes, and not each as a 64-bit integer."""
     counts = type(values) is np.ndarray and values.dtype == bool and np.dtype(dtype).kind in "iu"
     if counts and math.prod(values.shape[at] for at in axis) < 2**8:
