@@ -34,7 +34,7 @@ VERSION = 2
 LOADED_TILE_BYTES = 256 * KiB
 _CHECKSUM = 8
 _BLOSC_HEADER = 56
-_LOADED, _MARKER, _RELEASED = "loaded", "ready", "released"
+_LOADED, _MARKER = "loaded", "ready"
 _LZ4 = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 
@@ -201,11 +201,6 @@ class Exchange:
         self._folder(self.job).put(_MARKER, b"")
         return set(self._folder(self.job).entries())
 
-    def forget_readers(self) -> None:
-        """Undoes what `release` has recorded in a job that then failed."""
-        if self.scratch is not None:
-            self._folder().delete_tree(_RELEASED)
-
     def check_visible(self) -> None:
         """Raises an error unless this worker sees the folder that `prepare` made."""
         if self.scratch is not None and self._folder(self.job).get(_MARKER) is None:
@@ -224,13 +219,13 @@ class Exchange:
             if self.by_default:
                 folder.remove_if_empty()
 
-    def release(self, reader: int, readers: int) -> None:
-        """Says that one of several readers has finished. The last of them removes all."""
-        if self.scratch is None or not (folder := self._folder()).names():
-            return
-        folder.put(f"{_RELEASED}/{reader}", b"")
-        if len(set(self._folder(_RELEASED).names())) >= readers:
-            self.remove()
+    def release(self, job: str, reader: int, readers: int) -> None:
+        """Says that one of a job's readers has finished. The last of them removes all."""
+        if self.scratch is not None and readers > 1:
+            (folder := self._folder(f"released-{job}")).put(str(reader), b"")
+            if not set(map(str, range(readers))) <= set(folder.names()):
+                return
+        self.remove()
 
     def remove_loaded(self) -> None:
         """Tidies up after a job that does not commit, and keeps what a resume may still use."""

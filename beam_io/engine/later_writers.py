@@ -68,7 +68,7 @@ class LaterWriters:
         if not self.only_plan:
             # The step may have needed no scratch, and then was promised no access to the place.
             with contextlib.suppress(BeamIOError):
-                self.exchange.release(writer, len(self.writers))
+                self.exchange.release(self.name, writer, len(self.writers))
 
 
 def _unpickled(

@@ -307,11 +307,22 @@ def test_many_results_stay_in_scratch_until_the_last_writer_has_finished(tmp_pat
     with LIMITS.using(shuffled_bytes=0, reduced_block_bytes=10**5, reduced_steps=4):
         cycle = opened(files) | beam_io.Reduce("time.month")
         first, second = (cycle | beam_io.WriteToZarr(tmp_path / name) for name in "ab")
+        list(opened(files, cycle.pipeline) | beam_io.WriteToZarr(tmp_path / "unrelated"))
         list(first)
         assert sum(path.is_file() for path in scratch.rglob("loaded/*")) > 2
         list(second)
     assert not scratch.exists()
     assert_reduced(stored(tmp_path / "b"), reduced_by_xarray(whole, "time.month"))
+
+
+@pytest.mark.slow
+def test_remote_files_on_a_runner_that_repeats_steps(tmp_path, server):
+    whole = maps(0, 60, ny=100, nx=100)
+    urls = server.urls(save_all(cut(whole, 20), tmp_path))
+    with LIMITS.using(shuffled_bytes=0, reduced_block_bytes=10**5, reduced_steps=4):
+        write(urls, tmp_path / "store", beam_io.Reduce("time.month"), pipeline=serial.Forgetful())
+    assert_reduced(stored(tmp_path / "store"), reduced_by_xarray(whole, "time.month"))
+    assert not (tmp_path / "store.scratch").exists()
 
 
 def test_without_a_writer_results_outlast_scratch(tmp_path):

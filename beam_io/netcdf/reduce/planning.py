@@ -109,7 +109,6 @@ class Reducing:
         """Returns the exchange for results of so many bytes, which has scratch if they are many."""
         exchange = self.exchange.usable() if size > LIMITS.shuffled_bytes else Exchange()
         exchange.check_room(size)
-        exchange.forget_readers()
         return exchange
 
     def _finish(self, _: Iterable[Receipt]) -> Iterable[WriteResult]:
