@@ -13,6 +13,7 @@ from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Shape
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.description import DatasetDescription, VariableBlock
+from beam_io.netcdf.read.grib.arrays import MessageArray, PointArray
 from beam_io.netcdf.read.lazy_variables import (
     ArraySelection,
     FileVariable,
@@ -99,7 +100,7 @@ def locate(
             continue
         assert isinstance(item, VariableBlock)
         try:
-            reference = _file_variable(item, selected[item.name])
+            reference = _file_variable(item, selected.get(item.name))
             wanted.setdefault(reference.source, []).append((item, reference))
         except Unreferable as obstacle:
             byte_layouts[item.name] = ByteLayout(item.name, obstacle=str(obstacle))
@@ -124,6 +125,7 @@ def locate(
                     **vars(block), reference=reference, index=index, referenced_file=file
                 )
     own = {field.name: getattr(description, field.name) for field in fields(description)}
+    own["grib"] = None  # Its description under other names has no byte layouts.
     yield VirtualDescription(
         **own, byte_layouts=tuple(byte_layouts.values()), referenced_files=tuple(referenced_files)
     )
@@ -133,8 +135,11 @@ def _file_variable(
     block: VariableBlock, selected: tuple[ArraySelection, LazyValues] | None
 ) -> FileVariable:
     """Returns the selection from a file that has the block's numbers, or raises `Unreferable`."""
-    if any(source.is_store for source in (selected[0] if selected else block.values).sources):
+    read = selected[0] if selected else block.values
+    if any(source.is_store for source in read.sources):
         raise Unreferable("lies in a Zarr store, and references point only into netCDF files")
+    if isinstance(read, FileVariable) and isinstance(read.array, MessageArray | PointArray):
+        raise Unreferable("lies in GRIB messages, which no Zarr codec decodes")
     if isinstance(block.values, FileVariable):
         return block.values
     if block.coding.kind == "text":
