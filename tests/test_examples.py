@@ -79,7 +79,13 @@ def test_the_how_to_page(tmp_path, monkeypatch):
 
     europe = whole.sel(lat=slice(35, 70), lon=slice(0, 40))
     climate.assert_equal(climate.stored("europe.zarr"), europe)
-    xr.testing.assert_allclose(climate.stored("monthly.zarr"), whole.resample(time="MS").mean())
+    xr.testing.assert_allclose(
+        climate.stored("monthly.zarr").tas, whole.tas.resample(time="MS").mean()
+    )
+    by_month = whole.tas.groupby("time.month")
+    xr.testing.assert_allclose(
+        climate.stored("anomalies.zarr").tas, by_month - by_month.mean(), atol=0.01
+    )
     assert climate.stored("series.zarr").tas.encoding["chunks"] == (60, 10, 10)
     for name in ("series.zarr", "cluster.zarr"):
         climate.assert_equal(climate.stored(name), whole)

@@ -93,7 +93,7 @@ def test_arithmetic_on_a_whole_dataset(cmip5):
 
 
 def test_the_how_tos_commands(cmip5, samples):
-    assert len(run_commands("docs/how-to.md")) == 8
+    assert len(run_commands("docs/how-to.md")) == 9
     assert_copy(stored("europe.zarr"), cmip5.sel(lat=slice(35, 70), lon=slice(0, 40)))
     for store in (
         stored("series.zarr"),
@@ -122,8 +122,12 @@ def test_the_how_tos_commands(cmip5, samples):
 )
 def test_the_how_tos_monthly_means(corpus, series, name):
     source = climate.joined(copy_series(corpus, series))
+    commands = commands_in("".join(blocks("docs/how-to.md", "sh")))
+    beam_io(*next(command for command in commands if "--reduce" in command))
     (code,) = blocks("docs/how-to.md", "python")
     exec(code, {})
+    by_month = source[name].groupby("time.month")
+    xr.testing.assert_allclose(stored("anomalies.zarr")[name], by_month - by_month.mean(), atol=0.2)
     store = stored("monthly.zarr")
     xr.testing.assert_allclose(store[name], source[name].resample(time="MS").mean())
     for key in ("units", "standard_name", "cell_methods"):
