@@ -140,10 +140,9 @@ def test_the_how_tos_monthly_means(corpus, series, name):
 
 
 def run_page(name, python=True):
-    """Runs the page's commands, except the one for GRIB, and then its Python."""
+    """Runs the page's commands, and then its Python."""
     for command in commands_in("".join(blocks(f"docs/{name}.md", "sh"))):
-        if "gfs.grib2" not in command:
-            beam_io(*command)
+        beam_io(*command)
     names = {}
     for code in blocks(f"docs/{name}.md", "python") if python else ():
         exec(code, names)

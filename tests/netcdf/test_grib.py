@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from beam_io import InvalidArgument, SchemaConflict, UnreadableFile, recipes
+from beam_io import (
+    InvalidArgument,
+    OpenNetCDF,
+    SchemaConflict,
+    UnreadableFile,
+    WriteReferences,
+    recipes,
+)
 from beam_io.netcdf.combiner import DatasetCombiner
 from tests.support import command, serial
 from tests.support.climate import assert_no_store, maps, save, stored
@@ -40,6 +47,8 @@ def layer(value, bottom):
 
 HEIGHTS = message(1, shortName="10u"), message(2, shortName="10v"), message(3, shortName="2t")
 UNKNOWN = {"discipline": 0, "parameterCategory": 190}
+CHANCE = {"productDefinitionTemplateNumber": 5, "probabilityType": 1}
+CHANCE |= {"scaleFactorOfLowerLimit": 2**31 - 1, "scaledValueOfLowerLimit": 2**31 - 1}
 COARSE = {"Ni": 2, "iDirectionIncrement": 3 * DEGREE}
 MIXED = {
     "u10 v10 t2m": HEIGHTS,
@@ -54,6 +63,9 @@ MIXED = {
     "t_depthBelowLandLayer_0_0.1 t_depthBelowLandLayer_0_0.4": (layer(1, 10), layer(2, 40)),
     "t_backgroundProcess_1 t_backgroundProcess_2": [
         message(n, backgroundProcess=n) for n in (1, 2)
+    ],
+    "t_probabilityType_1_upperLimit_0.1 t_probabilityType_1_upperLimit_1": [
+        message(n, **CHANCE, scaleFactorOfUpperLimit=n, scaledValueOfUpperLimit=1) for n in (1, 0)
     ],
     "t_percentileValue_10 t_percentileValue_90": [
         message(n, productDefinitionTemplateNumber=6, percentileValue=n, step=n) for n in (10, 90)
@@ -111,6 +123,15 @@ def test_a_recipe_keeps_every_message(tmp_path, target):
 def test_the_command_keeps_every_message(tmp_path, target):
     command.beam_io("netcdf", file := write(tmp_path / "a.grib", *HEIGHTS), "--target", target)
     assert_has_every_message(target, file)
+
+
+def test_references_to_grib_are_refused(tmp_path):
+    file = write(
+        tmp_path / "a.grib", *(message(n, "reduced_gg_pl_32_grib2", {}, step=n) for n in range(60))
+    )
+    opened = serial.Pipeline().create([str(file)]) | OpenNetCDF()
+    with pytest.raises(SchemaConflict, match="GRIB"):
+        serial.Run(opened, WriteReferences(str(tmp_path / "a.json"))).finish()
 
 
 def test_options_that_cannot_apply_are_refused(tmp_path, target):
@@ -254,10 +275,11 @@ OLD = message(1, sample="regular_ll_sfc_grib1", grid={})
         TWO[:16] + b"\xff" * 4 + TWO[20:] + THREE,
         bytes(10**5),
         TWO[:30] + b"\x0d" + TWO[31:],
+        TWO.replace(five := sections(TWO)[5], five[:19] + b"\x20" + five[20:]),
         OLD[:-10],
         OLD[:8] + b"\x01" + OLD[9:],
     ],
-    ids="cut early length inside start end section zeros month cut-1 section-1".split(),  # noqa: SIM905
+    ids="cut early length inside start end section zeros month bits cut-1 section-1".split(),  # noqa: SIM905
 )
 def test_a_truncated_or_damaged_file_is_refused(tmp_path, target, rest):
     with pytest.raises(UnreadableFile, match=r"a\.grib is (truncated|damaged)"):

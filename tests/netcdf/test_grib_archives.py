@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from beam_io import SchemaConflict
+from beam_io.netcdf.compute.selecting import Selection
 from tests.support import serial
 from tests.support.climate import assert_no_store, stored
 from tests.support.grib import (
@@ -171,6 +172,29 @@ def test_loaded_files_that_are_named_unalike_are_refused(tmp_path, target):
     assert_no_store(target)
     serial.netcdf(files, target, step=lambda ds: ds.load(), open_kwargs=FULL)
     assert_has_every_message(target, *files)
+
+
+@pytest.mark.parametrize("name", ["tp", "tp_accum"])
+def test_either_name_selects_a_field_in_all_files(tmp_path, target, name):
+    files = write_all(
+        tmp_path, [rain(1, "0-6")], [rain(2, "0-9"), t2m(9), message(3, shortName="10u", step=9)]
+    )
+    opened = [(str(file), serial.open_one(str(file))) for file in files]
+    serial.datasets([list(Selection((name,))(element))[-1] for element in opened], target)
+    assert list(stored(target).data_vars) == ["tp_accum"]
+    assert stored(target).tp_accum[:, 0, 0].values.tolist() == [1, 2]
+
+
+def test_a_field_that_is_renamed_in_some_files_only_is_refused(tmp_path, target):
+    files = write_all(tmp_path, [aloft(1, 500)], [aloft(2, 500, step=6), message(3, step=6)])
+
+    def renamed(dataset):
+        return dataset.rename({name: "air" for name in dataset if "isobaric" in name})
+
+    with pytest.raises(SchemaConflict, match="One field is called t_isobaricInhPa in"):
+        serial.netcdf(files, target, step=renamed)
+    serial.netcdf(files, target, step=renamed, open_kwargs=FULL)
+    assert stored(target).air[:, 0, 0].values.tolist() == [1, 2]
 
 
 def hours(*wanted, analyses=False):

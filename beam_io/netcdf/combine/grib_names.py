@@ -1,6 +1,7 @@
 """The rule that one GRIB field has one name in all the files of a store."""
 
 import collections
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ def named_alike(files: Files, store: Mapping[str, JSON] | None) -> Files:
 
 def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
     """Returns `named_alike(files, store)`, and refuses a field that would still have two names."""
-    files = named_alike(files, store)
+    given, files = files, named_alike(files, store)
     if not (grib := [file for file in files if file.grib]):
         return files
     full = [file.input.name for file in grib if _has_full_names(file)]
@@ -47,6 +48,8 @@ def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
             f"or computed under their short ones in {listed(short)}.\nOpen all with {_FULL_NAMES}."
         )
     _check_not_contested(grib)
+    if any(map(operator.is_not, given, files)):
+        _check_renamed_alike(grib)
     first, *others = files
     return [replace(first, notes=(*first.notes, *_uneven_periods(grib if short else []))), *others]
 
@@ -81,6 +84,23 @@ def _check_not_contested(files: Files) -> None:
                 f"{field.name!r}, and {plain[field.contested]} has only one.\nWrite a store for "
                 "each value of the key in that name, with filter_by_keys in open_kwargs."
             )
+
+
+def _check_renamed_alike(files: Files) -> None:
+    """Refuses a field that a step has renamed where it met one of its names, but not the other."""
+    first: dict[object, tuple[set[str], str]] = {}
+    for file in files:
+        names = collections.defaultdict(set)
+        for field in file.grib.variables if file.grib else ():
+            names[field.kind, field.levels].add(field.name)
+        for key, own in names.items():
+            others, source = first.setdefault(key, (own, file.input.name))
+            if own != others:
+                raise SchemaConflict(
+                    f"One field is called {listed(sorted(others))} in {source}, but "
+                    f"{listed(sorted(own))} in {file.input.name}.\nOpen all with {_FULL_NAMES}, "
+                    "and rename it by its full name."
+                )
 
 
 def _uneven_periods(files: Sequence[DatasetDescription]) -> Iterator[Note]:

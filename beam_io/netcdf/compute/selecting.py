@@ -17,6 +17,7 @@ from beam_io.netcdf.inheritance import pointers
 from beam_io.netcdf.inheritance.cf_links import NEEDS, named_by
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import VariableProvenance
+from beam_io.netcdf.read.grib.assembly import other_names
 from beam_io.text import count, listed, unknown_name
 
 
@@ -53,12 +54,15 @@ class Selection:
         """Yields a report on the dataset, and then what is selected of it, if anything is."""
         key, dataset = element
         source = str(dataset.encoding.get("source", key))
-        seen = _SelectionReport(self, tuple(map(str, dataset.variables)))
+        # A GRIB field may have its short name in one file, and its full name in the next.
+        called = {str(n): {str(n), *other_names(v)} for n, v in dataset.variables.items()}
+        seen = _SelectionReport(self, tuple(sorted(set().union(*called.values()))))
         if self.variables:
-            if not (kept := _needed(dataset, self.variables)):
+            wanted = [name for name, own in called.items() if own.intersection(self.variables)]
+            if not (kept := _needed(dataset, wanted)):
                 yield key, replace(seen, left_out=source)
                 return
-            dataset = dataset.drop_vars([name for name in seen.variables if name not in kept])
+            dataset = dataset.drop_vars([name for name in called if name not in kept])
         for dim, labels in self.labels:
             chosen, lacking = labels.select(dataset, dim, source)
             seen = replace(seen, lacking=(*seen.lacking, (dim, lacking)))

@@ -95,8 +95,7 @@ def _unpack(
     """Does what `_decode` does for `Message.plain_packing`, from only the rows that are needed."""
     (first, last), row = region[0], 2 * math.prod(shape[1:])
     packed = np.frombuffer(file.read(offset + first * row, (last - first) * row), ">u2")
-    out[...] = packed.reshape(-1, *shape[1:])[:, *grid.slices(region[1:])]
-    out *= scale
+    np.multiply(packed.reshape(-1, *shape[1:])[:, *grid.slices(region[1:])], np.float32(scale), out)
     out += low
 
 

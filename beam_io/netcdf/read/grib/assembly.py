@@ -219,6 +219,13 @@ def messages_of(variable: xr.Variable) -> Messages | None:
     return found[0] if found and isinstance(found[0], Messages) else None
 
 
+def other_names(variable: xr.Variable) -> set[str]:
+    """Returns the short and full names of a variable's messages, or none if it is not GRIB."""
+    messages = messages_of(variable) if "encode_cf" in variable.encoding else None
+    names = messages.array.names if messages else ()
+    return {text for name in names for text in (name.short, name.text)}
+
+
 def period_start(name: str, variable: xr.Variable) -> dict[str, xr.Variable]:
     """Returns the coordinate that says where a variable's periods start, if it covers periods."""
     messages = messages_of(variable)

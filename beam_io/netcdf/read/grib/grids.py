@@ -54,9 +54,9 @@ def in_rows(values: np.ndarray, handle: int, shape: Shape) -> np.ndarray:
     """Arranges a message's values in the shape of its grid. It may change them in place."""
     if len(shape) == 1:
         return values.reshape(shape)
-    by_column = read_key(handle, "jPointsAreConsecutive")
+    by_column = read_key(handle, "jPointsAreConsecutive:int")
     lines = values.reshape(shape[::-1] if by_column else shape)
-    if read_key(handle, _ALTERNATING):
+    if read_key(handle, f"{_ALTERNATING}:int"):
         lines[1::2] = lines[1::2, ::-1]
     return lines.T if by_column else lines
 

@@ -15,29 +15,40 @@ from beam_io.values import digest
 
 UNDEFINED = "undef"
 """What cfgrib calls the value of a key that a message lacks."""
+UNSET = 2**31 - 1
+"""The number that ecCodes gives for a key that a message marks as missing."""
 MISSING = float(np.finfo(np.float32).max)
 """The number that ecCodes is told to give for a point without a value."""
 SWAPPED_ROWS = ("jPointsAreConsecutive", "alternativeRowScanning")
 """The keys that say that the values do not come row by row, in one direction."""
 
-_TYPES = {"float": float, "int": int, "str": str, "": None}
+_TYPES = {"float": float, "int": int, "str": str}
 _OF_PRODUCT = frozenset(
     """edition centre subCentre paramId shortName cfVarName dataType typeOfLevel stepType number
     level:float topLevel:float bottomLevel:float directionNumber frequencyNumber gridType
-    numberOfPoints uvRelativeToGrid md5GridSection""".split()  # noqa: SIM905
+    numberOfPoints uvRelativeToGrid md5GridSection jPointsAreConsecutive
+    alternativeRowScanning""".split()  # noqa: SIM905
 )
 """Keys that do not depend on a message's times or values. Some take ecCodes a millisecond."""
-_OF_HEADERS = _OF_PRODUCT.union(
-    """dataDate dataTime startStep:int endStep:int stepUnits:int validityDate validityTime level
-    packingType bitsPerValue referenceValue binaryScaleFactor decimalScaleFactor bitmapPresent
-    jPointsAreConsecutive alternativeRowScanning offsetBeforeData""".split()  # noqa: SIM905
+_WHOLE_NUMBERS = (
+    *("dataDate", "dataTime", "validityDate", "validityTime", "numberOfValues", "bitmapPresent"),
+    *("bitsPerValue", "binaryScaleFactor", "decimalScaleFactor", "offsetBeforeData"),
 )
-"""Keys that ecCodes can read from a message that lacks its packed values."""
+_OF_HEADERS = {
+    **{
+        key: key for key in (*_OF_PRODUCT, "level", "startStep:int", "endStep:int", "stepUnits:int")
+    },
+    **{key: f"{key}:int" for key in _WHOLE_NUMBERS},
+    "referenceValue": "referenceValue:float",
+    "packingType": "packingType:str",
+}
+"""How to ask for the keys that need no packed values. Naming a type saves three calls in four."""
 _PRODUCT_SECTION = ("productDefinitionTemplateNumber", "section5Length")
 _NO_QUALITY = re.compile(
     r"parameter(Category|Number)|.*(Generating|background)Process.*|generating.*|.*FixedSurface"
     r"|perturbationNumber|typeOfEnsembleForecast|(total)?numberOf.*|pv|.*(Time|Date|Cutoff).*"
-    r"|(year|month|day|hour|minute|second).*|typeOfStatisticalProcessing|nlev|.*VGrid.*"
+    r"|(year|month|day|hour|minute|second).*|typeOfStatisticalProcessing|nlev|.*padding.*"
+    r"|.*VGrid.*"
     r"|.*(Direction|Frequency)Number|.*Wave(Directions|Frequencies).*|forecastProbabilityNumber",
     re.IGNORECASE,
 )
@@ -68,10 +79,12 @@ def read_key(handle: int, key: str) -> Any:
 
     name, _, kind = key.partition(":")
     try:
+        if kind:
+            return eccodes.codes_get(handle, name, _TYPES[kind])
         if not eccodes.codes_is_defined(handle, name):
             return None
         many = eccodes.codes_get_size(handle, name) > 1
-        return (eccodes.codes_get_array if many else eccodes.codes_get)(handle, name, _TYPES[kind])
+        return (eccodes.codes_get_array if many else eccodes.codes_get)(handle, name)
     except eccodes.GribInternalError:
         return None
 
@@ -80,6 +93,17 @@ def read_key(handle: int, key: str) -> Any:
 def _product(signature: str) -> dict[Any, Any]:
     """Returns the dictionary that is shared by messages that differ only in times and values."""
     return {}
+
+
+def _unscaled(keys: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the keys, with one number for each pair of a scaled value and its scale factor."""
+    for name, value in keys.items():
+        what = name.removeprefix("scaledValueOf").removeprefix("scaleFactorOf")
+        pair = [keys.get(part + what) for part in ("scaledValueOf", "scaleFactorOf")]
+        if what == name or not all(isinstance(number, int) for number in pair):
+            yield name, value
+        elif name.startswith("scaledValueOf"):
+            yield what[0].lower() + what[1:], value * 10.0 ** -keys[f"scaleFactorOf{what}"]
 
 
 class Message(Mapping[str, Any]):
@@ -95,20 +119,12 @@ class Message(Mapping[str, Any]):
 
     @contextlib.contextmanager
     def headers(self) -> Iterator[None]:
-        """Lets the keys that are read within the block share a handle that lacks the values.
-
-        On the way it raises ValueError unless there is a value or a mark for each point.
-        """
-        import eccodes
-
+        """Lets the keys that are read within the block share a handle that lacks the values."""
         data = read_headers(self.file, self.spans)
         self.product = _product(digest(without_times(data)))
         with opened(data) as self._headers:
             try:
-                if eccodes.codes_get_size(self._headers, "values") != self["numberOfPoints"]:
-                    raise ValueError(
-                        f"the values at byte {self.spans[0][0]:,} do not fit their grid"
-                    )
+                self._check_size(self._headers)
                 yield
             finally:
                 self._headers = None
@@ -128,7 +144,7 @@ class Message(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         known = self.product if key in _OF_PRODUCT else self._own
         if key not in known and self._headers is not None and key in _OF_HEADERS:
-            known[key] = read_key(self._headers, key)
+            known[key] = read_key(self._headers, _OF_HEADERS[key])
         elif key not in known:
             with self.handle() as handle:
                 known[key] = read_key(handle, key)
@@ -179,8 +195,19 @@ class Message(Mapping[str, Any]):
             names = list(self) if self["edition"] == 2 else list(_PRODUCT_SECTION)
             first, last = map(names.index, _PRODUCT_SECTION)
             own = (name for name in names[first + 1 : last] if not _NO_QUALITY.fullmatch(name))
-            self.product["qualities"] = {name: self.value(name) for name in own}
+            found = {name: value for name in own if (value := self.value(name)) != UNSET}
+            self.product["qualities"] = dict(_unscaled(found))
         return self.product["qualities"]
+
+    def _check_size(self, handle: int) -> None:
+        """Raises ValueError unless it has a value or a mark for each point of its grid."""
+        import eccodes
+
+        room = sum(size for _, size in self.spans) - 4 - self.get("offsetBeforeData", 0)
+        simple = self.get("packingType") == "grid_simple"
+        short = simple and self["bitsPerValue"] * self["numberOfValues"] > 8 * room
+        if short or eccodes.codes_get_size(handle, "values") != self["numberOfPoints"]:
+            raise ValueError(f"the values at byte {self.spans[0][0]:,} do not fit their grid")
 
     def plain_packing(self) -> tuple[int, float, float] | None:
         """Returns the offset, scale and reference of values that are just rows of 16-bit integers.
@@ -192,12 +219,10 @@ class Message(Mapping[str, Any]):
             return None
         if len(self.spans) > 1 or any(map(self.get, others)):
             return None
-        (start, size), offset = self.spans[0], int(self["offsetBeforeData"])
-        if offset + 2 * self["numberOfPoints"] + 4 > size:
-            raise ValueError(f"the message at byte {start:,} has too few values")
         exponent, reference = self["binaryScaleFactor"], self["referenceValue"]
+        offset = self.spans[0][0] + int(self["offsetBeforeData"])
         exact = abs(exponent) < 100 and float(np.float32(reference)) == reference
-        return (start + offset, 2.0**exponent, reference) if exact else None
+        return (offset, 2.0**exponent, reference) if exact else None
 
     def fits_float32(self) -> bool:
         """Returns whether float32 tells apart all the values that its packing can hold."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from beam_io.netcdf.description import GRIB_PARAMETER
 from beam_io.netcdf.read.grib.grids import Grid
-from beam_io.netcdf.read.grib.messages import UNDEFINED, Message
+from beam_io.netcdf.read.grib.messages import UNDEFINED, UNSET, Message
 from beam_io.values import digest
 
 K = TypeVar("K", bound=Hashable)
@@ -30,14 +30,13 @@ _OF_DATASET = ("edition", "centre", "subCentre")
 """The keys of which cfgrib demands one value throughout a dataset."""
 _OF_VARIABLE = ("paramId", "uvRelativeToGrid")
 """The keys of which a variable has one value, beside those that its full name gives."""
-_TELLING = (*_OF_VARIABLE, "dataType", *_OF_DATASET)
+_TELLING = (*_OF_VARIABLE, "dataType", *_OF_DATASET, "productDefinitionTemplateNumber")
 """The keys that are tried first, to tell apart two fields of one name."""
 _PACKING = re.compile(
     r"(total|section\d)Length|.*[vV]alues|referenceValue|.*ScaleFactor|bitsPerValue|dataFlag"
     r"|bit[mM]ap.*|section1Flags|padding.*|reserved.*"
 )
 _LONGEST = 120
-_NO_LEVEL = 2**31 - 1
 
 
 class FullName(NamedTuple):
@@ -99,7 +98,7 @@ def full_name(message: Message, cf_names: bool) -> FullName:
     if (kind := message.value("typeOfLevel")) in (UNDEFINED, "unknown"):
         kind = f"level{message.value('levelType:int')}"
     ends = dict.fromkeys(map(message.value, (LEVEL, "topLevel:float", "bottomLevel:float")))
-    given = [end for end in ends if end != UNDEFINED and abs(end) < _NO_LEVEL]
+    given = [end for end in ends if end != UNDEFINED and abs(end) < UNSET]
     level = kind if kind in STACKED_LEVELS or not any(given) else _joined(kind, *given)
     heights = [f"heightAboveGround_{digits}" for digits in re.findall(r"\d+", short)]
     where = [] if level in ("surface", *heights) else [level]
