@@ -157,6 +157,7 @@ def test_two_quantities_of_one_name_do_not_become_one_series(tmp_path, target, k
     assert [field.attrs[f"GRIB_{key}"] for field in store.values()] == [values[0]]
 
 
+@slow
 def test_a_field_that_has_a_rival_in_one_file_only_is_refused(tmp_path, target):
     first, later = ([t2m(step, backgroundProcess=n) for n in (1, 2)] for step in (0, 6))
     with pytest.raises(SchemaConflict, match="several fields that would be called 't2m'"):
@@ -165,6 +166,7 @@ def test_a_field_that_has_a_rival_in_one_file_only_is_refused(tmp_path, target):
     assert stored(target).t2m.sizes["step"] == 2
 
 
+@slow
 def test_loaded_files_that_are_named_unalike_are_refused(tmp_path, target):
     files = write_all(tmp_path, [aloft(1, 500)], [aloft(2, 500, step=6), message(3, step=6)])
     with pytest.raises(SchemaConflict, match="full_names"):
@@ -185,6 +187,7 @@ def test_either_name_selects_a_field_in_all_files(tmp_path, target, name):
     assert stored(target).tp_accum[:, 0, 0].values.tolist() == [1, 2]
 
 
+@slow
 def test_a_field_that_is_renamed_in_some_files_only_is_refused(tmp_path, target):
     files = write_all(tmp_path, [aloft(1, 500)], [aloft(2, 500, step=6), message(3, step=6)])
 
@@ -214,6 +217,7 @@ def test_files_that_share_a_run_but_no_hour_keep_every_step(tmp_path, ends):
     assert store.tp.dims == ("time", "step", *MAP) and store.tp[..., 0, 0].count() == ends[-1]
 
 
+@slow
 def test_analyses_and_forecasts_with_other_times_become_groups(tmp_path):
     converted(tmp_path, hours(*range(1, 6), analyses=True), hours(*range(6, 11), analyses=True))
     groups = opened(tmp_path / "a.zarr")
@@ -226,6 +230,7 @@ def test_files_that_share_an_hour_overlap(tmp_path, target):
         serial.netcdf(write_all(tmp_path, hours(*range(1, 6)), hours(*range(5, 11))), target)
 
 
+@slow
 @pytest.mark.parametrize("listed", [slice(None), slice(1, None)])
 def test_an_append_does_not_blank_the_first_part_of_a_run(tmp_path, target, listed):
     files = write_all(tmp_path, hours(*range(1, 6)), hours(*range(6, 11)))

@@ -69,7 +69,7 @@ class MessageArray:
             if entry["name"] < 0:
                 part[...] = np.nan
             elif entry["plain"]["offset"] and part.dtype == np.float32:
-                _unpack(file, *entry["plain"].item(), self.shape[axes:], region[axes:], part)
+                _unpack(file, entry["plain"].item(), self.shape[axes:], region[axes:], part)
             else:
                 _decode(
                     read_field(file, entry["spans"].tolist()),
@@ -90,9 +90,10 @@ def _decode(message: bytes, shape: Shape, region: Region, out: np.ndarray) -> No
 
 
 def _unpack(
-    file: File, offset: int, scale: float, low: float, shape: Shape, region: Region, out: np.ndarray
+    file: File, packing: tuple[int, float, float], shape: Shape, region: Region, out: np.ndarray
 ) -> None:
     """Does what `_decode` does for `Message.plain_packing`, from only the rows that are needed."""
+    offset, scale, low = packing
     (first, last), row = region[0], 2 * math.prod(shape[1:])
     packed = np.frombuffer(file.read(offset + first * row, (last - first) * row), ">u2")
     np.multiply(packed.reshape(-1, *shape[1:])[:, *grid.slices(region[1:])], np.float32(scale), out)

@@ -88,7 +88,8 @@ def _full_names(
     they replace gets the name "".
     """
     names: dict[str, str] = {}
-    data, coordinates = {}, {}
+    data: dict[str, xr.Variable] = {}
+    coordinates: dict[str, xr.Variable] = {}
     for name, messages in fields.items():
         variable, numbers = dataset.variables[name], messages.column("name")
         level = str(variable.attrs.get("GRIB_typeOfLevel", "level"))
