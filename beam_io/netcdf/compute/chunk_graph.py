@@ -8,12 +8,13 @@ import pickle
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from beam_io.cached import cached_property
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.inheritance.value_sample import ValueSample
@@ -72,17 +73,29 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(part)
 
 
-@dataclass(eq=False)
 class ChunkGraph:
-    """The nodes by their keys. Parts of one array hold the same graph until they are pickled."""
+    """The nodes by their keys. Parts of one array hold the same graph until they are pickled.
 
-    nodes: dict[Key, Node]
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """What all parts of one graph have in common. dask's keys may recur in another."""
+    A whole archive's graph passes through several steps that do not look into it. So it is
+    unpickled only when it is used, and is not pickled again.
+    """
+
+    def __init__(self, nodes: dict[Key, Node] | bytes, name: str = "", part: object = None) -> None:
+        self._given = nodes
+        self.id = name or uuid.uuid4().hex
+        """What all parts of one graph have in common. dask's keys may recur in another."""
+        self.part = part
+        """What it has been culled for, if it has."""
+
+    @cached_property
+    def nodes(self) -> dict[Key, Node]:
+        return pickle.loads(self._given) if isinstance(self._given, bytes) else self._given
 
     def __reduce__(self) -> tuple[object, ...]:
-        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.nodes)
-        return _unpickled, (stream.getvalue(), self.id)
+        if not isinstance(pickled := self._given, bytes):
+            Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.nodes)
+            pickled = stream.getvalue()
+        return ChunkGraph, (pickled, self.id, self.part)
 
     def walk(self, keys: Iterable[Key], past_shared: bool = True) -> Iterator[tuple[Key, Node]]:
         """Yields the nodes that these keys take, each after all that it needs.
@@ -104,8 +117,14 @@ class ChunkGraph:
                 stack.append((key, node))
                 stack += ((need, None) for need in node.needs)
 
-    def culled(self, keys: Iterable[Key]) -> "ChunkGraph":
-        return ChunkGraph(dict(self.walk(keys)), self.id)
+    def culled(self, keys: Callable[[], Iterable[Key]], part: object) -> "ChunkGraph":
+        """Returns the graph of just these keys, with any remembered values in it.
+
+        `part` stands for the keys, so that a graph is not culled for them twice.
+        """
+        if part == self.part and not _REMEMBERED.has_any_of(self.id):
+            return self
+        return ChunkGraph(dict(self.walk(keys())), self.id, part)
 
     @property
     def shared(self) -> list[Key]:
@@ -185,7 +204,7 @@ class _Call:
 
 
 class _Recent:
-    """The values that were put last, up to a number of bytes, or else only the very last."""
+    """The values that were put last, each under its graph's id and its key."""
 
     def __init__(self) -> None:
         self._size, self._lock = 0, threading.RLock()
@@ -193,6 +212,10 @@ class _Recent:
 
     def get(self, key: Key) -> Any:
         return self._values.get(key, (None, 0))[0]
+
+    def has_any_of(self, graph: str) -> bool:
+        with self._lock:
+            return any(own == graph for own, _ in self._values)
 
     def pop(self, key: Key) -> Any:
         with self._lock:
@@ -216,7 +239,3 @@ def node_for(value: object, carry: Callable[[InMemory], LazyArray] = lambda own:
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return Node(Read(carry(InMemory.of(value))), (), value.nbytes)
     return Node((lambda: value,), (), getattr(value, "nbytes", 0))
-
-
-def _unpickled(nodes: bytes, name: str) -> ChunkGraph:
-    return ChunkGraph(pickle.loads(nodes), name)

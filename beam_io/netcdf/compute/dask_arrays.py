@@ -95,8 +95,8 @@ class Computed(LazyArray):
         edges = tuple((0, *itertools.accumulate(sizes)) for sizes in array.chunks)
         place = array.name, grid.whole(array.shape), edges, (0,) * array.ndim
         whole = cls(array.shape, (native(array.dtype),), graph, *place, what)
-        graph.mark_shared(results := whole._chunks())
-        whole = replace(whole, graph=graph.culled(results), unplaced=tuple(dict.fromkeys(unplaced)))
+        graph.mark_shared(whole._chunks())
+        whole = replace(whole, graph=whole._needed, unplaced=tuple(dict.fromkeys(unplaced)))
         size = footprint(whole.graph, whole._middle(PART_BYTES)._chunks())
         earlier = (part.workspace for part in whole.inner)
         size += max([found.workspace, *earlier])
@@ -123,7 +123,7 @@ class Computed(LazyArray):
 
     @property
     def _needed(self) -> ChunkGraph:
-        return self.graph.culled(self._chunks())
+        return self.graph.culled(self._chunks, (self.first, *map(len, self.edges)))
 
     def _cut(self, region: Region) -> Self:
         region, edges, first = grid.absolute(region, self.region), [], []
@@ -147,7 +147,7 @@ class Computed(LazyArray):
 
     @cached_property
     def inner(self) -> Sequence[LazyArray]:
-        tasks = (node.task for _, node in self.graph.walk(self._chunks()))
+        tasks = (node.task for node in self._needed.nodes.values())
         return [task.values for task in tasks if isinstance(task, Read)]
 
     @property
@@ -164,11 +164,11 @@ class Computed(LazyArray):
     # Values that several tasks need
 
     def _with_inner(self, change: Callable[[LazyArray], LazyArray]) -> Self:
-        graph = self._needed
-        for key, node in graph.nodes.items():
+        nodes = dict((needed := self._needed).nodes)
+        for key, node in nodes.items():
             if isinstance(read := node.task, Read):
-                graph.nodes[key] = node._replace(task=replace(read, values=change(read.values)))
-        return replace(self, graph=graph)
+                nodes[key] = node._replace(task=replace(read, values=change(read.values)))
+        return replace(self, graph=ChunkGraph(nodes, needed.id, needed.part))
 
     @cached_property
     def shares(self) -> bool:
@@ -187,7 +187,7 @@ class Computed(LazyArray):
 
         with naming_in_errors(self.what), keeping_open():
             own.graph.compute(own.graph.shared, keep)
-        return replace(own, graph=replace(own.graph, nodes=own.graph.nodes | found))
+        return replace(own, graph=ChunkGraph(own.graph.nodes | found, own.graph.id))
 
     # Computing
 
