@@ -13,7 +13,7 @@ from typing import Any
 from beam_io import events
 from beam_io.cli.progress import Progress
 from beam_io.engine.layout import WARNING
-from beam_io.engine.target import WriteResult
+from beam_io.engine.target import CONTINUING, WriteResult
 from beam_io.targets.decision import NOTHING_TO_DO
 from beam_io.text import count, format_size, listed
 
@@ -27,7 +27,7 @@ class Console:
         self._args, self._start = args, time.monotonic()
         # It is kept now, since `sys.stderr` is redirected while one of Beam's runners works.
         self._stderr = sys.stderr
-        self._progress = Progress(self._stderr)
+        self._progress = Progress(self._stderr, args.if_exists in (*CONTINUING, "resume"))
         self._skipped: dict[str, str] = {}
         self._job: dict[str, str] = {}
         self._carried = ""

@@ -22,6 +22,8 @@ SWAPPED = {"b": "b2", "c": "c2"}
 """Another version of a source: as long, with the same steps or cells, and with other values."""
 PRELIMINARY = "b1"
 """What an update finds in the store in the place of "b", in a chunk that it shares with "a"."""
+SHAPES = {"series": ("nc",), "gaps": ("gap.nc",), "ensemble": ("m0.nc", "m1.nc")}
+"""The suffixes of the netCDF files that stand for one source, in each shape of archive."""
 
 
 def updated(held, sources):
@@ -29,13 +31,23 @@ def updated(held, sources):
     return tuple(sorted({name[0]: name for name in (*held, *sources)}.values()))
 
 
+def _write_other_shapes(folder, name, place, change):
+    """A day is absent after each source with gaps. Versions of an ensemble differ in one member."""
+    climate.save(climate.maps(4 * place, 3, ny=2, nx=3) + change, folder / f"{name}.gap.nc")
+    for member in (0, 1):
+        dataset = climate.maps(3 * place, 3, ny=2, nx=3) + member * (change + 0.5)
+        climate.save(dataset.assign_coords(member=member), folder / f"{name}.m{member}.nc")
+
+
 def write_sources(folder):
     climate.save(climate.maps(3, 3, ny=2, nx=3) - 100, folder / f"{PRELIMINARY}.nc")
+    _write_other_shapes(folder, PRELIMINARY, 1, -100)
     for place, name in enumerate(OLD + OURS + THEIRS):
         for more, version in enumerate(filter(None, (name, SWAPPED.get(name)))):
             dataset = climate.maps(3 * place, 3, ny=2, nx=3) + 100 * more
             format = "NETCDF4" if name == "c" else "NETCDF3_64BIT"
             climate.save(dataset, folder / f"{version}.nc", format, unlimited=["time"])
+            _write_other_shapes(folder, version, place, 100 * more)
             # References need files that are stored alike.
             climate.save(dataset, folder / f"{version}.cdf", "NETCDF3_64BIT", unlimited=["time"])
             sample = cells.sample(name, 3, obs={"n": np.arange(3) + 10 * place + more})
@@ -56,6 +68,7 @@ class Job:
     icechunk: bool = False
     references: str = ""
     """The suffix of a kerchunk target."""
+    shape: str = "series"
 
     @property
     def store(self):
@@ -67,7 +80,19 @@ class Job:
 
     @property
     def options(self):
-        return VARIANTS[self.variant][1]
+        more = {"gaps": {"gaps": "fill"}, "ensemble": {"concat_dim": ["member", "time"]}}
+        return VARIANTS[self.variant][1] | more.get(self.shape, {})
+
+    @property
+    def suffixes(self):
+        """Those of the files that stand for each source."""
+        return SHAPES[self.shape] if self.suffix == "nc" else (self.suffix,)
+
+    @property
+    def finds(self):
+        """The sources of a store that it finds. Where it can take them so, its own come late."""
+        old = (*OLD, PRELIMINARY) if self.if_exists == "update" else OLD
+        return (*old, THEIRS[0]) if self.shape == "gaps" and self.icechunk else old
 
     def graph(self, site, pipeline):
         opener, writer = {
@@ -75,8 +100,8 @@ class Job:
             "h5ad": (beam_io.OpenH5AD, beam_io.WriteToAnnDataZarr),
         }[self.suffix]
         place = site.place(self)
-        suffix = "cdf" if self.references else self.suffix
-        urls = [site.url(f"{name}.{suffix}", self.over_http) for name in self.sources]
+        suffixes = ["cdf"] if self.references else self.suffixes
+        urls = [site.url(f"{n}.{own}", self.over_http) for n in self.sources for own in suffixes]
         opened = pipeline.create(urls) | opener(staging_dir=site.root / "staging")
         options = {"if_exists": self.if_exists, "storage_options": place.options}
         if self.references:

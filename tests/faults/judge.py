@@ -9,9 +9,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import xarray as xr
 import zarr
 from zarr.core.buffer.cpu import Buffer
 
+from tests.faults.jobs import SHAPES
 from tests.support import cells, climate, references
 
 _NO_READER_ASKS_FOR = (".beam_io", "beam_io_manifest")
@@ -66,7 +68,7 @@ class Judge:
         raise Wrong(f"the store opens, and is none of {candidates}:\n{found}")
 
     def _compare(self, found, job, names):
-        expected = self._expected(job.suffix, names)
+        expected = self._expected(job.suffixes, names)
         if job.suffix == "nc":
             climate.assert_equal(found, expected)
             return
@@ -80,9 +82,14 @@ class Judge:
             for metric, values in _metrics(expected, axis=0).items():
                 assert np.allclose(found.var[metric], values)
 
-    def _expected(self, suffix, names):
-        paths = [self._sources / f"{name}.{suffix}" for name in names]
-        return climate.joined(paths) if suffix == "nc" else cells.concatenated(paths)
+    def _expected(self, suffixes, names):
+        paths = [[self._sources / f"{name}.{own}" for name in names] for own in suffixes]
+        if suffixes == ("h5ad",):
+            return cells.concatenated(*paths)
+        first, *others = map(climate.joined, paths)
+        if suffixes == SHAPES["gaps"]:
+            return first.sortby("time").resample(time="D").asfreq()
+        return xr.concat([first, *others], "member") if others else first
 
 
 def _metrics(data, axis):

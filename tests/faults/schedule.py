@@ -12,7 +12,7 @@ from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
 from tests.faults import repository
 from tests.faults.faults import Fault, Faults, Kind, Late
-from tests.faults.jobs import OLD, OURS, PRELIMINARY, SWAPPED, THEIRS, VARIANTS, Job, updated
+from tests.faults.jobs import OLD, OURS, SHAPES, SWAPPED, THEIRS, VARIANTS, Job, updated
 from tests.faults.judge import Wrong
 from tests.faults.workers import Hang, Killed, Process, World, turns
 
@@ -70,6 +70,9 @@ class Schedule:
         alike = job.suffix == "nc" and if_exists != "append" and not (job.describes or icechunk)
         if alike and variant == "uncompressed":
             job = replace(job, references=shared.choice(["json", "parquet"]), zarr_format=2)
+        is_varied = seed // len(KINDS) % 5 == 0 or if_exists == "update"
+        if is_varied and job.suffix == "nc" and not job.references:
+            job = replace(job, shape=shared.choice(list(SHAPES)))
         modes = ["fail", "replace", "resume" if job.references else "append", "resume"]
         if kinds == ["stalled write"]:
             mode = more.choice(["replace", *modes[1:]])
@@ -108,7 +111,7 @@ class Game:
     def __init__(self, site, schedule):
         self.site, self.schedule, self.job = site, schedule, schedule.job
         self.random, self.struck, self.trace = Random(f"play {schedule.seed}"), set(), []
-        old = (*OLD, PRELIMINARY) if self.job.if_exists == "update" else OLD
+        old = self.job.finds
         self.old = old if schedule.before == "a store" else None
         self.swapped, self.reported = self.random.choice(OURS), []
         self.rebuilt, self.late = [], Late(self.random)
@@ -188,7 +191,7 @@ class Game:
         site.serve()
 
         def swap():
-            site.put_source(self.swapped, SWAPPED[self.swapped], self.job.suffix)
+            site.put_source(self.swapped, SWAPPED[self.swapped], self.job)
 
         retries = kinds & {"killed worker", "duplicated tasks"} or (kinds and random.random() < 0.3)
         struck = Faults(site, random, faults, swap, self.late)
@@ -220,7 +223,8 @@ class Game:
                 elif job.if_exists == "update":
                     found.add(updated(held, new))
                 elif job.if_exists == "append":
-                    found.add(held + tuple(name for name in new if name not in held))
+                    both = held + tuple(name for name in new if name not in held)
+                    found.add(tuple(sorted(both)) if job.shape == "gaps" else both)
         return sorted(found - {None})
 
     def _versions(self, job):

@@ -92,8 +92,9 @@ class Site(contextlib.ExitStack):
             misbehaviour if request.method == "GET" else {}
         )
 
-    def put_source(self, name, version, suffix):
+    def put_source(self, name, version, job):
         """Overwrites a source in place, so that a reader that has it open gets a mixture."""
+        suffix = job.suffixes[-1]
         original = self.root / "originals" / f"{version}.{suffix}"
         shutil.copy2(original, self.root / "in" / f"{name}.{suffix}")
 
@@ -102,7 +103,7 @@ class Site(contextlib.ExitStack):
         self.place(job).restore(saved)
         shutil.rmtree(self.root / "staging", ignore_errors=True)
         for name in jobs.SWAPPED:
-            self.put_source(name, name, job.suffix)
+            self.put_source(name, name, job)
 
     def objects(self, job):
         """Returns the objects of the target, or of its main branch."""

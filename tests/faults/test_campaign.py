@@ -32,14 +32,14 @@ def site(tmp_path_factory):
         yield made
 
 
-def seeds(kind, if_exists, before, icechunk=False):
+def seeds(kind, if_exists, before, icechunk=False, shape="series"):
     """Gives the seeds of cheap schedules that have that fault alone."""
     for schedule in map(Schedule.of, range(KINDS.index(kind), 10_000, len(KINDS))):
         job = schedule.job
         cheap = job.suffix == "nc" and not (job.in_bucket or job.over_http or job.references)
         if (
             cheap
-            and job.icechunk == icechunk
+            and (job.icechunk, job.shape) == (icechunk, shape)
             and (schedule.kinds, job.if_exists, schedule.before)
             == (
                 (kind,),
@@ -121,6 +121,16 @@ def test_an_update_survives_faults_and_the_campaign_catches_one_that_keeps_nothi
         play(site, next(seeds("duplicated tasks", "update", "a store", True))).result
         == "WRONG STORE"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["gaps", "ensemble"])
+@pytest.mark.parametrize(("if_exists", "icechunk"), [("append", False), ("update", True)])
+def test_a_growing_archive_survives_faults(site, shape, if_exists, icechunk):
+    for kind in ("kill", "two jobs", "duplicated tasks"):
+        outcome = play(site, seed := next(seeds(kind, if_exists, "a store", icechunk, shape)))
+        assert not outcome.failure, f"make faults SEEDS={seed}\n{outcome.failure}"
+    assert outcome.result == "new"
 
 
 @pytest.mark.slow

@@ -129,6 +129,8 @@ def archives(draw, fault):
         for a, b in itertools.pairwise(ends)
         for member in members
     ]
+    for file in files[-len(members) :] if not fault and draw(st.booleans()) else ():
+        file.hours = [hour + 12 for hour in file.hours]
     for oddity in draw(st.lists(st.sampled_from(sorted(ODDITIES)), max_size=4)):
         ODDITIES[oddity](pick(files), pick)
     if fault in SPELLINGS:
@@ -149,18 +151,28 @@ def check_the_law(folder, data, fault, step):
     paths = [file.save(folder, i, clock, calendar) for i, file in enumerate(files)]
     options = {"materialize": pick("staged", "memory"), "chunks": {"time": pick(1, 4)}}
     options |= {"concat_dim": ["member", "time"]} if ensemble else {}
+    options |= {"gaps": pick("warn", "fill")}
     # The store of an append keeps the first file's packing and scalars, which others may not fit.
-    appends = not ensemble and len({repr((f.packing, f.height)) for f in files}) == 1
-    notes = []
+    appends = len({repr((f.packing, f.height)) for f in files}) == 1
+    # Nor can it give integers a mark for filled steps.
+    appends &= options["gaps"] == "warn" or files[0].packing[0] != "i1"
+    earlier, notes = paths[: -2 if ensemble else -1], []
     try:
-        for some in [paths[:-1], paths] if appends and pick(False, True) else [paths]:
-            notes += serial.netcdf(some, target, step.function, if_exists="append", **options).notes
+        for some in [earlier, paths] if appends and pick(False, True) else [paths]:
+            result = serial.netcdf(some, target, step.function, if_exists="append", **options)
+            notes += result.notes
     except SchemaConflict:
         assert fault or step.refused
         return
     store, places = climate.stored(target), {}
     assert all(store.sizes.values())
     assert len(set(store[clock].values)) == store.sizes["time"]
+    given = {str(time) for path in paths for time in climate.read(path)[clock].values}
+    filled = [at for at, time in enumerate(store[clock].values) if str(time) not in given]
+    assert store.tas.isel(time=filled).isnull().all(), "a filled step has values"
+    assert len(filled) == sum(gap.steps for gap in result.filled)
+    if options["gaps"] == "fill" and not fault:
+        assert len(set(np.diff(store[clock].values))) == 1 or clock != "time"
     for key, same in SPELLINGS.items():
         assert all(file.attrs.get(key, same[0]) in same for file in files), f"mixed {key}"
     for file, path in zip(files, paths, strict=True):

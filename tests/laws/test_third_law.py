@@ -15,17 +15,25 @@ from pathlib import Path
 import hypothesis
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import beam_io
 from tests.support import history, repositories, serial
 from tests.support.history import LAYER, STEPS, Content, Verdict
 
 KINDS = {
-    "with times": history.Timed(),
-    "a file for each variable": history.Split(),
-    "without times": history.Untimed(),
-    "cells": history.Cells(),
+    "with times": lambda icechunk: history.Timed(),
+    "a file for each variable": lambda icechunk: history.Split(),
+    "with filled gaps": history.Filled,
+    "an ensemble": lambda icechunk: history.Ensemble(),
+    "without times": lambda icechunk: history.Untimed(),
+    "cells": lambda icechunk: history.Cells(),
 }
 
 
@@ -86,7 +94,7 @@ class Archive:
         self._numbers, self._starts = itertools.count(), itertools.count(0, STEPS)
         self.folder = self.listed_as = self._new_folder()
         self.folder.mkdir()
-        self.files, self._rows = {}, {}
+        self.files, self._rows, self.late = {}, {}, []
 
     def __str__(self):
         names = (f"{n} (v{c.version}, {c.steps} steps)" for n, c in sorted(self.files.items()))
@@ -132,10 +140,15 @@ class Archive:
         os.utime(self.folder / name, ns=(time, time))
 
     def add(self):
+        for content in self.next_period():
+            self.deliver(content)
+
+    def next_period(self):
         start = next(self._starts)
-        for variable in self.kind.variables:
-            content = Content(variable, start, STEPS, version=0)
-            self.put(self._new_name(content), content)
+        return [Content(variable, start, STEPS, version=0) for variable in self.kind.variables]
+
+    def deliver(self, content):
+        self.put(self._new_name(content), content)
 
     def reissue(self, name, keep_time=False, **changes):
         self.put(name, replace(self.files[name], **changes), keep_time)
@@ -211,6 +224,22 @@ class History(RuleBasedStateMachine):
     @rule(job=THEN)
     def add_a_file(self, job):
         self.archive.add()
+        self.play(job)
+
+    @precondition(lambda self: isinstance(self.kind, history.Timed))
+    @rule(periods=st.sampled_from([1, 2]), job=JOBS, arrive=st.sampled_from([1, 2, 0]), then=THEN)
+    def pass_over_late_files(self, periods, job, arrive, then):
+        for _ in range(periods):
+            self.archive.late += self.archive.next_period()
+        self.add_a_file(job)
+        self.deliver_late_files(arrive, then)
+
+    @precondition(lambda self: self.archive.late)
+    @rule(files=st.sampled_from([2, 1]), job=THEN)
+    def deliver_late_files(self, files, job):
+        for content in self.archive.late[:files]:
+            self.archive.deliver(content)
+        del self.archive.late[:files]
         self.play(job)
 
     @rule(file=FILES, how=st.sampled_from(["touch", "rename"]), job=THEN)
@@ -312,7 +341,8 @@ class History(RuleBasedStateMachine):
                 opened = files.pipeline.create([(key, loaded(step, data)) for key, data in opened])
             return serial.Run(opened, beam_io.WriteToAnnDataZarr(self.target, **options))
         opened = files | beam_io.OpenNetCDF()
-        options |= {"concat_dim": "time", "chunks": {"time": 2}, "overlap": self.overlap or "error"}
+        options |= {"concat_dim": self.kind.concat_dim, "gaps": self.kind.gaps}
+        options |= {"chunks": {"time": 2}, "overlap": self.overlap or "error"}
         changed = opened | beam_io.Apply(step) if step else opened
         return serial.Run(changed, beam_io.WriteToZarr(self.target, **options))
 
@@ -321,8 +351,8 @@ class History(RuleBasedStateMachine):
             return self.kind.read_store(
                 repositories.store(self.target) if self.icechunk else self.target
             )
-        except Exception:
-            if self.stored:
+        except Exception as error:
+            if self.stored or isinstance(error, AssertionError):
                 raise
             return ()
 
@@ -421,7 +451,7 @@ def play_histories(kind, icechunk, share, steps):
 
     @hypothesis.seed(f"{kind} {icechunk} {steps}")
     def machine():
-        return History(KINDS[kind], icechunk)
+        return History(KINDS[kind](icechunk), icechunk)
 
     run_state_machine_as_test(machine, settings=settings)
 

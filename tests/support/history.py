@@ -9,6 +9,7 @@ import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import scipy.sparse
 
 from tests.support import cells, climate
@@ -60,6 +61,7 @@ class Maps:
     """netCDF files of daily maps."""
 
     suffix, variables = ".nc", ("tas",)
+    concat_dim, gaps = "time", None
 
     def dataset(self, content):
         maps = climate.maps(content.start, content.steps, [content.variable])
@@ -83,11 +85,14 @@ class Maps:
             Row((name, time), tuple(values.ravel().tolist()))
             for name in sorted(dataset.data_vars)
             for time, values in zip(times, dataset[name].values, strict=True)
+            if not np.isnan(values).all()
         )
 
 
 class Timed(Maps):
     """A time coordinate gives each step its place, and `overlap` decides between files."""
+
+    adds_variables = True
 
     def judge(self, stored, listed, overwrites, overlap, seen):
         """`seen` holds the contents that the store's earlier jobs were given."""
@@ -112,13 +117,27 @@ class Timed(Maps):
             if has_left and may_stay and new != old:
                 choices[old.place].append(old)
 
+        places = {row.place for row in stored}
+        old_names, old_times = ({place[i] for place in places} for i in (0, 1))
+        names, times = ({place[i] for place in choices} for i in (0, 1))
         if stored:
-            places, last = {row.place for row in stored}, max(row.place[1] for row in stored)
-            ordinary &= all(place in places or place[1] > last for place in fresh)
-            ordinary &= {name for name, _ in fresh} == {name for name, _ in places}
-        if not self._is_whole(choices):
+            ordinary &= self.takes(old_times, {time for _, time in fresh})
+            ordinary &= all(place in places or place[1] not in old_times for place in fresh)
+            ordinary &= {name for name, _ in fresh} == old_names
+            if names - old_names and not (overwrites and self.adds_variables):
+                return Verdict([], False)
+        # Only a variable that joins a store may lack steps, and only such as the store has.
+        needed = {
+            *itertools.product(names, times - old_times),
+            *(p for p in places if p[1] in times),
+        }
+        if not needed <= choices.keys():
             return Verdict([], False)
         return Verdict(list(itertools.product(*map(choices.get, sorted(choices)))), ordinary)
+
+    def takes(self, stored, listed):
+        """Whether a store with these times must take files with those."""
+        return all(time > max(stored) for time in listed - stored)
 
     @staticmethod
     def _is_whole(places):
@@ -130,6 +149,54 @@ class Split(Timed):
     """Each variable has files of its own."""
 
     variables = ("pr", "tas")
+
+
+class Filled(Timed):
+    """Absent days are stored as missing values. Only a `versioned` store takes them late."""
+
+    gaps = "fill"
+
+    def __init__(self, versioned):
+        self.versioned = versioned
+
+    def read_store(self, store):
+        rows = super().read_store(store)
+        found = climate.stored(store, consolidated=isinstance(store, Path)).time.values
+        expected = self._axis({row.place[1] for row in rows})
+        assert found.astype("M8[D]").tolist() == expected
+        return rows
+
+    def takes(self, stored, listed):
+        before, after = self._axis(stored), self._axis(stored | listed)
+        return self.versioned or (super().takes(stored, listed) and after[: len(before)] == before)
+
+    @staticmethod
+    def _axis(times):
+        """The days of a new store, by the rule that the manual gives."""
+        days = np.array(sorted(times), "M8[D]")
+        if (intervals := np.diff(days).astype(int)).size < 2:
+            return days.tolist()
+        whole = np.arange(days[0], days[-1] + 1, step := intervals.min())
+        is_evident = np.mean(intervals == step) >= 0.5 or whole.size <= 2 * days.size
+        return (whole if is_evident and np.isin(days, whole).all() else days).tolist()
+
+
+class Ensemble(Timed):
+    """Each member has files of its own. The model takes a member for a variable."""
+
+    variables, adds_variables = ("m1", "m2"), False
+    concat_dim = ("member", "time")
+
+    def dataset(self, content):
+        maps = super().dataset(content).rename({content.variable: "tas"})
+        return (maps + self.variables.index(content.variable) / 2).assign_coords(
+            member=content.variable
+        )
+
+    @classmethod
+    def _rows(cls, dataset):
+        tas = dataset.tas if "member" in dataset.dims else dataset.tas.expand_dims("member")
+        return super()._rows(tas.to_dataset("member"))
 
 
 class Untimed(Maps):
