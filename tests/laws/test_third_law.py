@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 )
 
 import beam_io
-from tests.support import history, repositories, serial
+from tests.support import history, repositories, serial, slow
 from tests.support.history import LAYER, STEPS, Content, Verdict
 
 KINDS = {
@@ -35,6 +35,7 @@ KINDS = {
     "without times": lambda icechunk: history.Untimed(),
     "cells": lambda icechunk: history.Cells(),
 }
+GROWING = ("with filled gaps", "an ensemble")
 
 
 @dataclass(frozen=True)
@@ -457,7 +458,7 @@ def play_histories(kind, icechunk, share, steps):
 
 
 @pytest.mark.parametrize("icechunk", [False, True], ids=["zarr", "icechunk"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [slow(kind) if kind in GROWING else kind for kind in KINDS])
 class TestAnyHistoryLeavesWhatOneFreshJobGives:
     def test_short_histories(self, kind, icechunk):
         play_histories(kind, icechunk, share=0.075, steps=5)

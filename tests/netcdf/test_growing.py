@@ -94,6 +94,7 @@ class TestFilledGaps:
         assert_equal(climate.stored(target), expected)
         assert [gap.steps for gap in result.filled] == [2, 7]
 
+    @pytest.mark.slow
     def test_hours_in_fractions_of_a_day_are_regular(self, archive):
         whole, days = maps(0, 9, freq="h"), {"units": "days since 1850-01-01", "dtype": "f8"}
         for name, steps in {"a": [0, 1, 2], "c": [7, 8], "b": [4, 5]}.items():
@@ -128,7 +129,7 @@ class TestFilledGaps:
         assert not archive.update().filled
         archive.remove("d00007")
         given += put_days(archive, 15, 16, 5)
-        assert "are written again" in " ".join(archive.update().notes)
+        assert "is written again" in " ".join(archive.update().notes)
         holds(archive, daily(*given))
         given.append(
             archive.put("odd", maps(0, 1).assign_coords(time=[pd.Timestamp("2000-01-20T07")]))
@@ -176,11 +177,41 @@ class TestFilledGaps:
             serial.netcdf([a, late, b], target, if_exists="append")
         assert_equal(climate.stored(target), daily(climate.read(a), climate.read(b)))
 
+    @pytest.mark.slow
     def test_a_late_file_within_anothers_range_is_weighed_as_in_a_new_store(self, archive):
         archive.put("a", maps(0, 5).drop_isel(time=2))
         archive.update()
         archive.put("b", maps(2, 1))
         assert "Files overlap" in archive.refusal()
+
+    @pytest.mark.slow
+    def test_a_falling_axis_is_filled_too(self, archive):
+        whole = maps(0, 9).isel(time=slice(None, None, -1))
+        for name, steps in {"a": [0, 1, 2], "c": [6, 7, 8], "b": [3, 4]}.items():
+            archive.put(name, whole.isel(time=steps))
+            archive.update(shards={"time": 8})
+        holds(archive, whole.where(whole.time != whole.time[5]))
+
+    @pytest.mark.slow
+    def test_a_mean_waits_for_the_last_days_of_its_month(self, archive):
+        def update():
+            files = serial.Pipeline().create(map(str, sorted(archive.folder.glob("*.nc"))))
+            means = files | beam_io.OpenNetCDF() | beam_io.Reduce("MS", partial="drop")
+            writer = beam_io.WriteToZarr(archive.target, icechunk=True, if_exists="update")
+            return serial.Run(means, writer).finish()
+
+        archive.put("a", maps(0, 70)), archive.put("c", maps(80, 72))
+        assert gaps_of(update()) == [("2000-03-01", "2000-03-01", 1)]
+        archive.put("b", maps(70, 10))
+        assert not update().filled
+        expected = maps(0, 152).tas.resample(time="MS").mean()
+        xr.testing.assert_allclose(repositories.dataset(archive.target).tas, expected)
+
+    @pytest.mark.slow
+    def test_the_report_shows_filled_steps_as_a_gap(self, tmp_path, target):
+        serial.netcdf(climate.series(tmp_path)[::2], target, gaps="fill")
+        assert main(["report", str(target), "--output", str(page := tmp_path / "page.html")]) == 0
+        assert "Nothing between 2000-01-03" in page.read_text()
 
     def test_a_step_that_reduces_cannot_fill(self):
         with pytest.raises(InvalidArgument, match="Only WriteToZarr"):
@@ -260,6 +291,7 @@ class TestSeveralConcatDimensions:
         archive.update(**DIMS, if_exists="replace", missing="fill")
         runs.check()
 
+    @pytest.mark.slow
     def test_members_without_labels_are_told_by_the_listed_files(self, archive):
         def put(start):
             own = (archive.put(f"m{m}_{start}", issue(start, 2, version=m)) for m in (1, 2))
@@ -275,6 +307,7 @@ class TestSeveralConcatDimensions:
         put(4)
         assert "No coordinate says where along 'member'" in archive.refusal(**dims)
 
+    @pytest.mark.slow
     def test_what_a_member_has_for_all_times_cannot_change(self, archive):
         def put(start, member, seed):
             own = issue(start, 2, member).expand_dims(member=[member])
@@ -286,6 +319,20 @@ class TestSeveralConcatDimensions:
             archive.update(**dims)
         put(4, 1, 11), put(4, 2, 23)
         assert re.search(r"one value of 'seed' .* in \S+m2_4.nc\.", archive.refusal(**dims))
+
+    @pytest.mark.slow
+    def test_one_member_cannot_change_what_it_shares_with_others(self, archive):
+        def put(member, co2):
+            own = issue(0, 2, member).expand_dims(member=[member])
+            archive.put(f"m{member}", own.assign(co2=("time", [co2, co2])))
+
+        dims = {"concat_dim": ["member", "time"]}
+        put(1, 400), put(2, 400)
+        archive.update(**dims)
+        put(2, 410)
+        assert "'co2' has different values" in archive.refusal(**dims)
+        archive.remove("m1")
+        assert "one value of 'co2'" in archive.refusal(**dims)
 
 
 class TestNewVariables:
@@ -363,6 +410,7 @@ def test_that_encoding_serves_for_era5(corpus, target):
     follow_the_packing_remedy(first, second, [], target)
 
 
+@pytest.mark.slow
 def test_a_job_with_nothing_to_do_prints_one_line(tmp_path, target):
     files = climate.series(tmp_path, names=("tas", "pr"))
     serial.netcdf(files, target, drop_variables=["pr"])

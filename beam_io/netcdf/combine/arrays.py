@@ -18,11 +18,11 @@ from beam_io.netcdf.combine.chunking import (
     parse_chunking,
     requested_chunks,
 )
-from beam_io.netcdf.combine.constants import Supply
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.pieces import StoreVariable
 from beam_io.netcdf.combine.store_attrs import AttrsByName, StoreVariables, changed
+from beam_io.netcdf.combine.supply import Supply
 from beam_io.netcdf.description import base_name
 from beam_io.netcdf.options import Chunking
 from beam_io.text import MiB

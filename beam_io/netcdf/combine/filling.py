@@ -61,8 +61,8 @@ def report_filled(
     axis: Axis, steps: np.ndarray, stored: np.ndarray, policy: Gaps | None, findings: Findings
 ) -> None:
     """Tells of the filled steps that the store does not have yet, or refuses them."""
-    new = [(a, b) for a, b in axis.filled if not np.isin(steps[a:b], stored).all()]
-    if not new:
+    had = np.isin(steps, stored) if axis.filled else np.empty(0, bool)
+    if not (new := [(a, b) for a, b in axis.filled if not had[a:b].all()]):
         return
     which = listed((step_range(a, b - 1, lambda at: axis.label(int(at))) for a, b in new), 10)
     total = count(int(mask_of(new, axis.size).sum()), "absent step")

@@ -13,7 +13,6 @@ from beam_io.netcdf.cf import times
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.combine.adjustments import adjustments, instance_axis, keepbits_of
 from beam_io.netcdf.combine.arrays import ChunkRule, continued, new_arrays
-from beam_io.netcdf.combine.constants import Supply, dates_at_filled_steps, lacks_values
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.draft import DatasetDraft
 from beam_io.netcdf.combine.encodings import (
@@ -23,6 +22,7 @@ from beam_io.netcdf.combine.encodings import (
     requested_coding,
 )
 from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.filled_dates import dates_at_filled_steps, lacks_values
 from beam_io.netcdf.combine.filling import filled_gaps
 from beam_io.netcdf.combine.forecasts import are_grib, in_asked_order
 from beam_io.netcdf.combine.merging_attrs import merge_attrs
@@ -38,6 +38,7 @@ from beam_io.netcdf.combine.store_attrs import (
     inherited,
     variable_attrs,
 )
+from beam_io.netcdf.combine.supply import Supply
 from beam_io.netcdf.combine.update.records import layout_without_files, with_sources
 from beam_io.netcdf.combine.variable_dims import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants

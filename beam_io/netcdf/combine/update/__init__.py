@@ -2,6 +2,7 @@
 
     recognition.py   matches each listed file with the sources that the store records, and asks
                      for the values that a name and a version cannot settle
+    slots.py         finds each file's place along the concat dimensions that do not grow
     comparison.py    answers that, on the workers
     verdicts.py      reads the answers, and gives an `Update`: the files to draft, and where they
                      differ from the store

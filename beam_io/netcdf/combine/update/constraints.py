@@ -95,8 +95,8 @@ class Update:
                 self.findings.note(f"Puts in their place {listed(late)}.")
             if moved.size:
                 self.findings.warn(
-                    f"The new files change which steps {axis.dim!r} has, so the store's "
-                    f"{_describe_steps(moved, label)} are written again."
+                    f"The new files change which steps {axis.dim!r} has, so the store is written "
+                    f"again for {_describe_steps(moved, label)}."
                 )
         elif late or moved.size:
             what = f"insert {listed(late)}" if late else "fill other gaps than it has"
@@ -172,10 +172,10 @@ class Update:
             return changes, set()
         ids = {key for cover in revised.values() for key in _overwriting_inputs(cover)}
         names = listed(file.input.name for file in files if file.input.id in ids)
-        if static := [name for name, own in revised.items() if own.axes[-1].dim not in self.axes]:
+        if shared := [name for name, cover in revised.items() if self._is_shared(cover)]:
             self.findings.conflict(
-                f"The store has one value of {listed(map(repr, static))} for all steps, and it "
-                f"differs in {names}.",
+                f"The store has one value of {listed(map(repr, shared))} for files that are not "
+                f"all rewritten, and it differs in {names}.",
                 f"{REPLACE_STORE}.",
             )
             return changes, set()
@@ -194,6 +194,11 @@ class Update:
             "revised-steps",
         )
         return {name: cover.without_stored_steps({}) for name, cover in covers.items()}, ids
+
+    def _is_shared(self, cover: Cover) -> bool:
+        """Whether the variable also holds for other steps, or for members that are not listed."""
+        lacks_an_axis = len(cover.axes) < len(self.existing.state.concat)
+        return cover.axes[-1].dim not in self.axes or (lacks_an_axis and not self.lists_all)
 
     def _changes(self, name: str, cover: Cover) -> Cover:
         masks = {
