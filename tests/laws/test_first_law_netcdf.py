@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_io import SchemaConflict
-from tests.support import climate, serial
+from tests.support import climate, serial, stores
 
 PACKINGS = [
     ("f4", {}),
@@ -149,6 +149,7 @@ def check_the_law(folder, data, fault, step):
     clock = "time" if ensemble else pick("time", "valid_time")
     calendar, target = pick("standard", "360_day"), folder / "store.zarr"
     paths = [file.save(folder, i, clock, calendar) for i, file in enumerate(files)]
+    sources = [stores.like_file(path, pick(None, None, 2, 3)) for path in paths]
     options = {"materialize": pick("staged", "memory"), "chunks": {"time": pick(1, 4)}}
     options |= {"concat_dim": ["member", "time"]} if ensemble else {}
     options |= {"gaps": pick("warn", "fill")}
@@ -156,9 +157,9 @@ def check_the_law(folder, data, fault, step):
     appends = len({repr((f.packing, f.height)) for f in files}) == 1
     # Nor can it give integers a mark for filled steps.
     appends &= options["gaps"] == "warn" or files[0].packing[0] != "i1"
-    earlier, notes = paths[: -2 if ensemble else -1], []
+    earlier, notes = sources[: -2 if ensemble else -1], []
     try:
-        for some in [earlier, paths] if appends and pick(False, True) else [paths]:
+        for some in [earlier, sources] if appends and pick(False, True) else [sources]:
             result = serial.netcdf(some, target, step.function, if_exists="append", **options)
             notes += result.notes
     except SchemaConflict:

@@ -11,7 +11,7 @@ import xarray as xr
 import beam_io
 from beam_io.limits import LIMITS
 from beam_io.netcdf.read.lazy_variables import FileVariable
-from tests.support import climate, repositories, serial
+from tests.support import climate, repositories, serial, slow
 from tests.support.climate import maps, save, save_all, stored
 from tests.support.command import beam_io as command
 from tests.support.reducing import assert_reduced, reduced_by_xarray
@@ -399,11 +399,15 @@ def test_an_append_must_reduce_as_the_store_did(tmp_path):
         write(files[1:], target, beam_io.Reduce("MS", "max"), if_exists="append")
 
 
-def test_an_append_out_of_phase_is_refused(tmp_path):
-    files, target = save_all(cut(maps(0, 22), 10, 12), tmp_path), tmp_path / "store"
-    write(files[:1], target, beam_io.Reduce("5D"))
+@pytest.mark.parametrize(("by", "closed"), [("2ME", None), slow("20D", "right"), slow("2W", None)])
+def test_an_append_must_be_in_phase_though_the_first_period_was_dropped(by, closed, tmp_path):
+    files, target = save_all(cut(maps(0, 200), 91, 150), tmp_path), tmp_path / "store"
+    write(files[:1], target, reduce := beam_io.Reduce(by, partial="drop", closed=closed))
     with pytest.raises(beam_io.SchemaConflict, match="out of phase"):
-        write(files[2:], target, beam_io.Reduce("5D"), if_exists="append")
+        write(files[1:], target, reduce, if_exists="append")
+    write(files, target, reduce, if_exists="append")
+    write(files, tmp_path / "fresh", reduce)
+    xr.testing.assert_identical(stored(target), stored(tmp_path / "fresh"))
 
 
 @pytest.mark.parametrize("by", ["time.month", "time"])

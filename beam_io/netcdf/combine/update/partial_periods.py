@@ -66,17 +66,21 @@ def check_in_phase(
 
     Periods such as "5D" count from the first step listed, which may have moved since.
     """
-    one = next(
-        (one for file in files for one in file.reductions if one.period and one.period.size), None
-    )
-    made = (s.extent.reduced_from for s in stored if s.extent and s.extent.reduced_from)
-    starts = [first for first, _, steps in made if steps]
-    if one is None or (period := one.period) is None or not starts:
+    made = ((file, one) for file in files for one in file.reductions if one.period)
+    extents = [s.extent for s in stored if s.extent and s.extent.reduced_from]
+    file, one = next(made, (None, None))
+    if file is None or one is None or (period := one.period) is None or not extents:
         return
-    from_the_first = one.steps.at(np.unique([min(starts), one.steps.ticks[0]]))
-    if one.steps.ticks[0] > min(starts) and (
-        from_the_first.bins(period.rule).labels[-1] != period.label
-    ):
+    if one.by_reduce:
+        # The store's first step does not tell the phase, if a period before it was dropped.
+        index = file.index(extents[0].dim)
+        labels = index.steps.array().ravel()[:1].tolist() if index and extents[0].calendar else ()
+        in_phase = all(period.are_in_phase(label, int(extents[0].first)) for label in labels)
+    else:
+        first, own = min(e.reduced_from[0] for e in extents if e.reduced_from), one.steps.ticks[0]
+        from_the_first = one.steps.at(np.unique([first, own]))
+        in_phase = own <= first or from_the_first.bins(period.rule).labels[-1] == period.label
+    if not in_phase:
         findings.conflict(
             f"Periods of {period.frequency!r} count from the first step that is listed, and that "
             f"of {period.name} is out of phase with the store's.",
