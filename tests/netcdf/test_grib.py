@@ -181,6 +181,12 @@ def test_values_are_decoded_only_where_they_are_written(tmp_path, monkeypatch):
     assert one + 38 * 16 < whole < 5000
 
 
+def test_a_step_may_add_one_lead_time_of_a_field_as_another(tmp_path, target):
+    file = write(tmp_path / "a.grib", rain(1, "0-3"), rain(2, "0-6"))
+    serial.netcdf([file], target, step=lambda ds: ds.assign(last=ds.tp.variable[-1]))
+    assert stored(target)["last"].min() == 2
+
+
 def sections(data):
     at, found = 16, {}
     while at < len(data) - 4:

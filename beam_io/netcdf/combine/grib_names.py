@@ -27,7 +27,9 @@ def named_alike(files: Files, store: Mapping[str, JSON] | None) -> Files:
         full = GRIB_NAMES.items() <= store.items()
     else:
         full = any(map(_has_full_names, files)) or _short_names_clash(files)
-    return [(full and file.grib and file.grib.with_full_names) or file for file in files]
+    others = ((file, full and file.grib and file.grib.with_full_names) for file in files)
+    # An input learns more after it is described, such as how many bytes it carries.
+    return [replace(other, input=file.input) if other else file for file, other in others]
 
 
 def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:

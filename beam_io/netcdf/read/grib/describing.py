@@ -64,9 +64,10 @@ def _facts(dataset: xr.Dataset, fields: dict[str, Messages]) -> GribFacts:
         names = messages.array.names
         starts, steps = messages.column("start"), dataset.variables.get("step")
         periods: set[tuple[float, float]] = set()
-        if steps is not None and not np.isnan(starts).all():
+        dims = dataset.variables[name].dims
+        if steps is not None and set(steps.dims) <= set(dims) and not np.isnan(starts).all():
             hours = steps / np.timedelta64(1, "h") if steps.dtype.kind == "m" else steps
-            ends = hours.set_dims(dataset.variables[name].dims).values
+            ends = hours.set_dims(dims).values
             pairs = (own[~np.isnan(starts)].tolist() for own in np.broadcast_arrays(starts, ends))
             periods = set(zip(*pairs, strict=True))
         levels = tuple(sorted({own.level for own in names}))
