@@ -42,7 +42,7 @@ def rich(layout):
 
 
 @pytest.mark.parametrize(
-    ("layout", "zarr_format"), [("csr", 3), ("csc", 2), slow("dense", 3), slow("csr", 2)]
+    ("layout", "zarr_format"), [("csr", 3), slow("csc", 2), slow("dense", 3), slow("csr", 2)]
 )
 def test_every_element_of_anndata_s_store_is_kept(tmp_path, target, layout, zarr_format):
     source = stores.save_cells(rich(layout), tmp_path / "in.zarr", zarr_format)
@@ -156,6 +156,7 @@ def test_the_command_reshuffles_an_atlas(atlas, target):
     cells.assert_concatenation(stored(target)[before.obs_names], before)
 
 
+@pytest.mark.slow
 def test_a_measured_atlas_without_a_sample_equals_a_fresh_one_without_it(tmp_path, target):
     samples = [sample(name, 20, ["MT-1", "B", "C", "D"]) for name in "abc"]
     files, options = cells.save_all(samples, tmp_path), {"qc_vars": {"mt": "^MT-"}}

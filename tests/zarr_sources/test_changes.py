@@ -119,7 +119,7 @@ def test_links_are_followed_and_a_broken_one_is_no_unwritten_chunk(tmp_path, sou
         serial.open_one(str(source))
 
 
-@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("ranges", [True, slow(False)])
 @pytest.mark.parametrize("absent", [404, 403])
 def test_a_web_server_needs_no_index_and_no_ranges(tmp_path, target, server, ranges, absent):
     source = stores.save(
@@ -181,7 +181,7 @@ def test_max_concurrency_holds_for_a_store(source, target, server):
     assert server.most_at_once == 1
 
 
-@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("served", [False, slow(True)])
 @pytest.mark.parametrize(("change", "word"), [("deleted", "lost"), ("replaced", "altered")])
 def test_our_own_store_is_held_to_its_manifest(ours, target, server, served, change, word):
     CHANGES[change](fsspec.filesystem("file"), str(ours))
@@ -203,7 +203,7 @@ def test_values_that_a_failed_append_left_beyond_the_edge_are_no_damage(tmp_path
     assert_equal(stored(target), maps(0, 3))
 
 
-@pytest.mark.parametrize("icechunk", [False, True])
+@pytest.mark.parametrize("icechunk", [False, slow(True)])
 def test_an_unfinished_store_is_refused_until_it_is_resumed(tmp_path, target, icechunk):
     file, source = climate.save(maps(), tmp_path / "in.nc"), tmp_path / "in.zarr"
     opened = serial.Pipeline().create([str(file)]) | beam_io.OpenNetCDF()

@@ -308,7 +308,7 @@ def test_an_array_that_cannot_be_read_can_be_dropped(tmp_path, target, fault):
     assert_equal(stored(target), maps())
 
 
-@pytest.mark.parametrize("materialize", ["staged", "memory"])
+@pytest.mark.parametrize("materialize", ["staged", slow("memory")])
 @pytest.mark.parametrize("place", ["top/in.zarr", "top/in.zarr/out", "top", "link"])
 def test_a_target_that_overlaps_a_source_is_refused(tmp_path, place, materialize):
     with warnings.catch_warnings(action="ignore"):
