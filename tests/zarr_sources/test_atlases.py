@@ -52,7 +52,8 @@ def test_every_element_of_anndata_s_store_is_kept(tmp_path, target, layout, zarr
     assert_identical(stored(target), expected)
 
 
-@pytest.mark.parametrize("options", [{}, slow({"zarr_format": 2}), slow({"icechunk": True})])
+@pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"icechunk": True}])
+@pytest.mark.slow
 def test_every_element_of_our_own_store_is_kept(tmp_path, target, options):
     file = cells.save(rich("csr"), tmp_path / "in.h5ad")
     serial.h5ad([file], source := tmp_path / "in.zarr", **options)
@@ -60,7 +61,8 @@ def test_every_element_of_our_own_store_is_kept(tmp_path, target, options):
     assert_identical(stored(target), cells.read(file))
 
 
-@pytest.mark.parametrize("zarr_format", [3, slow(2)])
+@pytest.mark.parametrize("zarr_format", [3, 2])
+@pytest.mark.slow
 def test_empty_elements_and_pandas_strings_come_over_http(tmp_path, target, server, zarr_format):
     data = sample(obs={"note": pd.array(["a", "b", "c", "d", "e"], "string")})
     data.obs_names = data.obs_names.astype("string")
@@ -95,6 +97,7 @@ def test_a_sample_is_dropped_and_the_rest_is_filtered_and_shuffled(atlas, target
     assert list(found.obs["sample"]) == list(expected.obs["sample"])
 
 
+@pytest.mark.slow
 def test_a_large_matrix_is_read_only_in_bands(tmp_path, target, monkeypatch):
     source = stores.save_cells(sample(rows=20_000, genes="ABCDEFGHIJ"), tmp_path / "in.zarr")
     sizes, read_into = [], Array.read_into
@@ -123,6 +126,7 @@ def test_stores_join_files_and_are_known_again_when_moved(tmp_path, target):
     assert list(found.obs["s"].cat.categories) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_an_altered_shard_of_our_own_store_is_refused(atlas, target):
     array = zarr.open_array(atlas / "X" / "data")
     array[3] += 1
@@ -138,6 +142,7 @@ def test_an_atlas_is_not_rewritten_in_place(atlas):
         serial.h5ad([atlas], atlas, shuffle=1, if_exists="replace")
 
 
+@pytest.mark.slow
 def test_what_is_no_anndata_is_named(tmp_path, target):
     with pytest.raises(UnreadableFile, match=r"(?s)not an AnnData store.*beam-io netcdf"):
         serial.h5ad([stores.save(climate.maps(), tmp_path / "maps.zarr")], target)

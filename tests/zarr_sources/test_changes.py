@@ -74,7 +74,7 @@ CHANGES = {
     "added": lambda fs, url: fs.pipe_file(f"{url}/{UNWRITTEN}", fs.cat_file(f"{url}/{CHUNK}")),
     "gone": lambda fs, url: [fs.rm_file(file) for file in fs.find(url)],
 }
-WORKERS = pytest.mark.parametrize("worker", [lambda: None, stores.on_a_new_worker])
+WORKERS = pytest.mark.parametrize("worker", [lambda: None, slow(stores.on_a_new_worker)])
 
 
 @WORKERS
@@ -90,6 +90,7 @@ def test_a_change_on_a_disk_stops_the_job(source, target, change, worker):
 
 @WORKERS
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_in_a_bucket_stops_the_job(source, target, service, change, worker):
     fs, url = upload(source, service)
     run = planned(url, target, storage_options=service[1])
@@ -136,6 +137,7 @@ def test_a_web_server_needs_no_index_and_no_ranges(tmp_path, target, server, ran
     assert_equal(stored(target), maps(0, 6))
 
 
+@pytest.mark.slow
 def test_a_signed_url_signs_each_request_and_is_not_recorded(source, target, server):
     server.before = lambda r: setattr(r, "status", None if r.query == "sig=hush" else 403)
     serial.netcdf([f"{server.url(source)}?sig=hush"], target)
@@ -165,6 +167,7 @@ def test_a_change_that_a_web_server_shows_stops_the_job(source, target, server, 
         run.finish()
 
 
+@pytest.mark.slow
 def test_a_store_that_a_web_server_cannot_list_needs_consolidating(tmp_path, target, server):
     source = stores.save(maps(), tmp_path / "in", consolidated=False)
     server.before = lambda r: setattr(r, "status", 404 if (tmp_path / r.name).is_dir() else None)
@@ -175,6 +178,7 @@ def test_a_store_that_a_web_server_cannot_list_needs_consolidating(tmp_path, tar
     assert_equal(stored(target), maps())
 
 
+@pytest.mark.slow
 def test_max_concurrency_holds_for_a_store(source, target, server):
     server.latency = 0.003
     serial.netcdf([server.url(source)], target, max_concurrency=1)
@@ -232,6 +236,7 @@ def test_a_repository_s_lost_chunk_is_not_read_as_fill(tmp_path, target):
         run.finish()
 
 
+@pytest.mark.slow
 def test_a_repository_s_virtual_chunks_are_not_followed(tmp_path, target):
     file = climate.save(maps(0, 30, ny=100, nx=100), tmp_path / "in.nc")
     opened = serial.Pipeline().create([str(file)]) | beam_io.OpenNetCDF("ranges")

@@ -103,7 +103,7 @@ def test_any_codec_reads_as_in_zarr_with_unwritten_chunks(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["none", "zstd", "blosc", "sharded", "crc32c", "zlib 2"])
-@pytest.mark.parametrize("damage", ["cut", "of a smaller chunk"])
+@pytest.mark.parametrize("damage", [slow("cut"), "of a smaller chunk"])
 def test_a_damaged_chunk_is_refused(tmp_path, name, damage):
     zarr_format, options = CODECS[name]
     for array, n in (("v", 4), ("small", 2)):
@@ -156,7 +156,7 @@ def test_an_element_does_not_grow_with_the_number_of_chunks(tmp_path):
     assert sizes[1] < sizes[0] + 20
 
 
-@FORMATS
+@pytest.mark.parametrize("zarr_format", [3, slow(2)])
 def test_groups_are_kept_or_chosen(tmp_path, target, zarr_format):
     below = xr.Dataset({"flux": ("time", [1.0, 2, 3]), "depth": ("z", [5, 6])}, attrs={"a": 1})
     tree = xr.DataTree.from_dict({"/": maps(), "soil": below, "soil/deep": below[["depth"]] * 2})
@@ -215,6 +215,7 @@ def test_many_stores_of_any_kind_join_files_and_are_known_again(tmp_path, target
     assert_equal(stored(target), maps(0, 10))
 
 
+@pytest.mark.slow
 def test_a_rewritten_chunk_is_refused_by_append_and_taken_by_update(tmp_path, target):
     source = stores.save(maps(0, 6), tmp_path / "in.zarr", tas={"chunks": (2, 3, 4)})
     options = {"icechunk": True, "if_exists": "update"}
@@ -226,6 +227,7 @@ def test_a_rewritten_chunk_is_refused_by_append_and_taken_by_update(tmp_path, ta
     assert_equal(serial.open_one(str(target)), stores.read(source))
 
 
+@pytest.mark.slow
 def test_stores_without_coordinates_are_told_apart(tmp_path, target):
     parts = [maps(start, 2).drop_vars("time") for start in (0, 2)]
     sources = [stores.save(part, tmp_path / f"{i}.zarr") for i, part in enumerate(parts)]
@@ -255,6 +257,7 @@ def test_an_option_that_would_be_ignored_is_refused(tmp_path):
     assert_identical(serial.open_one(str(source), open_kwargs=options), stores.read(source))
 
 
+@pytest.mark.slow
 def test_a_stopped_job_resumes_unless_the_store_has_changed(tmp_path, target):
     source = stores.save(maps(0, 6), tmp_path / "in", tas={"chunks": (2, 3, 4)})
     serial.start_datasets([("maps", serial.open_one(str(source)))], target).write()
@@ -268,6 +271,7 @@ def test_a_stopped_job_resumes_unless_the_store_has_changed(tmp_path, target):
         serial.netcdf([("maps", str(source))], target, if_exists="resume")
 
 
+@pytest.mark.slow
 def test_references_are_refused(tmp_path):
     source = stores.save(maps(0, 30, ny=100, nx=100), tmp_path / "in.zarr")
     opened = serial.Pipeline().create([str(source)]) | beam_io.OpenNetCDF("ranges")
@@ -275,6 +279,7 @@ def test_references_are_refused(tmp_path):
         serial.Run(opened, beam_io.WriteReferences(tmp_path / "references.json"))
 
 
+@pytest.mark.slow
 def test_what_is_no_dataset_is_named(tmp_path, target):
     zarr.create_array(tmp_path / "bare", data=np.arange(3))
     zarr.open_group(tmp_path / "plain").create_array("v", data=np.arange(3))
