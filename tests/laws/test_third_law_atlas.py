@@ -35,6 +35,7 @@ def test_any_history_leaves_what_one_fresh_job_gives(tmp_path, seed):
     every = {"normalize": 1e4, "log1p": True, "shuffle": 1, "keep_cells": studies.keep_cells(3)}
     options = {name: own for name, own in every.items() if not seed or random.random() < 0.6}
     options |= {"n_top_genes": 20, "qc_vars": {"mt": "^MT-"}, "chunk_rows": 8}
+    options["zarr_format"] = 2 if seed % 3 == 1 else 3
     start(files, tmp_path / "fresh", **options).finish()
 
     target, append = tmp_path / "grown", {"if_exists": "append", "new_genes": "add"}

@@ -62,7 +62,9 @@ def describe(
         elements.notes += provenance.notes
         elements.x, elements.chosen = provenance.x, dict(provenance.chosen)
         # A copy has lost its provenance, but still shows what `var_index` replaced.
-        elements.symbols = provenance.symbols or Symbols(FORMER_NAME, guessed=True)
+        elements.symbols = (
+            provenance.symbols if provenance.origin else Symbols(FORMER_NAME, guessed=True)
+        )
         whole = "-".join(digests.of_loaded(elements))
         source = identify(key, provenance.origin, whole)
         options = source.options if provenance.options is None else provenance.options
