@@ -37,8 +37,6 @@ from beam_io.values import exact_cast, native
 if TYPE_CHECKING:
     import dask.array
 
-_HELD_BYTES = 192 * MiB
-"""The most that a process keeps of the chunks that it has read, until it needs them again."""
 _TASK_ROOM = 256 * MiB
 """What must be left of the budget for a task's buffers and transfers, if chunks are held."""
 
@@ -101,7 +99,7 @@ class Computed(LazyArray):
         earlier = (part.workspace for part in whole.inner)
         size += max([found.workspace, *earlier])
         behind = whole.graph.bytes_behind(whole.graph.shared)
-        holds = min(2 * behind, _HELD_BYTES)  # A task may lie across two files.
+        holds = behind + min(behind, PART_BYTES)  # A part may begin in the file before.
         if behind > LIMITS.direct_bytes or not has_room(size + holds + _TASK_ROOM):
             holds = 0
         return replace(whole, footprint=size + holds, holds=holds)
