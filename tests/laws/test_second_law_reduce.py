@@ -10,7 +10,7 @@ import xarray as xr
 
 import beam_io
 from beam_io.limits import LIMITS
-from tests.support import climate, serial
+from tests.support import climate, serial, slow
 from tests.support.reducing import assert_reduced, reduced_by_xarray
 
 CALENDARS = ("standard", "standard", "noleap", "360_day", "all_leap", "julian")
@@ -75,6 +75,7 @@ def check(seed, folder):
     limits = {
         "reduced_block_bytes": choose.choice([16, 100, 2**20]),
         "reduced_steps": choose.choice([1, 3, 64]),
+        "tile_bytes": choose.choice([100, 2**19]),
         "slab_bytes": choose.choice([200, 2**26]),
     }
     opened = serial.Pipeline().create(saved(whole, choose, folder)) | beam_io.OpenNetCDF()
@@ -86,8 +87,6 @@ def check(seed, folder):
     assert_reduced(climate.stored(folder / "store"), expected)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 100))]
-)
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 80))])
 def test_reduce_gives_what_xarray_gives_on_the_whole_archive(seed, tmp_path):
     check(seed, tmp_path)

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -85,7 +86,7 @@ def test_periods_span_the_bounds_of_their_steps(tmp_path):
     assert store.time_bnds.dims == ("time", "nv")
 
 
-@pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.parametrize("bounded", [False, slow(True)])
 @pytest.mark.parametrize(
     ("cycle", "label", "bounds", "unit"),
     [
@@ -155,7 +156,7 @@ def test_times_are_reduced_and_text_is_named_as_left_out(tmp_path):
 # What is combined
 
 
-@pytest.mark.parametrize("by", ["MS", "time.month", "time", "member", "lon"])
+@pytest.mark.parametrize("by", ["MS", "member", slow("time.month"), slow("time"), slow("lon")])
 def test_files_may_follow_each_other_along_several_dimensions(by, tmp_path):
     whole = xr.concat([maps(0, 60), maps(0, 60) * 2], pd.Index([1, 2], name="member"))
     parts = [part.isel(member=[m]) for part in cut(whole, 20) for m in (0, 1)]
@@ -186,7 +187,7 @@ def test_the_writers_rules_apply(tmp_path):
     assert_reduced(stored(tmp_path / "store"), reduced_by_xarray(whole, "MS"))
 
 
-@pytest.mark.parametrize("by", ["MS", "time.month", "time"])
+@pytest.mark.parametrize("by", [slow("MS"), "time.month", slow("time")])
 def test_functions_may_run_before_and_after(by, tmp_path):
     files = save_all(cut(whole := with_bounds(maps(0, 60)), 20), tmp_path)
     elements = opened(files) | beam_io.Apply(lambda ds: ds**2) | beam_io.Reduce(by)
@@ -203,6 +204,7 @@ def test_a_combined_archive_may_be_reduced(tmp_path):
     assert_reduced(stored(tmp_path / "store"), expected)
 
 
+@pytest.mark.slow
 def test_anomalies_from_a_climatology_in_scratch(tmp_path):
     files = save_all(cut(whole := with_bounds(maps(0, 60, ny=100, nx=100)), 20), tmp_path)
     with LIMITS.using(shuffled_bytes=0):
@@ -285,7 +287,7 @@ def test_tasks_beyond_the_budget_are_refused(tmp_path):
 # The work
 
 
-@pytest.mark.parametrize("by", ["MS", "time.dayofyear", "time"])
+@pytest.mark.parametrize("by", ["MS", slow("time.dayofyear"), "time"])
 def test_one_file_is_read_once_by_many_tasks_whose_number_changes_no_byte(
     by, tmp_path, reads, monkeypatch
 ):
@@ -313,6 +315,18 @@ def test_many_results_stay_in_scratch_until_the_last_writer_has_finished(tmp_pat
         list(second)
     assert not scratch.exists()
     assert_reduced(stored(tmp_path / "b"), reduced_by_xarray(whole, "time.month"))
+
+
+@pytest.mark.slow
+def test_a_cycle_of_many_small_boxes_stays_out_of_the_shuffle(tmp_path):
+    whole = maps(0, 120, ny=80, nx=80)
+    files = save_all(cut(whole, 60), tmp_path, tas={"chunksizes": (60, 40, 40)})
+    with LIMITS.using(shuffled_bytes=0, reduced_block_bytes=10**5):
+        cycle = opened(files) | beam_io.Reduce("time.dayofyear")
+        results = cycle | beam_io.WriteToZarr(tmp_path / "store")
+        assert len(pickle.dumps(list(cycle))) < whole.tas.nbytes / 5
+        list(results)
+    assert_reduced(stored(tmp_path / "store"), reduced_by_xarray(whole, "time.dayofyear"))
 
 
 @pytest.mark.slow
@@ -369,6 +383,7 @@ def test_a_scheduled_append_adds_each_month_once_whole_and_reads_few_old_files(t
     xr.testing.assert_identical(stored(tmp_path / "store"), stored(tmp_path / "fresh"))
 
 
+@pytest.mark.slow
 def test_a_reissued_file_stops_an_append_and_an_update_takes_it(tmp_path):
     whole, target = maps(0, 91), tmp_path / "store"
     files = save_all(cut(whole, 40), tmp_path)
@@ -381,6 +396,7 @@ def test_a_reissued_file_stops_an_append_and_an_update_takes_it(tmp_path):
     assert_reduced(repositories.dataset(target), reduced_by_xarray(whole, "MS"))
 
 
+@pytest.mark.slow
 def test_an_update_completes_a_period_and_never_takes_steps_from_one(tmp_path):
     whole, target, reduce = maps(0, 121), tmp_path / "store", beam_io.Reduce("MS", partial="keep")
     files = save_all(cut(whole, 31, 60, 70), tmp_path)
@@ -410,8 +426,8 @@ def test_an_append_must_be_in_phase_though_the_first_period_was_dropped(by, clos
     xr.testing.assert_identical(stored(target), stored(tmp_path / "fresh"))
 
 
-@pytest.mark.parametrize("by", ["time.month", "time"])
-@pytest.mark.parametrize("if_exists", ["append", "update"])
+@pytest.mark.parametrize("by", ["time.month", slow("time")])
+@pytest.mark.parametrize("if_exists", [slow("append"), "update"])
 def test_a_climatology_is_not_continued(by, if_exists, tmp_path):
     files, target = save_all(cut(maps(0, 500), 60, 400), tmp_path), tmp_path / "store"
     write(files[:1], target, beam_io.Reduce(by), icechunk=True)

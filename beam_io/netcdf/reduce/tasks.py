@@ -22,7 +22,7 @@ from beam_io.engine.grid import ChunkIndex
 from beam_io.engine.inputs import Offsets
 from beam_io.engine.job import Assignment, Job
 from beam_io.engine.layout import Piece
-from beam_io.engine.lazy_arrays import InMemory
+from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.plan import Task
 from beam_io.engine.routes.route import Reader, check_covered
 from beam_io.limits import LIMITS
@@ -118,12 +118,12 @@ class ReduceJob(Job):
 
     def run(self, batch: Iterable[Assignment]) -> Iterator[Assignment | tuple[Offsets, xr.Dataset]]:
         with self.working_on(batch) as (work, read):
-            for task, pieces in work.items():
-                if task.stage == 1:
+            if (stage := next(iter(work)).stage) == 1:
+                for task, pieces in work.items():
                     yield from self._add_up(task, pieces, read)
-                elif task.stage == 2:
-                    yield from self._merge(task, pieces)
-        if any(task.stage == 3 for task in work):
+            elif stage == 2:
+                yield from self._merge(work)
+        if stage == 3:
             yield from self._assemble(work)
 
     def around_read(self) -> contextlib.AbstractContextManager[None]:
@@ -141,34 +141,42 @@ class ReduceJob(Job):
         with keeping_open():
             tallies = field.tallier.tally(coded, cells, read)
         events.advance("Reducing", int(steps) * grid.volume(cells) * field.item_bytes)
-        for group, tally in sorted(tallies.items()):
-            if field.sharers[group] == 1:
-                yield from self._finish(task.path, group, box, tally)
-            else:
-                sent = self.for_partials.carry(InMemory.of(*tally.values()))
-                # Small boxes of neighbouring groups share a batch.
-                batch = task.path, group // max(LIMITS.tile_bytes // (8 * tiling.area), 1), *box
+        for bunch, groups in itertools.groupby(sorted(tallies), lambda n: n // tiling.bunch):
+            own = {group: tallies.pop(group) for group in groups}
+            whole = {group: own.pop(group) for group in list(own) if field.sharers[group] == 1}
+            yield from self._finish(task.path, box, whole)
+            arrays = [[array[None] for array in tally.values()] for tally in own.values()]
+            for group, sent in zip(own, _send(self.for_partials, arrays, 0), strict=True):
                 piece = Piece(task.path, ((span, span + 1),), sent)
-                yield Assignment(batch, Task(task.path, (group, *box), 2), piece)
+                yield Assignment((task.path, bunch, *box), Task(task.path, (group, *box), 2), piece)
 
-    def _merge(self, task: Task, pieces: Sequence[Piece]) -> Iterator[Assignment]:
-        """Merges a group's partial results, whose regions are their spans."""
-        field, group, box = self.results.fields[task.path], task.at[0], task.at[1:]
-        check_covered(task.path, field.tiling.cells_of(box), pieces, int(field.sharers[group]))
-        statistics = field.tallier.statistics
-        total = statistics.of_nothing(pieces[0].values.shape)
-        for piece in pieces:
-            statistics.merge(total, piece.values.read())
-        return self._finish(task.path, group, box, total)
+    def _merge(self, work: Mapping[Task, list[Piece]]) -> Iterator[Assignment]:
+        """Merges the partial results of one bunch of groups, whose regions are their spans."""
+        path, (_, *box), _ = next(iter(work))
+        field, totals = self.results.fields[path], {}
+        statistics, cells = field.tallier.statistics, field.tiling.cells_of(tuple(box))
+        for task, pieces in work.items():
+            check_covered(path, cells, pieces, int(field.sharers[task.at[0]]))
+            totals[task.at[0]] = total = statistics.of_nothing(grid.shape_of(cells))
+            for piece in pieces:
+                statistics.merge(total, [array[0] for array in piece.values.read()])
+        return self._finish(path, tuple(box), totals)
 
-    def _finish(self, path: str, group: int, box: ChunkIndex, total: Tally) -> Iterator[Assignment]:
-        """Sends each statistic of a group's cells to its dataset."""
+    def _finish(
+        self, path: str, box: ChunkIndex, totals: Mapping[int, Tally]
+    ) -> Iterator[Assignment]:
+        """Sends each statistic of some groups in one box to its dataset."""
         field = self.results.fields[path]
-        region = self.results.in_result(field, group, field.tiling.cells_of(box))
+        regions = {n: self.results.in_result(field, n, field.tiling.cells_of(box)) for n in totals}
         for number, how in enumerate(self.results.request.hows):
-            values = field.tallier.result(total, how).reshape(grid.shape_of(region))
-            piece = Piece(path, region, self.for_results.carry(InMemory.of(values)))
-            yield Assignment(self._bundle_of(group), Task(path, (group, number, *box), 3), piece)
+            arrays = [
+                [field.tallier.result(totals[group], how).reshape(grid.shape_of(region))]
+                for group, region in regions.items()
+            ]
+            sent = _send(self.for_results, arrays, field.tiling.axis)
+            for (group, region), values in zip(regions.items(), sent, strict=True):
+                task = Task(path, (group, number, *box), 3)
+                yield Assignment(self._bundle_of(group), task, Piece(path, region, values))
 
     def _assemble(self, work: Mapping[Task, list[Piece]]) -> Iterator[tuple[Offsets, xr.Dataset]]:
         """Yields the datasets of one bundle."""
@@ -201,3 +209,17 @@ class ReduceJob(Job):
         whole = grid.whole(shape)
         values = Deferred(shape, dtypes, field.tallier, how, cells, spans, whole, shape)
         return Piece(task.path, region, values)
+
+
+def _send(exchange: Exchange, parts: list[list[np.ndarray]], axis: int) -> list[LazyArray]:
+    """Sends the arrays of some groups as one object, and returns each group's part of that.
+
+    Alone, those of a small box would be too small for scratch, and all cross the shuffle.
+    """
+    if len(parts) < 2:
+        return [exchange.carry(InMemory.of(*arrays)) for arrays in parts]
+    sent = exchange.carry(
+        InMemory.of(*(np.concatenate(own, axis) for own in zip(*parts, strict=True)))
+    )
+    whole = grid.whole(sent.shape)
+    return [sent.cut(grid.along(whole, axis, (n, n + 1))) for n in range(len(parts))]

@@ -92,6 +92,11 @@ class Tiling:
     def area(self) -> int:
         return math.prod(map(min, self.box, self.cells))
 
+    @property
+    def bunch(self) -> int:
+        """The number of consecutive groups whose results for one box travel together."""
+        return max(LIMITS.tile_bytes // (8 * max(self.area, 1)), 1)
+
     def cells_of(self, at: ChunkIndex) -> Region:
         """Returns the cells in the box at this index."""
         return grid.intersect(grid.chunk_region(at, self.box), grid.whole(self.cells))
