@@ -71,6 +71,8 @@ def test_the_how_to_page(tmp_path, monkeypatch):
     genes = [*(f"MT-{n}" for n in range(30)), *(f"g{n}" for n in range(335))]
     files = cells.save_all([cells.sample(name, 20, genes) for name in "ab"], tmp_path / "samples")
 
+    climate.save_runs(tmp_path / "runs")
+
     commands = commands_in("".join(blocks("docs/how-to.md", "sh")))
     for command in commands:
         beam_io(*command)
@@ -95,6 +97,13 @@ def test_the_how_to_page(tmp_path, monkeypatch):
     beam_io(*next(command for command in commands if "update" in command))
     current = repositories.dataset(tmp_path / "tas.icechunk")
     climate.assert_equal(current, climate.maps(0, 65, ny=13, nx=28))
+
+    forecast = repositories.dataset(tmp_path / "forecast.icechunk").tas.sel(member=1, lead=12)
+    assert list(forecast.isnull().all(["lat", "lon"])) == [False, False, True, False]
+    climate.save_runs(tmp_path / "runs", days=[2])
+    beam_io(*next(command for command in commands if "forecast.icechunk" in command))
+    forecast = repositories.dataset(tmp_path / "forecast.icechunk").tas.sel(member=1, lead=12)
+    np.testing.assert_array_equal(forecast, climate.maps(0, 4).tas + 112)
 
     both = cells.concatenated(files, index_unique="-")
     counts = both.X.toarray()

@@ -93,7 +93,8 @@ def test_arithmetic_on_a_whole_dataset(cmip5):
 
 
 def test_the_how_tos_commands(cmip5, samples):
-    assert len(run_commands("docs/how-to.md")) == 9
+    climate.save_runs(Path("runs"))
+    assert len(run_commands("docs/how-to.md")) == 10
     assert_copy(stored("europe.zarr"), cmip5.sel(lat=slice(35, 70), lon=slice(0, 40)))
     for store in (
         stored("series.zarr"),

@@ -1,5 +1,6 @@
 """A file that another xarray backend opens is read by the tasks that write it."""
 
+import gzip
 import pickle
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 import xarray as xr
 from xarray.backends import BackendEntrypoint, NetCDF4BackendEntrypoint
 
+from beam_io.netcdf.read import readers
 from tests.support import serial
 from tests.support.climate import assert_equal, maps, save, stored
+from tests.test_examples import blocks
 
 OPENED = []
 
@@ -51,3 +54,15 @@ def test_a_selection_keeps_the_packing_of_the_file(tmp_path, target, rows):
     serial.netcdf([file], target, step=lambda ds: ds.isel(lat=rows), open_kwargs=options)
     assert_equal(stored(target), xr.load_dataset(file).isel(lat=rows))
     assert stored(target).tas.encoding["dtype"] == "i2"
+
+
+def test_the_reader_in_the_docs_makes_a_new_kind_of_source(tmp_path, target, monkeypatch):
+    """The tests have no rasterio, so a pickled dataset stands in for a GeoTIFF."""
+    (code,) = blocks("docs/architecture.md", "python")
+    code = code.replace('"rasterio"', "Counting").replace(r'b"II*\0"', r'b"\x80"')
+    exec(code, names := vars(readers) | {"Counting": Counting})
+    monkeypatch.setattr(readers, "READERS", (*readers.READERS, names["GeoTIFF"]))
+    (tmp_path / "a").write_bytes(pickle.dumps(maps(0, 3)))
+    (tmp_path / "b").write_bytes(gzip.compress(pickle.dumps(maps(3, 3))))
+    serial.netcdf([tmp_path / "a", tmp_path / "b"], target)
+    assert_equal(stored(target), maps(0, 6))

@@ -1,5 +1,6 @@
 """Small netCDF files, and comparing a store with its sources as the netCDF library reads them."""
 
+import itertools
 import warnings
 
 import cftime
@@ -35,6 +36,13 @@ def save(dataset, path, format="NETCDF4", unlimited=None, **encoding):
             path, engine="netcdf4", format=format, encoding=encoding, unlimited_dims=unlimited
         )
     return path
+
+
+def save_runs(folder, days=(0, 1, 3)):
+    """Forecasts with a file for each run, member and lead time, which only its name gives."""
+    for day, member, lead in itertools.product(days, (0, 1), (6, 12)):
+        field = maps(day, 1).isel(time=0, drop=True) + 100 * member + lead
+        save(field, folder / f"fc_200001{day + 1:02}00_m{member}_f{lead}.nc")
 
 
 def save_all(datasets, folder, **options):
