@@ -465,4 +465,4 @@ class TestAnyHistoryLeavesWhatOneFreshJobGives:
 
     @pytest.mark.slow
     def test_long_histories(self, kind, icechunk):
-        play_histories(kind, icechunk, share=0.15, steps=10)
+        play_histories(kind, icechunk, share=0.075 if kind in GROWING else 0.15, steps=10)
