@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from beam_io.errors import StorageCheckFailed, TargetConflict
 from beam_io.storage import faults, machine
 from beam_io.storage.backend import Pin
+from beam_io.storage.bad_files import BadFile, refusal
 from beam_io.storage.conditional import InBucket, conditional
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import Folder, open_folder
@@ -22,7 +23,7 @@ from beam_io.storage.marks import PROBE_PREFIX as PROBE_PREFIX
 from beam_io.storage.marks import Marked
 from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.storage.source import Origin, Source, Staging
-from beam_io.text import bulleted, count, format_size, natural
+from beam_io.text import format_size
 
 _THREADS = 64
 _MOST_UNAVAILABLE = 32
@@ -96,17 +97,8 @@ def _as_store(location: Location, staging: Staging, cap: int | None) -> Source |
 
 def raise_for(found: Sequence[Fault]) -> None:
     """Raises one error that names every bad source, if there is any."""
-    if not found:
-        return
-    kinds = collections.Counter(sorted(fault.kind for fault in found))
-    # Rare kinds come first, so that shortening the list never hides one.
-    ordered = sorted(found, key=lambda fault: (kinds[fault.kind], fault.kind, natural(fault.name)))
-    tally = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
-    raise StorageCheckFailed(
-        f"{count(len(found), 'source')} cannot be read ({tally}):\n"
-        f"{bulleted([fault.line for fault in ordered], 100)}\n"
-        + "\n".join(dict.fromkeys(fault.remedy for fault in ordered))
-    )
+    if found:
+        raise refusal([BadFile.of(fault, Location(fault.name)) for fault in found])
 
 
 def check_writable(location: Location, role: str) -> None:

@@ -9,9 +9,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from beam_io.errors import SourceChanged, TooLarge, UnreadableFile
 from beam_io.storage import archives, matrix_names, members, walking
 from beam_io.storage.access import Access
 from beam_io.storage.backend import Pin
+from beam_io.storage.bad_files import BadFile
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.member_names import is_archive_name, possible_archives, without_query
@@ -19,7 +21,9 @@ from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.storage.source import Maker, Source
 from beam_io.text import listed
 
-Found = Source | Fault
+Found = Source | Fault | BadFile
+_OF_AN_ARCHIVE = (UnreadableFile, Fault, SourceChanged, TooLarge)
+"""The errors of looking into one archive, which say nothing about the other sources."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,22 @@ class Unpacking:
         """Returns an archive's sources, or None if its bytes show that it is no archive."""
         if source.is_store or matrix_names.is_matrix(source.name):
             return None
-        archive = archives.as_archive(self.access.cached(source))
-        return None if archive is None else self._checked(self._samples(members.members(archive)))
+        try:
+            archive = archives.as_archive(self.access.cached(source))
+            return self._checked(self._samples(members.members(archive))) if archive else None
+        except _OF_AN_ARCHIVE as error:
+            return [BadFile.of_source(error, source)]
 
     def _at(self, where: object, found: Found, known: dict[str, Found]) -> list[Found]:
         if isinstance(found, Fault):
             location = Location.of(where, self.access.storage_options)
             # A server may also call what it lacks forbidden.
             is_absent = found.kind != "unavailable"
-            return (is_absent and self._instead_of(location, known)) or [found]
-        if found.is_store:
+            try:
+                return (is_absent and self._instead_of(location, known)) or [found]
+            except _OF_AN_ARCHIVE as error:
+                return [BadFile.of(error, location)]
+        if isinstance(found, BadFile) or found.is_store:
             return [found]
         if found.location.url.endswith("/") and (samples := self._samples_at(found.location)):
             return samples  # What was pinned is a web server's page for the folder.
@@ -83,6 +93,8 @@ class Unpacking:
                 own = self._pin(replace(location, url=url))
                 known[url] = self.access.cached(own) if isinstance(own, Source) else own
             outer = known[url]
+            if isinstance(outer, Fault) and outer.kind in ("unavailable", "forbidden"):
+                raise outer
             if isinstance(outer, Source) and not outer.is_store:
                 archive = archives.as_archive(outer)
                 return self._samples(members.members(archive, path)) if archive else []
@@ -102,10 +114,10 @@ class Unpacking:
                 return self._samples([matrix])
         return []
 
-    def _samples(self, found: list[Found]) -> list[Found]:
+    def _samples(self, found: Sequence[Found]) -> list[Found]:
         """Puts its sample in the place of each matrix."""
         if self.matrix_maker is None:
-            return found
+            return list(found)
         return [self._sample(own) if isinstance(own, Source) else own for own in found]
 
     def _sample(self, matrix: Source) -> Found:
@@ -118,7 +130,8 @@ class Unpacking:
         parts = [matrix]
         for words in (matrix_names.BARCODES, matrix_names.FEATURES):
             if isinstance(table := self._table(matrix, words), Fault):
-                return table
+                place = matrix.uncached or matrix.location
+                return BadFile.of(table, place, matrix_names.sample_name(matrix.name))
             parts.append(table)
         matrix, barcodes, features = parts = [self.access.cached(part) for part in parts]
         origins = [part.origin for part in parts]
@@ -133,11 +146,11 @@ class Unpacking:
         pin = Pin(origin.size, origin.version, ranges=False)
         return Source(matrix.location, pin, origin, matrix.staging, maker=maker)
 
-    def _table(self, matrix: Source, words: Sequence[str]) -> Found:
+    def _table(self, matrix: Source, words: Sequence[str]) -> Source | Fault:
         """Pins one of a matrix's tables, under the first of its possible names that is there."""
         names = matrix_names.tables(matrix.name, words)
         if matrix.maker is not None:
-            found: Iterator[Found | None] = (members.beside(matrix, name) for name in names)
+            found: Iterator[Source | Fault | None] = (members.beside(matrix, n) for n in names)
         else:
             place = matrix.uncached or matrix.location
             urls = matrix_names.tables(place.url, words)
@@ -159,7 +172,7 @@ class Unpacking:
             remedy="Put each sample's three files side by side, under the same prefix.",
         )
 
-    def _pin(self, location: Location) -> Found:
+    def _pin(self, location: Location) -> Source | Fault:
         return self.access.pin([location], stages=False)[0]
 
     def _checked(self, found: list[Found]) -> list[Found]:

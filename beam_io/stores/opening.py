@@ -1,12 +1,13 @@
 """Pins the stores among the sources, and opens a source that is either a file or a store."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from beam_io.hdf5.files import File, open_file, peek_file
+from beam_io.storage.bad_files import BadFile
 from beam_io.storage.faults import Fault
 from beam_io.storage.source import Source
 
@@ -19,8 +20,8 @@ Container: TypeAlias = "File | Store"
 """An open source. Both kinds have a `name`, and give an array by its path with `dataset`."""
 
 
-def pin_stores(found: list[Source | Fault]) -> list[Source | Fault]:
-    """Gives a version to each store that `Access.pin` has recognised, or the fault in its place."""
+def pin_stores(found: list[Source | Fault]) -> Sequence[Source | Fault | BadFile]:
+    """Gives a version to each store that `Access.pin` has recognised, or says why it has none."""
     stores = [s for s in found if isinstance(s, Source) and s.is_store and not s.pin.version]
     if not stores:
         return found

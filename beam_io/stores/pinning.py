@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from beam_io.errors import DamagedStore, InvalidArgument, UnreadableFile
 from beam_io.storage.backend import Pin
+from beam_io.storage.bad_files import UNREADABLE, BadFile
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source
@@ -23,16 +24,16 @@ _open: collections.OrderedDict[tuple[Location, Pin], Store] = collections.Ordere
 _open_lock = threading.Lock()
 
 
-def pin(source: Source) -> Source | Fault:
-    """Gives a store that has been recognised its version, or gives the fault that prevents it.
+def pin(source: Source) -> Source | BadFile:
+    """Gives a store that has been recognised its version, or says what prevents that.
 
     The version is a snapshot's id, the digest of a listing, or where there is no listing the digest
     of the metadata with the server's time.
     """
     try:
         store = _open_now(source)
-    except Fault as fault:
-        return fault
+    except (Fault, *UNREADABLE) as error:
+        return BadFile.of(error, source.location, source.name)
     objects, is_ours = store.objects, store.checksums is not None
     version = vouched = objects.version
     if isinstance(objects, Unlisted):

@@ -7,6 +7,8 @@ changed nothing, only this file shows that it ran at all.
 import json
 from dataclasses import asdict, dataclass
 
+import msgspec
+
 from beam_io.engine.target import WriteResult
 from beam_io.storage.checks import PROBE_PREFIX
 from beam_io.storage.folder import open_folder
@@ -31,5 +33,4 @@ class IdleReport:
         if (data := folder.get(key)) is None:
             return None
         folder.delete(key)
-        saved = json.loads(data)
-        return WriteResult(**saved | {"notes": tuple(saved["notes"])})
+        return msgspec.convert(json.loads(data), WriteResult)

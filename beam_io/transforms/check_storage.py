@@ -3,22 +3,24 @@
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import apache_beam as beam
 
 from beam_io import events
 from beam_io.errors import InvalidArgument
-from beam_io.storage import checks
+from beam_io.storage import bad_files, checks
 from beam_io.storage.access import Access
+from beam_io.storage.bad_files import BadFile
 from beam_io.storage.checks import Mount
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
-from beam_io.storage.members import HoldsMembers
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Found, Unpacking
 from beam_io.stores.opening import pin_stores
 from beam_io.text import MiB
+from beam_io.transforms.side_channel import Channel
 from beam_io.transforms.steps import (
     Batch,
     Group,
@@ -26,7 +28,6 @@ from beam_io.transforms.steps import (
     Send,
     Sent,
     Step,
-    add,
     all_items,
     capped,
     items,
@@ -91,7 +92,8 @@ class CheckStorage(beam.PTransform):
 class PinSources(beam.PTransform):
     """Pins each element's source, and emits lists of `(element, source)` if none failed its check.
 
-    With `unpacking`, an element may give several sources.
+    With `unpacking`, an element may give several sources. With `channel`, a file that failed and
+    does not stop the job at once is emitted too, as a `BadFile`.
     """
 
     def __init__(
@@ -101,10 +103,11 @@ class PinSources(beam.PTransform):
         target: Location | None = None,
         mount: Mount | None = None,
         unpacking: Unpacking | None = None,
+        channel: Channel | None = None,
     ) -> None:
         super().__init__()
-        self._arguments = access, stages, target, mount, unpacking
-        self._cap, self._unpacking = access.max_concurrency, unpacking
+        self._arguments = access, stages, target, mount, unpacking, channel
+        self._cap, self._unpacking, self._channel = access.max_concurrency, unpacking, channel
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         begin = start(elements.pipeline)
@@ -113,7 +116,7 @@ class PinSources(beam.PTransform):
         if self._cap:
             batches = batches | "Cap" >> Group()
         pinned = batches | "Pin" >> Step(_pin, *self._arguments)
-        passed = begin | "Report" >> Step(_report, pinned)
+        passed = begin | "Report" >> Step(_report, self._channel, pinned)
         return passed | "Spread" >> Group() | "Release" >> Step(items)
 
 
@@ -139,8 +142,9 @@ def _pin(
     target: Location | None,
     mount: Mount | None,
     unpacking: Unpacking | None,
+    channel: Channel | None,
 ) -> Iterator[Send]:
-    """Checks a batch of URLs, and sends the pinned sources as "good" and the faults as "bad"."""
+    """Checks a batch of URLs, and sends the pinned sources as "good" and the others as "bad"."""
     if target is not None:
         if mount is not None:
             mount.check(target)
@@ -150,57 +154,48 @@ def _pin(
         wheres = [split_element(element)[1] for element in some]
         found = pin_stores(access.pin(wheres, stages=False))
         each = unpacking.sources(wheres, found) if unpacking else [[own] for own in found]
-        good, bad = _paired(some, found, each)
+        good, bad = paired(some, found, each, channel)
         if stages:
             access.check_room([source for _, source in good])
         events.advance("Checking", len(some))
-        yield from (Send("bad", fault) for fault in bad)
+        yield from (Send("bad", own, light=True) for own in bad)
         for group in _groups(good):
             cap = group[0][1].origin.max_concurrency
             yield Send("good", group, capped(group[0][1].name, cap) if cap else uuid.uuid4().hex)
 
 
-def _paired(
-    elements: Sequence[object], named: Sequence[Found], each: Sequence[list[Found]]
-) -> tuple[Pinned, list[Fault]]:
-    """Pairs each element with the sources that it gave, and sets the faults apart.
+def paired(
+    elements: Sequence[object],
+    named: Sequence[Found],
+    each: Sequence[list[Found]],
+    channel: Channel | None,
+) -> tuple[Pinned, list[BadFile]]:
+    """Pairs each element with the sources that it gave, and sets the bad files apart.
 
     They all keep its key. Where that is just its URL, a member or a sample has its own name.
     """
     good: Pinned = []
+    bad: list[BadFile] = []
     for element, whole, found in zip(elements, named, each, strict=True):
         key, where = split_element(element)
         is_url = key is where or (isinstance(key, str) and key == where)
-        sources = [own for own in found if isinstance(own, Source)]
-        good += [(s.name if is_url and s is not whole else element, s) for s in sources]
-    events.expect("Opening", max(len(good) - len(elements), 0))
-    return good, [own for found in each for own in found if isinstance(own, Fault)]
+        for own in found:
+            keyed = own.name if is_url and own is not whole else element
+            if isinstance(own, Fault):
+                own = BadFile.of(own, Location.of(where), own.name)
+            if isinstance(own, BadFile):
+                bad.append(labelled(own, keyed, channel))
+            else:
+                good.append((keyed, own))
+    events.expect("Opening", max(len(good) + len(bad) - len(elements), 0))
+    return good, bad
 
 
-def opened(
-    pinned: Pinned, unpacking: Unpacking, opener: Callable[[list[Source]], Iterator[object]]
-) -> Iterator[tuple[object, object]]:
-    """Yields the key and the opened value of each source.
-
-    If one turns out to be an archive, all that are left are looked into, since they may be alike.
-    """
-    values = opener([source for _, source in pinned])
-    for at, (element, _) in enumerate(pinned):
-        try:
-            value = next(values)
-        except HoldsMembers:
-            elements, sources = zip(*pinned[at:], strict=True)
-            inside = [unpacking.by_content(source) for source in sources]
-            if not any(inside):
-                raise
-            each = [own or [source] for own, source in zip(inside, sources, strict=True)]
-            good, bad = _paired(elements, sources, each)
-            checks.raise_for(bad)
-            yield from opened(good, unpacking, opener)
-            return
-        yield split_element(element)[0], value
-        add("files")
-    events.advance("Opening", len(pinned))
+def labelled(bad: BadFile, element: object, channel: Channel | None) -> BadFile:
+    """Adds the key of a bad file's element, and its opener's allowance."""
+    if channel is None:
+        return bad
+    return replace(bad, allowance=channel.allowance, key=split_element(element)[0])
 
 
 def _groups(pinned: Pinned) -> Iterator[Pinned]:
@@ -219,10 +214,14 @@ def _groups(pinned: Pinned) -> Iterator[Pinned]:
         yield group
 
 
-def _report(_: bytes, pinned: list[Sent]) -> Iterator[Batch]:
-    """Raises for all the faults at once, or else passes the pinned sources on.
+def _report(_: bytes, channel: Channel | None, pinned: list[Sent]) -> Iterator[Batch]:
+    """Raises for all the bad files at once, or else passes them on with the pinned sources.
 
-    It also does the work of `Share`, so the sources that go on come from the try that had no fault.
+    It also does the work of `Share`, so what goes on comes from the try that was judged.
     """
-    checks.raise_for(list(all_items(batch for to, batch in pinned if to == "bad")))
+    bad = list(all_items(batch for to, batch in pinned if to == "bad"))
+    if channel is not None:
+        channel.check(bad)
+    elif bad:
+        raise bad_files.refusal(bad)
     return (batch for _, batch in pinned)

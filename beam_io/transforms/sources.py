@@ -1,6 +1,7 @@
 """`ListFiles`, `OpenNetCDF` and `OpenH5AD`, with which a pipeline starts."""
 
 import json
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,12 +26,13 @@ from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Unpacking
 from beam_io.text import check_choice, listed
-from beam_io.transforms.check_storage import Pinned, PinSources, Place, opened
+from beam_io.transforms.check_storage import PinSources, Place
+from beam_io.transforms.opening import Opener, judge, open_group
+from beam_io.transforms.side_channel import Channel
 from beam_io.transforms.steps import Group, Send, Share, Step, items, start
 
 Materialize = Literal["staged", "memory"]
 NetCDFMaterialize = Literal[Materialize, "ranges"]
-Opener = Callable[[Sequence[Source], Access], Iterator[object]]
 _MOST_BATCHES = 256
 
 
@@ -107,9 +109,14 @@ class Open(beam.PTransform):
         opener: Opener,
         materialize: NetCDFMaterialize,
         check_name: Callable[[str], object] | None = None,
+        max_skipped: int = 0,
         **unpacking: Any,
     ) -> None:
         super().__init__()
+        is_whole = isinstance(max_skipped, numbers.Integral) and not isinstance(max_skipped, bool)
+        if not is_whole or max_skipped < 0:
+            raise InvalidArgument(f"{max_skipped=} must be a number of files, from 0 up.")
+        self._max_skipped = int(max_skipped)
         self._access = replace(access, ranged=materialize == "ranges")
         self._opener = opener
         self._materialize = materialize
@@ -120,15 +127,13 @@ class Open(beam.PTransform):
         return {"materialize": self._materialize} | ({"cache": cache.name} if cache else {})
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        return (
-            elements
-            | "Check" >> PinSources(self._access, stages=True, unpacking=self._unpacking)
-            | "Open" >> Step(_open, self._unpacking, self._opener)
-        )
-
-
-def _open(pinned: Pinned, unpacking: Unpacking, opener: Opener) -> Iterator[object]:
-    return opened(pinned, unpacking, lambda sources: opener(sources, unpacking.access))
+        channel, unpacking = Channel.of(self._max_skipped), self._unpacking
+        pin = PinSources(self._access, stages=True, unpacking=unpacking, channel=channel)
+        step = Step(open_group, unpacking, self._opener, channel, outputs=("bad",))
+        opened = elements | "Check" >> pin | "Open" >> step
+        if self._max_skipped:  # Otherwise the first bad file decides, and no count is needed.
+            start(elements.pipeline) | "Judge" >> Step(judge, channel, opened.bad)
+        return channel.offer(opened.main, opened.bad)
 
 
 @beam.typehints.with_output_types(tuple[Any, xr.Dataset])
@@ -152,6 +157,8 @@ class OpenNetCDF(Open):
         open_kwargs: Decoding options of `xarray.open_dataset`, and `group` or `engine`.
         drop_variables: Variables to leave out.
         from_name: A pattern like "sst_{time:%Y%m%d}.nc", whose fields become scalar coordinates.
+        max_skipped: How many missing or unreadable files the whole job may leave out. A writer
+            lists them in `WriteResult.skipped`. One that is forbidden or unavailable never counts.
 
     Raises:
         StorageCheckFailed: A source cannot be read, or a worker has no room for it.
@@ -174,6 +181,7 @@ class OpenNetCDF(Open):
         open_kwargs: Mapping[str, object] | None = None,
         drop_variables: str | Iterable[str] | None = None,
         from_name: str | None = None,
+        max_skipped: int = 0,
     ) -> None:
         access = Access.of(staging_dir, staging_limit, cache, max_concurrency, storage_options)
         options = OpenOptions.of(materialize == "memory", drop_variables, open_kwargs or {})
@@ -181,11 +189,17 @@ class OpenNetCDF(Open):
         opener = partial(open_datasets, options=options, pattern=pattern)
         check_choice(materialize, NetCDFMaterialize, "materialize")
         check_name = pattern.fields if pattern else None
-        super().__init__(access, opener, materialize, check_name, whole_files=options.names_backend)
+        super().__init__(
+            access, opener, materialize, check_name, max_skipped, whole_files=options.names_backend
+        )
 
 
 def open_datasets(
-    sources: Sequence[Source], access: Access, options: OpenOptions, pattern: NamePattern | None
+    sources: Sequence[Source],
+    access: Access,
+    _: Channel,
+    options: OpenOptions,
+    pattern: NamePattern | None,
 ) -> Iterator[xr.Dataset]:
     """The `Opener` for netCDF. The fields of `pattern` become scalar coordinates."""
 
@@ -211,7 +225,8 @@ class OpenH5AD(Open):
         materialize: "staged" gives a handle of a few hundred bytes, with `obs`, `var`, `shape`,
             `n_obs`, `n_vars`, the names of its `layers`, `has_raw`, indexing and `to_memory()`. Its
             file is read, and may be refused, on first use. "memory" gives an AnnData.
-        staging_dir, staging_limit, cache, max_concurrency, storage_options: As in `OpenNetCDF`.
+        staging_dir, staging_limit, cache, max_concurrency, storage_options, max_skipped: As in
+            `OpenNetCDF`.
         samples: A CSV or TSV file, read at once, or a DataFrame. Its `path` column names files, and
             its other columns go into `obs`. At the start of a pipeline it lists the files, with
             their row numbers as keys.
@@ -250,6 +265,7 @@ class OpenH5AD(Open):
         gene_symbols: str | Iterable[str] | None = None,
         keep_genes: str | None = None,
         from_name: str | None = None,
+        max_skipped: int = 0,
     ) -> None:
         # anndata takes a second to import, which a netCDF job need not pay.
         from beam_io.h5ad.read import opening
@@ -264,9 +280,12 @@ class OpenH5AD(Open):
         known = partial(constants, self.sheet, pattern)
         given = vars(choices) | {"from_name": scrub(from_name or ""), "samples": bool(self.sheet)}
         options = json.dumps({name: own for name, own in given.items() if own}, sort_keys=True)
-        opener = opening.Opener(materialize == "memory", choices, known, options)
+        handles = opening.Opener(materialize == "memory", choices, known, options)
+        opener: Opener = lambda sources, access, _: handles(sources, access)  # noqa: E731
         check_name = known if self.sheet or pattern else None
-        super().__init__(access, opener, materialize, check_name, matrix_maker=MatrixMarket)
+        super().__init__(
+            access, opener, materialize, check_name, max_skipped, matrix_maker=MatrixMarket
+        )
 
     def expand(self, elements: beam.PCollection | beam.pvalue.PBegin) -> beam.PCollection:
         if isinstance(elements, beam.pvalue.PBegin) or elements is elements.pipeline:

@@ -9,6 +9,7 @@ import functools
 import pickle
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import apache_beam as beam
 from apache_beam.internal.cloudpickle import cloudpickle
@@ -32,8 +33,9 @@ def shuffled(value):
 class Collection:
     """Stands for a PCollection. Its steps run when it is first read."""
 
-    def __init__(self, pipeline, compute):
+    def __init__(self, pipeline, compute, inputs=()):
         self.pipeline, self._compute = pipeline, compute
+        self.producer = SimpleNamespace(inputs=inputs, side_inputs=())
 
     def __iter__(self):
         return map(pickle.loads, self._compute())
@@ -43,7 +45,8 @@ class Collection:
         if isinstance(transform, beam.Impulse):
             return self.pipeline.create([b""])
         if isinstance(transform, Group):
-            return Collection(self.pipeline, lambda: _grouped([self, *transform.others]))
+            inputs = [self, *transform.others]
+            return Collection(self.pipeline, lambda: _grouped(inputs), inputs)
         if not isinstance(transform, Step):
             return transform.expand(self)
         self.pipeline.steps[named.label] = run = StepRun(transform, self)
@@ -63,8 +66,10 @@ class StepRun:
     def __init__(self, step, elements):
         self._step, self._elements, self.outputs = step, elements, None
         pipeline = elements.pipeline
+        inputs = [elements, *(arg for arg in step.args if isinstance(arg, Collection))]
         for name in ("main", *step.outputs):
-            setattr(self, name, Collection(pipeline, lambda n=name: pipeline.outputs(self)[n]))
+            output = Collection(pipeline, lambda n=name: pipeline.outputs(self)[n], inputs)
+            setattr(self, name, output)
 
     def once(self):
         return self.again() if self.outputs is None else self.outputs
