@@ -174,9 +174,9 @@ class Filled(Timed):
     def _axis(times):
         """The days of a new store, by the rule that the manual gives."""
         days = np.array(sorted(times), "M8[D]")
-        if (intervals := np.diff(days).astype(int)).size < 2:
+        if (intervals := np.diff(days)).size < 2:
             return days.tolist()
-        whole = np.arange(days[0], days[-1] + 1, step := intervals.min())
+        whole = np.arange(days[0], days[-1] + (step := intervals.min()), step)
         is_evident = np.mean(intervals == step) >= 0.5 or whole.size <= 2 * days.size
         return (whole if is_evident and np.isin(days, whole).all() else days).tolist()
 
