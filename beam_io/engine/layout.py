@@ -18,6 +18,7 @@ from beam_io.engine.inputs import Input
 from beam_io.engine.lazy_arrays import Buffers, InMemory, LazyArray
 from beam_io.engine.permutation import Permutation
 from beam_io.manifest.schema import FilledGap
+from beam_io.manifest.skipped import Skips
 from beam_io.manifest.sources import Extent, SourceRecord
 from beam_io.manifest.states import State
 from beam_io.storage.referenced_files import ReferencedFile
@@ -224,6 +225,8 @@ class Layout:
     """The files in which the chunks of virtual arrays stay."""
     filled: tuple[FilledGap, ...] = ()
     """The steps that the store holds only as missing values, for the result."""
+    skips: Skips = Skips()  # noqa: RUF009
+    """The files that are left out. The planner adds them, since no combiner sees them."""
 
     @property
     def files(self) -> list[Origin]:

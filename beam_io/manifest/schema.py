@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest import migration
+from beam_io.manifest.skipped import SkippedFile
 from beam_io.manifest.sources import SourceRecord
 from beam_io.manifest.states import AtlasState, State
 from beam_io.storage.referenced_files import ReferencedFile
@@ -52,6 +53,8 @@ class WriteResult:
     """In an Icechunk repository, the snapshot that holds the store."""
     filled: tuple[FilledGap, ...] = ()
     """All gaps that the store has filled and still waits for, whichever job filled them."""
+    skipped: tuple[SkippedFile, ...] = ()
+    """The missing and unreadable files that this job left out, each with its cause."""
 
 
 class SavedArray(Struct, frozen=True, omit_defaults=True):
@@ -98,6 +101,8 @@ class Manifest(Recipe, frozen=True, kw_only=True):
     state: State
     referenced_files: list[ReferencedFile] = []
     """The files that the store's references point into."""
+    skipped: tuple[SkippedFile, ...] = ()
+    """The files that any job left out, and that have not arrived since."""
     checksum: Literal["crc32c"] = "crc32c"
     objects: dict[str, Checksum]
     """The checksum of each object that jobs wrote, by its key."""

@@ -124,6 +124,7 @@ def manifest_of(
         result=result,
         state=state,
         referenced_files=list(layout.referenced_files),
+        skipped=layout.skips.waiting,
         objects=dict(sorted(objects.items())),
     )
 

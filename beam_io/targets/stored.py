@@ -15,6 +15,7 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import DamagedStore, InvalidArgument
 from beam_io.manifest.schema import Checksum, Manifest, damaged, read_manifest
+from beam_io.manifest.skipped import SkippedFile
 from beam_io.manifest.sources import SourceRecord
 from beam_io.storage.backend import Options
 from beam_io.storage.folder import Folder, Objects, each, open_folder
@@ -67,6 +68,7 @@ class CommittedStore(ABC):
             )
         self.state = manifest.state
         self.sources: Sequence[SourceRecord] = manifest.sources
+        self.skipped: Sequence[SkippedFile] = manifest.skipped
         self.zarr_format: int = manifest.zarr_format
         self.codec = saved_codec(manifest)
         try:
