@@ -298,6 +298,9 @@ def _add_running(section: _Section) -> None:
     )
     add("--target-options", **_JSON, help="fsspec options for the target")
     add("--max-concurrency", **_NUMBER, help="the most requests to the origin at one time")
+    add(
+        "--max-skipped", type=int, metavar="N", help="leave out up to N missing or unreadable files"
+    )
     add("--cache", metavar="URL", help="a shared place, so that the origin is fetched only once")
 
     add = section("bounding memory and disk")

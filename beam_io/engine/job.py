@@ -20,6 +20,7 @@ from beam_io.engine.plan import Plan, Task
 from beam_io.engine.routes.route import Reader, Work
 from beam_io.engine.target import Receipt, Target, WriteResult
 from beam_io.errors import TooLarge
+from beam_io.manifest.skipped import Skips
 from beam_io.storage import machine, memory_turns
 from beam_io.storage.prefetch import staging_ahead
 from beam_io.storage.streams import keeping_open
@@ -123,6 +124,7 @@ class Begun(NamedTuple):
     id: str
     base: str | None = None
     found_in: str | None = None
+    skips: Skips = Skips()
 
 
 class Operation(Protocol):

@@ -23,6 +23,7 @@ from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.manifest.schema import Checksum as Checksum
 from beam_io.manifest.schema import WriteResult as WriteResult
+from beam_io.manifest.skipped import SkippedFile
 from beam_io.manifest.sources import SourceRecord
 from beam_io.manifest.states import State
 from beam_io.storage.location import Location
@@ -123,6 +124,8 @@ class ExistingStore(Protocol):
     state: State
     """The `Layout.state` that the store was written with."""
     sources: Sequence[SourceRecord]
+    skipped: Sequence[SkippedFile]
+    """The files that jobs left out, and that have not arrived since."""
 
     def read(self, path: str) -> np.ndarray:
         """Loads all of an array."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from beam_io import events
+from beam_io.engine import skips
 from beam_io.engine.combiner import Combiner, Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.job import Assignment, Begun, Finish, Job
@@ -55,7 +56,8 @@ class Writing:
 
         exchange = replace(self.exchange, job=transaction.fingerprint)
         job, kept = WriteJob(schema.placement, plan, exchange, transaction).resumed()
-        advice = list(_much_loaded(layout, self.combiner.stay_lazy))
+        skipped = layout.skips.files
+        advice = [*skips.notes(skipped), *_much_loaded(layout, self.combiner.stay_lazy)]
         notes = (*map(str, (*layout.notes, *advice)), *transaction.notes)
         if job.done:
             total = count(sum(1 for _ in plan.tasks()), "task")
@@ -72,7 +74,9 @@ class Writing:
         events.emit("plan", summary)
         second = (Assignment(*pair) for pair in enumerate(filter(job.is_pending, plan.tasks(2))))
         files = len(layout.files)
-        result = WriteResult(location.name, files, 0, 0, 0, notes, filled=layout.filled)
+        result = WriteResult(
+            location.name, files, 0, 0, 0, notes, filled=layout.filled, skipped=skipped
+        )
         ending = transaction, exchange, plan.needs_scratch, proposal, kept, result
         return job, second, functools.partial(_commit, *ending)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 
 from beam_io import events
-from beam_io.engine import later_writers
+from beam_io.engine import later_writers, skips
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block
 from beam_io.engine.exchange import Exchange
@@ -23,14 +23,17 @@ from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
 from beam_io.engine.later_writers import LaterWriters
 from beam_io.engine.layout import Note
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
-from beam_io.engine.target import CONTINUING, Receipt, name_job
+from beam_io.engine.target import CONTINUING, ExistingStore, Receipt, name_job
 from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
 from beam_io.limits import LIMITS
+from beam_io.manifest.skipped import Skips
 from beam_io.manifest.sources import KnownSources
 from beam_io.storage import checks, download_meter
+from beam_io.storage.bad_files import BadFile
 from beam_io.storage.source import Origin
 from beam_io.text import count
+from beam_io.transforms import side_channel
 from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
     Batch,
@@ -79,16 +82,18 @@ def run(elements: beam.PCollection, operation: Operation, passes: int = 2) -> Ou
 
     describe = _Describe(operation)
     described = elements | "Describe" >> Step(
-        describe, outputs=("descriptions", "blocks", "receipts"), setup=describe.setup
+        describe, outputs=("descriptions", "blocks", "receipts", "bad"), setup=describe.setup
     )
     launch = uuid.uuid4().hex[-16:]
-    steps, compared = [described], []
+    steps, compared = [described], ((), ())
+    bad = [described.bad, *side_channel.listen(elements, operation.target)]
     if operation.target is not None and operation.target.if_exists in (*CONTINUING, "resume"):
-        found = begin | "Recognise" >> Step(_recognise, operation, described.descriptions)
+        found = begin | "Recognise" >> Step(_recognise, operation, described.descriptions, *bad)
         known = begin | "ShareKnown" >> Share(found, "known", "questions")
         steps.append(_ask_and_answer(described.blocks, known.questions, "Known"))
-        compared = [known.known, steps[-1].answers]
-    draft = begin | "Draft" >> Step(_draft, operation, launch, described.descriptions, *compared)
+        compared = known.known, steps[-1].answers
+    reported = described.descriptions, *compared, *bad
+    draft = begin | "Draft" >> Step(_draft, operation, launch, *reported)
     drafted = begin | "ShareDraft" >> Share(draft, "draft", "questions")
     answered = _ask_and_answer(described.blocks, drafted.questions)
     plan = drafted.draft | "Prepare" >> Step(_prepare, operation, answered.answers)
@@ -150,7 +155,9 @@ class _Describe:
             return
         before, referenced = self._loaded, False
         for item in self._operation.combiner.describe(element[0], element[1], self._is_known):
-            if isinstance(item, Block):
+            if isinstance(item, BadFile):
+                yield Send("bad", item, light=True)
+            elif isinstance(item, Block):
                 referenced |= bool(sources := item.values.sources)
                 self._check_apart(source.origin for source in sources)
                 yield Send("blocks", self._carried(item), light=item.values.light)
@@ -221,28 +228,36 @@ def _planning(operation: Operation) -> Iterator[None]:
         raise
 
 
-def _review(descriptions: list[Batch]) -> tuple[list[Description], tuple[Note, ...]]:
-    """The descriptions in order, and the notes on the remarks among them."""
+def _review(
+    descriptions: list[Batch], bad: Sequence[BadFile], store: ExistingStore | None = None
+) -> tuple[list[Description], tuple[Note, ...], Skips]:
+    """The descriptions in order, the notes on the remarks among them, and what is left out."""
     sizes = list(all_items(batch for batch in descriptions if batch[0] == _PLANNING))
     check_room(f"Ordering the steps of {count(len(sizes), 'dataset')}", sum(sizes))
     reports = shared(batch for batch in descriptions if batch[0] != _PLANNING)
     remarks: dict[type[Remark], list[Remark]] = collections.defaultdict(list)
     for remark in (report for report in reports if isinstance(report, Remark)):
         remarks[type(remark)].append(remark)
+    files = [report for report in reports if not isinstance(report, Remark)]
+    left_out = skips.settle(bad, [file.input for file in files], store)
     notes = tuple(note for kind, own in remarks.items() for note in kind.review(own))
-    return in_order(report for report in reports if not isinstance(report, Remark)), notes
+    return in_order(files), notes, left_out
 
 
-def _recognise(_: bytes, operation: Operation, descriptions: list[Batch]) -> Iterator[Send]:
+def _recognise(
+    _: bytes, operation: Operation, descriptions: list[Batch], *bad: Sequence[Batch]
+) -> Iterator[Send]:
     """Compares the inputs with the existing store, and asks about those that may have changed."""
-    target, combiner, known = operation.target, operation.combiner, None
+    target, combiner, known, left_out = operation.target, operation.combiner, None, None
     assert target is not None
     with _planning(operation):
         target.check()
         if (existing := target.existing(combiner.name)) is not None:
             continues = target.if_exists in CONTINUING
-            known = combiner.recognise(_review(descriptions)[0], existing, continues)
-    yield Send("known", InParts((existing and existing.version, known)))
+            store = existing if continues else None
+            files, _notes, left_out = _review(descriptions, side_channel.received(*bad), store)
+            known = combiner.recognise(files, existing, continues)
+    yield Send("known", InParts((existing and existing.version, known, left_out)))
     yield Send("questions", (known and known.questions, None))
 
 
@@ -251,19 +266,24 @@ def _draft(
     operation: Operation,
     launch: str,
     descriptions: list[Batch],
-    recognised: Sequence[Batch] = (),
-    compared: Sequence[Batch] = (),
+    recognised: Sequence[Batch],
+    compared: Sequence[Batch],
+    *bad: Sequence[Batch],
 ) -> Iterator[Send]:
     """Orders the inputs, refuses conflicts, and asks what their descriptions do not tell."""
     # The job's name is drawn a step before any side effect, so a retried step knows its own work.
     name = name_job(launch)
     with _planning(operation):
-        files, notes = _review(descriptions)
-        (version, known), answers = next(all_items(recognised), (None, None)), shared(compared)
+        files, notes, left_out = _review(descriptions, side_channel.received(*bad))
+        if operation.target is None:
+            skips.log(left_out.files)
+        version, known, with_store = next(all_items(recognised), (None, None, None))
+        answers = shared(compared)
         if known and operation.target and operation.target.if_exists == "resume":
             begun, known = Begun(name, found_in=version if known.holds_all(answers) else None), None
         else:
             begun = Begun(name, base=version)
+        begun = begun._replace(skips=with_store or left_out)
         draft = operation.combiner.draft(files, known, answers)
     yield Send("draft", InParts((begun, draft, notes)))
     wanted = {file.input.id for file in draft.files} if len(draft.files) < len(files) else None
@@ -312,8 +332,8 @@ def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterat
     with _planning(operation):
         ((begun, draft, notes),) = items(batch)
         schema = operation.combiner.schema(draft, shared(answers))
-        schema = replace(schema, layout=replace(schema.layout, notes=notes + schema.layout.notes))
-        schema = replace(schema, constants=list(schema.constants))
+        layout = replace(schema.layout, notes=notes + schema.layout.notes, skips=begun.skips)
+        schema = replace(schema, layout=layout, constants=list(schema.constants))
         del draft  # Its descriptions are most of this step's memory.
         job, tasks, finish = operation.prepare(begun, schema)
     yield Send("job", InParts(replace(job, takes_turns=operation.max_memory is None)))
