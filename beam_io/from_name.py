@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import parse
@@ -11,6 +13,13 @@ from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.storage.member_names import possible_archives
 
 Field = str | int | float | datetime.datetime
+
+
+class Spelt(NamedTuple):
+    """A field's value, and the text that the user has for it."""
+
+    value: object
+    text: str
 
 
 @dataclass(frozen=True)
@@ -33,8 +42,16 @@ class NamePattern:
                 "from_name out."
             )
 
+    @property
+    def names(self) -> list[str]:
+        return list(_compiled(self.pattern).named_fields)
+
     def fields(self, source: str) -> dict[str, Field]:
         """The values of the pattern's fields in a path or a URL, or else in that of its archive."""
+        return {field: _plain(own.value) for field, own in self.spelt(source).items()}
+
+    def spelt(self, source: str) -> dict[str, Spelt]:
+        """The same values, each with the part of the name that it was read from."""
         try:
             return self._fields(source)
         except SchemaConflict:
@@ -43,11 +60,11 @@ class NamePattern:
                     return self._fields(archive)
             raise
 
-    def _fields(self, source: str) -> dict[str, Field]:
+    def _fields(self, source: str) -> dict[str, Spelt]:
         path = unquote(source.partition("?")[0]) if source.startswith("http") else source
         name = "/".join(path.split("/")[-1 - self.pattern.count("/") :])
         try:
-            found, why = parse.parse(self.pattern, name), ""
+            found, why = _compiled(self.pattern).parse(name), ""
         except ValueError as error:  # Digits in the right places, which are no date.
             found, why = None, f" ({error})"
         if found is None:
@@ -56,7 +73,13 @@ class NamePattern:
                 "Change the pattern, in which {} stands for any text, or take the file off "
                 "the list."
             )
-        return {field: _plain(value) for field, value in found.named.items()}
+        return {
+            field: Spelt(_plain(value), name[slice(*found.spans.get(field, (0, 0)))])
+            for field, value in found.named.items()
+        }
+
+
+_compiled = functools.lru_cache(maxsize=16)(parse.compile)
 
 
 def _plain(value: object) -> Field:

@@ -25,6 +25,8 @@ class Offsets(Mapping[str, int]):
     """
 
     starts: tuple[tuple[str, int], ...]
+    store: str = field(default="", kw_only=True, repr=False)
+    """Which store it is for, if a writer that follows makes many."""
 
     def __getitem__(self, dim: str) -> int:
         return dict(self.starts)[dim]

@@ -78,14 +78,17 @@ def _public(error: BeamIOError) -> type[BeamIOError]:
 
 
 def counted(found: Iterable[BadFile]) -> list[BadFile]:
-    """Holds all of a job's bad files against their allowances, and returns them in order."""
+    """Holds all of a job's bad files against their allowances, and returns them in order.
+
+    One store's share of them keeps the job's verdict if it is counted again.
+    """
     files = sorted(found, key=lambda own: (natural(own.name), own.id, own.cause))
     ids: dict[Allowance, set[str]] = collections.defaultdict(set)
     for own in files:
         if own.skippable:
             ids[own.allowance].add(own.id)
     excess = {allowance: len(own) for allowance, own in ids.items() if len(own) > allowance.most}
-    return [replace(own, excess=excess.get(own.allowance, 0)) for own in files]
+    return [replace(own, excess=own.excess or excess.get(own.allowance, 0)) for own in files]
 
 
 def distinct(found: Iterable[BadFile]) -> list[BadFile]:
