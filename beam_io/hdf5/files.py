@@ -12,6 +12,7 @@ import h5py
 from beam_io.cached import cached_property
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.storage import archives, compressed, copies, members, streams
+from beam_io.storage.bad_files import BadFile, WebPage, refusal
 from beam_io.storage.member_names import member_name
 from beam_io.storage.source import Source
 
@@ -73,6 +74,11 @@ class File:
 
     def of_no_known_kind(self) -> UnreadableFile:
         """Returns the error for a file that no reader recognises."""
+        if any(tag in self.head.lower() for tag in (b"<html", b"<!doctype html", b"<?xml")):
+            return WebPage(
+                f"{self.name} is an HTML or XML page, not a data file. It may be a login or error "
+                "page.\nCheck the URL and the credentials, and fetch it again."
+            )
         return UnreadableFile(f"{self.name} {_what_instead(self.head)}")
 
     def close(self) -> None:
@@ -92,11 +98,6 @@ def _what_instead(head: bytes) -> str:
         return f"is empty (0 bytes).\n{_FETCH_AGAIN}"
     if _HDF5_MAGIC.startswith(head) or b"CDF".startswith(head):
         return f"is truncated: it has only {len(head)} bytes.\n{_FETCH_AGAIN}"
-    if any(tag in head.lower() for tag in (b"<html", b"<!doctype html", b"<?xml")):
-        return (
-            "is an HTML or XML page, not a data file. It may be a login or error page.\n"
-            "Check the URL and the credentials, and fetch it again."
-        )
     if head.startswith(b"%%MatrixMarket"):
         return "is an mtx matrix.\nOpenH5AD and beam-io h5ad read it, if it is named *.mtx[.gz]."
     for magic, kind in _OTHER_KINDS.items():
@@ -162,6 +163,8 @@ def _unpacked(source: Source, may_be_archive: bool, is_known: Callable[[File], b
         found = members.members(archive) if may_be_archive else []
         if len(found) == 1 and isinstance(only := found[0], Source):
             return replace(only, origin=source.origin)
+        if len(found) == 1 and isinstance(only := found[0], BadFile):
+            raise refusal([only])
         raise members.HoldsMembers(
             f"{source.name} is an archive of several files, though its name does not say so.\n"
             f"List it as {member_name(source.name, '**')}."

@@ -36,6 +36,10 @@ def render(location: Location, source_options: Options | None = None) -> tuple[b
     said = [note.replace(folder, "") if len(folder) > 1 else note for note in manifest.result.notes]
     notes = [note for note in said if not note.startswith(WARNING)]
     warnings = [note.removeprefix(WARNING) for note in said if note.startswith(WARNING)]
+    if earlier := len(set(manifest.skipped) - set(manifest.result.skipped)):
+        warnings.append(
+            f"Earlier jobs skipped {count(earlier, 'file')} that the store still lacks."
+        )
     own: Mapping[str, object]
     if manifest.format == "h5ad":
         template, own = "atlas.html", {"atlas": Atlas(stored, sampler, warnings)}

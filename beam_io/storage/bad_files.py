@@ -1,11 +1,18 @@
 """A file that cannot be read, as a value that travels until all such files are known."""
 
 import collections
+import errno
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from beam_io.errors import BeamIOError, DamagedStore, StorageCheckFailed, UnreadableFile
+from beam_io.errors import (
+    BeamIOError,
+    DamagedStore,
+    SourceChanged,
+    StorageCheckFailed,
+    UnreadableFile,
+)
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.secrets import scrub
@@ -15,9 +22,17 @@ from beam_io.values import digest
 
 UNREADABLE = (UnreadableFile, DamagedStore)
 """The errors that say that a source arrived, and is not sound."""
+_NOT_THE_FILES_FAULT = {
+    *(errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT),
+}
 _MOST_NAMED = 1000
 _MOST_NAMED_IF_ALIKE = 100
 """The files of a server that is down or shut all have one cause, so fewer of them are named."""
+
+
+class WebPage(UnreadableFile):
+    """A page came in place of a file. From a web server, that may be its login or its outage."""
 
 
 class Allowance(NamedTuple):
@@ -55,8 +70,10 @@ class BadFile:
         kind, raised = "refused", _public(error)
         if isinstance(error, Fault):
             kind, cause = error.kind, cause.removesuffix(".")
+        elif isinstance(error, WebPage) and place.backend.is_web:
+            kind = "forbidden"
         elif isinstance(error, UNREADABLE):
-            kind = "unreadable"
+            kind = "unavailable" if _lies_elsewhere(error) else "unreadable"
         skippable = kind in ("missing", "unreadable")
         cause = cause if name in cause else f"{name}: {cause}"
         return cls(digest(place.full_url, name), name, kind, cause, remedy, raised, skippable)
@@ -71,6 +88,18 @@ class BadFile:
     def is_skipped(self) -> bool:
         """Whether the job goes on without it. That is known once `counted` has seen all files."""
         return self.skippable and not self.excess
+
+
+def _lies_elsewhere(error: BaseException | None) -> bool:
+    """Whether what a reader took for damage began as trouble with the worker or the storage."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | ImportError | SourceChanged)
+        or (isinstance(error, Fault) and error.kind != "missing")
+        or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT
+        or _lies_elsewhere(error.__context__)
+    )
 
 
 def _public(error: BeamIOError) -> type[BeamIOError]:
@@ -129,7 +158,7 @@ def check_skippable(found: Sequence[BadFile], others: bool = True) -> None:
 def _how_to_skip(found: Sequence[BadFile]) -> str:
     most = max(own.allowance.most for own in found)
     if kinds := sorted({own.kind for own in found if not own.skippable}):
-        return f"max_skipped does not leave out what is {' or '.join(kinds)}." if most else ""
+        return f"max_skipped never leaves out what is {' or '.join(kinds)}." if most else ""
     needed = max(own.excess for own in found)
     over = f"The job has {count(needed, 'such file')}, and max_skipped is {most}. " if most else ""
     which = "it" if needed == 1 else "them"

@@ -8,12 +8,15 @@ from beam_io.errors import TooLarge, UnreadableFile
 from beam_io.storage import archives, compressed, matrix_names, walking
 from beam_io.storage.archives import Entry, Member
 from beam_io.storage.backend import Backend, Child, Pin, has_wildcard
+from beam_io.storage.bad_files import BadFile
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.member_names import ARCHIVE_SUFFIX, member_name, possible_archives
 from beam_io.storage.source import Source
 from beam_io.text import listed
 
+Found = Source | Fault | BadFile
+"""A pinned source, or why there is none."""
 _DEEPEST = 3
 """The most archives that may lie one within the other."""
 
@@ -22,13 +25,13 @@ class HoldsMembers(UnreadableFile):
     """What was opened as one file is an archive. An opener that sees this opens its members."""
 
 
-def members(archive: Source, path: str = "") -> list[Source | Fault]:
+def members(archive: Source, path: str = "") -> list[Found]:
     """Returns the sources that a name, a folder or a glob stands for in an archive.
 
     They are chosen as in a folder, and archives among them give their own members in turn. The
     path "**" is the whole archive, as an empty one is.
     """
-    found: list[Source | Fault] = []
+    found: list[Found] = []
     root, size = _outermost(archive), 0
 
     def add(archive: Source, path: str) -> None:
@@ -99,14 +102,14 @@ class _Index:
         self.paths = {member_name(archive.name, path): path for path in self.entries}
         """The path of each member, by its name as a source."""
 
-    def select(self, path: str) -> list[tuple[Source | Fault, str]]:
+    def select(self, path: str) -> list[tuple[Found, str]]:
         """Returns the members that `path` stands for, each with what it asks for within that."""
         for outer, within in [(path, ""), *possible_archives(path)]:
             if outer in self.entries:
-                return [(self.source(outer), within)]
+                return [(self._found(outer), within)]
         if path and path not in self.folders and not has_wildcard(path):
             matrices = (own for own in matrix_names.matrices(path) if own in self.entries)
-            return [(self._source_or_fault(next(matrices, path)), "")]
+            return [(self._found(next(matrices, path)), "")]
         paths, skipped = walking.search(_Folders(self.folders, path))
         paths, skipped = walking.by_sample(paths, skipped)
         skipped = [replace(own, name=member_name(self.archive.name, own.name)) for own in skipped]
@@ -119,13 +122,16 @@ class _Index:
                 "Unpack it and name what it holds, or take it off the list."
             )
         walking.report(skipped)
-        return [(self._source_or_fault(own), "") for own in paths]
+        return [(self._found(own), "") for own in paths]
 
-    def _source_or_fault(self, path: str) -> Source | Fault:
-        if path in self.entries:
+    def _found(self, path: str) -> Found:
+        name = member_name(self.archive.name, path)
+        if path not in self.entries:
+            return Fault.at(Location(name), "missing", "the archive has no such member")
+        try:
             return self.source(path)
-        place = Location(member_name(self.archive.name, path))
-        return Fault.at(place, "missing", "the archive has no such member")
+        except UnreadableFile as error:
+            return BadFile.of(error, self.archive.location, name)
 
     def source(self, path: str) -> Source:
         """Returns a member as a source, which has a new version whenever its archive has."""

@@ -17,11 +17,11 @@ from beam_io.storage.bad_files import BadFile
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.member_names import is_archive_name, possible_archives, without_query
+from beam_io.storage.members import Found
 from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.storage.source import Maker, Source
 from beam_io.text import listed
 
-Found = Source | Fault | BadFile
 _OF_AN_ARCHIVE = (UnreadableFile, Fault, SourceChanged, TooLarge)
 """The errors of looking into one archive, which say nothing about the other sources."""
 

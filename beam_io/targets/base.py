@@ -154,7 +154,8 @@ class StoreTarget(ABC):
     ) -> Decision:
         """Asks `decision.decide` what the job does with the store and the unfinished work found."""
         job = self.location.name, self.if_exists, proposal.job, proposal.format, recipe
-        idle = not proposal.layout.inputs and proposal.layout.kept is None
+        layout = proposal.layout
+        idle = not layout.inputs and layout.kept is None and not layout.skips.is_news
         request = Request(*job, proposal.base, proposal.found_in, idle, self.appendable)
         return decision.decide(request, store, work)
 

@@ -16,8 +16,9 @@ from beam_io.storage.bad_files import BadFile
 from beam_io.storage.checks import Mount
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
+from beam_io.storage.members import Found
 from beam_io.storage.source import Source
-from beam_io.storage.unpacking import Found, Unpacking
+from beam_io.storage.unpacking import Unpacking
 from beam_io.stores.opening import pin_stores
 from beam_io.text import MiB
 from beam_io.transforms.side_channel import Channel

@@ -13,13 +13,11 @@ from beam_io.storage.members import HoldsMembers
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Unpacking
 from beam_io.transforms.check_storage import Pinned, labelled, paired, split_element
-from beam_io.transforms.side_channel import Channel, received
+from beam_io.transforms.side_channel import GOOD, Channel, opened, received
 from beam_io.transforms.steps import Batch, Send, add
 
 Opener = Callable[[Sequence[Source], Access, Channel], Iterator[object]]
 """A function that yields a value for each source. It may work ahead of what it has yielded."""
-_OPENED = "opened"
-"""The key of the batches which say, where no writer listens, that some file was good."""
 
 
 def open_group(
@@ -30,18 +28,19 @@ def open_group(
         events.advance("Opening", 1)
         yield Send("bad", group, light=True)
         return
-    bad, has_good = [], False
+    bad, good = [], []
     for found in _Opening(unpacking, opener, channel).all_of(group):
         if isinstance(found, BadFile):
             bad.append(found)
-        else:
-            has_good = True
-            yield found
-            add("files")
+            continue
+        element, source, value = found
+        good.append(source.name)
+        yield split_element(element)[0], value
+        add("files")
     channel.check(bad)
     yield from (Send("bad", own, light=True) for own in bad)
-    if has_good and channel.max_skipped and not channel.listeners:
-        yield Send("bad", True, _OPENED, light=True)
+    if channel.wants_names or (channel.max_skipped and not channel.listeners):
+        yield from (Send("bad", name, GOOD, light=True) for name in good)
     events.advance("Opening", len(group))
 
 
@@ -49,7 +48,7 @@ def judge(_: bytes, channel: Channel, batches: list[Batch]) -> tuple[()]:
     """Logs the skipped files, or refuses them as a writer would, if no writer listens."""
     if not channel.listeners:
         bad = received(batches)
-        bad_files.check_skippable(bad, others=any(key == _OPENED for key, _ in batches))
+        bad_files.check_skippable(bad, others=any(opened(batches)))
         skips.log(skips.as_skipped(bad))
     return ()
 
@@ -62,19 +61,20 @@ class _Opening:
     opener: Opener
     channel: Channel
 
-    def all_of(self, pinned: Pinned) -> Iterator[tuple[object, object] | BadFile]:
+    def all_of(self, pinned: Pinned) -> Iterator[tuple[object, Source, object] | BadFile]:
         at, singly = 0, False
         while at < len(pinned):
             some = pinned[at : at + 1] if singly else pinned[at:]
             try:
                 values = self.opener([s for _, s in some], self.unpacking.access, self.channel)
-                for (element, _), value in zip(some, values, strict=False):
-                    yield split_element(element)[0], value
+                for (element, source), value in zip(some, values, strict=False):
+                    yield element, source, value
                     at += 1
             except BeamIOError as error:
                 if isinstance(error, HoldsMembers) and (inside := self._unpacked(pinned[at:])):
+                    added = len(inside[0]) + len(inside[1]) - len(pinned[at:])
+                    events.advance("Opening", added)
                     pinned, at, singly = inside[0], 0, False
-                    events.advance("Opening", max(len(pinned) - len(some), 0))
                     yield from inside[1]
                 elif not self._is_of_a_file(error):
                     raise

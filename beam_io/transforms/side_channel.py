@@ -7,18 +7,22 @@ found judges its bad files itself.
 
 import uuid
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import apache_beam as beam
 
-from beam_io.engine.target import Target
+from beam_io.cached import cached_property
+from beam_io.engine.target import CONTINUING, Target
 from beam_io.storage import bad_files
 from beam_io.storage.bad_files import Allowance, BadFile
+from beam_io.storage.source import Origin
 from beam_io.transforms import upstream
 from beam_io.transforms.steps import Batch, all_items
 
+GOOD = "good"
+"""The key of the batches on the second output that hold names of good files."""
 _by_name: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValueDictionary()
 
 
@@ -57,6 +61,30 @@ class Channel:
     @property
     def isolates(self) -> bool:
         return bool(self.listeners) and all(own.isolates for own in self.listeners)
+
+    @property
+    def wants_names(self) -> bool:
+        """Whether a writer continues its store, and so may be waiting for any of the files."""
+        return any(own.target and own.target.if_exists in CONTINUING for own in self.listeners)
+
+    def must_try(self, origin: Origin) -> bool:
+        """Whether a file must be read now, though it could wait, for max_skipped to cover it.
+
+        A writer sets a bad file aside itself, but a user's step would fail on it. A file that all
+        the stores have is sound.
+        """
+        is_direct = self.listeners and all(own.is_next for own in self.listeners)
+        if not self.max_skipped or is_direct:
+            return False
+        file = origin.name, origin.version, origin.size
+        return not (origin.version and self._stored and all(file in own for own in self._stored))
+
+    @cached_property
+    def _stored(self) -> list[set[tuple[str, str, int | None]]]:
+        """The files that each listener's store has and keeps."""
+        targets = (own.target for own in self.listeners)
+        records = (t.known_sources() if t and t.if_exists in CONTINUING else () for t in targets)
+        return [{(s.name, s.version, s.size) for s in own} for own in records]
 
     def offer(self, elements: beam.PCollection, bad: beam.PCollection) -> beam.PCollection:
         """Marks the opener's elements, so that a step after them finds the batches of `bad`."""
@@ -99,5 +127,9 @@ def listen(
 
 def received(*outputs: Iterable[Batch]) -> list[BadFile]:
     """Returns all the bad files of a job, each of which now tells whether it `is_skipped`."""
-    items = (item for batches in outputs for item in all_items(batches))
-    return bad_files.counted(item for item in items if isinstance(item, BadFile))
+    return bad_files.counted(all_items(b for batches in outputs for b in batches if b[0] != GOOD))
+
+
+def opened(*outputs: Iterable[Batch]) -> Iterator[str]:
+    """Yields the names of the good files, if the channel `wants_names`."""
+    return all_items(batch for batches in outputs for batch in batches if batch[0] == GOOD)

@@ -280,8 +280,7 @@ class OpenH5AD(Open):
         known = partial(constants, self.sheet, pattern)
         given = vars(choices) | {"from_name": scrub(from_name or ""), "samples": bool(self.sheet)}
         options = json.dumps({name: own for name, own in given.items() if own}, sort_keys=True)
-        handles = opening.Opener(materialize == "memory", choices, known, options)
-        opener: Opener = lambda sources, access, _: handles(sources, access)  # noqa: E731
+        opener = opening.Opener(materialize == "memory", choices, known, options)
         check_name = known if self.sheet or pattern else None
         super().__init__(
             access, opener, materialize, check_name, max_skipped, matrix_maker=MatrixMarket

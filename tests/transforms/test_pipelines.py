@@ -130,7 +130,8 @@ def test_the_result_and_the_counters_agree_with_what_happened(tmp_path, server, 
         "chunks": 6,
     }
     assert recorded(tmp_path / "seen") == [
-        expected | {"target": str(target), "notes": [], "snapshot": None}
+        expected
+        | {"target": str(target), "notes": [], "snapshot": None, "filled": [], "skipped": []}
     ]
     assert {
         name: sum(c.result for c in counters if c.key.metric.name == name) for name in expected

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import anndata
 import pandas as pd
@@ -14,7 +15,8 @@ from beam_io.h5ad.read.provenance import Provenance
 from beam_io.h5ad.read.selection import Selection, with_unique_names
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.storage.access import Access
-from beam_io.storage.source import Source
+from beam_io.storage.bad_files import Allowance
+from beam_io.storage.source import Origin, Source
 from beam_io.stores.opening import peek_container
 
 _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), which keep the rows."
@@ -253,6 +255,16 @@ def _identical(a: pd.DataFrame, b: pd.DataFrame) -> bool:
     return True
 
 
+class Skipping(Protocol):
+    """What `Opener` must know of how its pipeline deals with bad files."""
+
+    @property
+    def allowance(self) -> Allowance: ...
+
+    def must_try(self, origin: Origin) -> bool:
+        """Whether the file's damage must show now, and not in the step that first reads it."""
+
+
 @dataclass(frozen=True)
 class Opener:
     """Turns sources into the values that `OpenH5AD` emits: handles, or with `load` AnnData."""
@@ -264,29 +276,40 @@ class Opener:
     options: str
 
     def __call__(
-        self, sources: Sequence[Source], access: Access
+        self, sources: Sequence[Source], access: Access, skipping: Skipping
     ) -> Iterator[StagedAnnData | anndata.AnnData]:
         """Yields a value for each source, and fetches ahead the files that will be read.
 
         An append may skip files, so where it can, it yields handles unfetched until a later step
         opens one. That step leaves a `Needs`, which tells which of the remaining files to fetch.
         """
-        needs: Needs | None = None
+
+        def handle_for(source: Source) -> StagedAnnData:
+            how = self.choices, self.constants(source.name), self.options, skipping.allowance
+            return StagedAnnData(Selection(source, *how))
+
+        def must_try(handle: StagedAnnData) -> bool:
+            return skipping.must_try(selection_of(handle).source.origin)
+
+        def tried(source: Source) -> StagedAnnData:
+            if must_try(handle := handle_for(source)):
+                for name in ("obs", "var"):
+                    handle._frame(name)
+            return handle
+
         capped = access.max_concurrency is not None  # Only this step keeps to that limit.
         if self.load or access.cache or capped or not all(s.origin.version for s in sources):
-            handles = map(self._handle, access.ready(sources, whole=True))
-            yield from map(StagedAnnData.to_memory, handles) if self.load else handles
+            ready = access.ready(sources, whole=True)
+            yield from (handle_for(s).to_memory() if self.load else tried(s) for s in ready)
             return
+        needs: Needs | None = (
+            must_try if any(skipping.must_try(s.origin) for s in sources) else None
+        )
         rest = iter(sources)
         while needs is None and (source := next(rest, None)):
-            yield (handle := self._handle(source))
+            yield (handle := handle_for(source))
             needs = handle._needs
-        later = [(s, bool(needs and s.remote and needs(self._handle(s)))) for s in rest]
+        later = [(s, bool(needs and s.remote and needs(handle_for(s)))) for s in rest]
         ready = access.ready([source for source, wanted in later if wanted], whole=True)
         for source, wanted in later:
-            yield self._handle(next(ready) if wanted else source)
-
-    def _handle(self, source: Source) -> StagedAnnData:
-        return StagedAnnData(
-            Selection(source, self.choices, self.constants(source.name), self.options)
-        )
+            yield tried(next(ready) if wanted else source)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anndata
 import numpy as np
@@ -14,6 +14,7 @@ from beam_io.h5ad.read.elements import Elements
 from beam_io.h5ad.read.formats import from_file, plain_shape, recognised_root
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.quiet import quiet
+from beam_io.storage.bad_files import Allowance
 from beam_io.storage.source import Source
 from beam_io.stores.opening import Container, open_container
 
@@ -27,6 +28,8 @@ class Selection:
     constants: Constants
     options: str
     """The options of `OpenH5AD`, as in `Input.options`."""
+    allowance: Allowance = field(default_factory=Allowance)
+    """What its opener may leave out, should the file prove to be unreadable."""
     taken: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
     """The positions of the selected cells and of the selected genes. None stands for all."""
     raw_join: str | None = None

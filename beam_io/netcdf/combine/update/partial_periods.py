@@ -43,7 +43,11 @@ def lacks_reduced_steps(
             fewer, only_lost_its_start = partial and (begins_late or not is_latest), not is_latest
         else:
             had_first, had_last, had = extent.reduced_from
-            fewer = steps < had or (partial and had > 0 and (first > had_first or last < had_last))
+            ticks = one.steps.ticks
+            # New steps at the end must not make up for one that is lost in the middle.
+            kept = np.count_nonzero((ticks >= had_first) & (ticks <= had_last))
+            shrunk = first > had_first or last < had_last or kept < had
+            fewer = steps < had or (partial and had > 0 and shrunk)
             only_lost_its_start = had_first < first and last <= had_last
         what = f"{file.input.name} now gives only {count(steps, 'step')}"
         if fewer and only_lost_its_start:
