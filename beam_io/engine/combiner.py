@@ -20,6 +20,7 @@ from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.engine.refusals import Refusal
 from beam_io.engine.target import ExistingStore
 from beam_io.errors import SchemaConflict
+from beam_io.storage.bad_files import BadFile
 from beam_io.text import MiB, bulleted
 from beam_io.values import JSON
 
@@ -115,10 +116,11 @@ class Combiner(Protocol[D, K, R]):
 
     def describe(
         self, key: object, value: object, is_known: Callable[[Input], bool]
-    ) -> Iterator[Block | D]:
+    ) -> Iterator[Block | D | BadFile]:
         """Yields one element's blocks, and then its description.
 
-        An input that `is_known` to the store of an append, unchanged, needs no blocks.
+        An input that `is_known` to the store of an append, unchanged, needs no blocks. One
+        whose file is opened only now, and is unreadable, yields a `BadFile` and nothing else.
         """
 
     def recognise(self, files: list[D], existing: ExistingStore, continues: bool) -> K:

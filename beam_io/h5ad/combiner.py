@@ -24,6 +24,7 @@ from beam_io.h5ad.combine.schema import make_schema
 from beam_io.h5ad.description import MatrixBlock, RowsBlock, SampleDescription
 from beam_io.h5ad.options import Options
 from beam_io.h5ad.read.describing import describe
+from beam_io.storage.bad_files import BadFile
 from beam_io.text import count
 from beam_io.values import JSON, digest, item_bytes
 
@@ -73,7 +74,7 @@ class AtlasCombiner:
 
     def describe(
         self, key: object, value: object, is_known: Callable[[Input], bool]
-    ) -> Iterator[Block | SampleDescription]:
+    ) -> Iterator[Block | SampleDescription | BadFile]:
         for item in describe(key, value, is_known):
             yield _load_if_small(item) if isinstance(item, RowsBlock) else item
 

@@ -43,6 +43,7 @@ from beam_io.h5ad.row_selection import take_rows
 from beam_io.h5ad.rows import Band, Rows, band_edges, narrowed
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.limits import LIMITS
+from beam_io.storage.bad_files import UNREADABLE, BadFile
 from beam_io.storage.source import Source
 from beam_io.stores.opening import Container
 from beam_io.values import Values, digest, item_bytes, native
@@ -53,9 +54,10 @@ _LOADED_BLOCK_ROWS = 2**17
 
 def describe(
     key: object, value: object, is_known: Callable[[Input], bool]
-) -> Iterator[Block | SampleDescription]:
+) -> Iterator[Block | SampleDescription | BadFile]:
     """Yields an input's blocks and then its description. For an input that the store has already,
-    it yields only a stub, and a handle's file is not opened."""
+    it yields only a stub, and a handle's file is not opened. A handle whose file proves to be
+    unreadable yields only a `BadFile`."""
     if isinstance(value, anndata.AnnData):
         data = value.to_memory() if value.isbacked else value
         elements, provenance = from_anndata(data), Provenance.of(data)
@@ -76,18 +78,30 @@ def describe(
         if is_known(source := _unopened_input(key, value)):
             yield SampleDescription(source)
             return
-        selection = opening.staged(value, lambda other: not is_known(_unopened_input(key, other)))
-        cells = digest(digests.of_file(selection.source), selection.taken[0])
-        source = replace(source, digest=f"{cells}-{source.view}")
-        # Gathered first, so that the file is closed while later steps run.
-        with selection.open(opening.edits(value)) as elements:
-            items = list(_Describer(key, source, elements, value.shape[0]).run())
-        yield from items
+        try:
+            # Gathered first, so that the file is closed while later steps run.
+            items = list(_of_handle(key, value, source, is_known))
+        except UNREADABLE as error:
+            selection = opening.selection_of(value)
+            bad = BadFile.of_source(error, selection.source)
+            yield replace(bad, allowance=selection.allowance, key=key)
+        else:
+            yield from items
     else:
         raise InvalidArgument(
             f"Expected (key, AnnData or staged handle), but the value is a {type(value).__name__}. "
             "Put OpenH5AD before this transform."
         )
+
+
+def _of_handle(
+    key: object, handle: StagedAnnData, source: Input, is_known: Callable[[Input], bool]
+) -> Iterator[Block | SampleDescription]:
+    selection = opening.staged(handle, lambda other: not is_known(_unopened_input(key, other)))
+    cells = digest(digests.of_file(selection.source), selection.taken[0])
+    source = replace(source, digest=f"{cells}-{source.view}")
+    with selection.open(opening.edits(handle)) as elements:
+        yield from _Describer(key, source, elements, handle.shape[0]).run()
 
 
 def _unopened_input(key: object, handle: StagedAnnData) -> Input:
