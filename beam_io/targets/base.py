@@ -14,6 +14,7 @@ from beam_io.manifest.sources import SourceRecord
 from beam_io.storage import checks
 from beam_io.storage.checks import Mount
 from beam_io.storage.location import Location
+from beam_io.storage.marks import Marked
 from beam_io.targets import decision, virtual_arrays
 from beam_io.targets.chunk_writer import ChunkTransaction
 from beam_io.targets.codec import Codec, Compressor, ZarrFormat
@@ -39,6 +40,8 @@ class StoreTarget(ABC):
     """Whether a store here can be appended to. References cannot, and are made anew."""
     watcher: str = ""
     """The name of a command that waits for the job. The job's own name starts with it."""
+    probed: Marked | None = None
+    """What the launch found out about the storage, if it did so once for many stores."""
 
     @classmethod
     def of(
@@ -83,6 +86,14 @@ class StoreTarget(ABC):
         """Checks the place, and gives the kind of target that what is there calls for."""
         self.check()
         return replace(self._as_found(), mount=Mount.at(self.folder))
+
+    def found_by_worker(self) -> "StoreTarget":
+        """Gives the kind of target for one of many stores, at which the launcher could not look.
+
+        What is there may be this job's own work, so `begin` alone judges `if_exists="fail"`.
+        """
+        lenient = replace(self, if_exists="resume") if self.if_exists == "fail" else self
+        return replace(lenient._as_found(), if_exists=self.if_exists)
 
     # For the engine
 

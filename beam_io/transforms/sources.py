@@ -26,8 +26,10 @@ from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Unpacking
 from beam_io.text import check_choice, listed
+from beam_io.transforms import upstream
 from beam_io.transforms.check_storage import PinSources, Place
 from beam_io.transforms.opening import Opener, judge, open_group
+from beam_io.transforms.routing import Opened
 from beam_io.transforms.side_channel import Channel
 from beam_io.transforms.steps import Group, Send, Share, Step, items, start
 
@@ -121,6 +123,7 @@ class Open(beam.PTransform):
         self._opener = opener
         self._materialize = materialize
         self._unpacking = Unpacking(self._access, check_name, **unpacking)
+        self.opened = Opened(max_concurrency=access.max_concurrency)
 
     def display_data(self) -> dict[str, str]:
         cache = self._access.cache
@@ -133,6 +136,7 @@ class Open(beam.PTransform):
         opened = elements | "Check" >> pin | "Open" >> step
         if self._max_skipped:  # Otherwise the first bad file decides, and no count is needed.
             start(elements.pipeline) | "Judge" >> Step(judge, channel, opened.bad)
+        upstream.mark(opened.main, self.opened)
         return channel.offer(opened.main, opened.bad)
 
 
@@ -192,6 +196,7 @@ class OpenNetCDF(Open):
         super().__init__(
             access, opener, materialize, check_name, max_skipped, whole_files=options.names_backend
         )
+        self.opened = replace(self.opened, pattern=pattern)
 
 
 def open_datasets(
@@ -285,6 +290,7 @@ class OpenH5AD(Open):
         super().__init__(
             access, opener, materialize, check_name, max_skipped, matrix_maker=MatrixMarket
         )
+        self.opened = replace(self.opened, pattern=pattern, sheet=self.sheet)
 
     def expand(self, elements: beam.PCollection | beam.pvalue.PBegin) -> beam.PCollection:
         if isinstance(elements, beam.pvalue.PBegin) or elements is elements.pipeline:

@@ -33,9 +33,10 @@ def shuffled(value):
 class Collection:
     """Stands for a PCollection. Its steps run when it is first read."""
 
-    def __init__(self, pipeline, compute, inputs=()):
+    def __init__(self, pipeline, compute, inputs=(), sides=()):
         self.pipeline, self._compute = pipeline, compute
-        self.producer = SimpleNamespace(inputs=inputs, side_inputs=())
+        side_inputs = [SimpleNamespace(pvalue=side) for side in sides]
+        self.producer = SimpleNamespace(inputs=inputs, side_inputs=side_inputs)
 
     def __iter__(self):
         return map(pickle.loads, self._compute())
@@ -66,9 +67,9 @@ class StepRun:
     def __init__(self, step, elements):
         self._step, self._elements, self.outputs = step, elements, None
         pipeline = elements.pipeline
-        inputs = [elements, *(arg for arg in step.args if isinstance(arg, Collection))]
+        made_from = [elements], [arg for arg in step.args if isinstance(arg, Collection)]
         for name in ("main", *step.outputs):
-            output = Collection(pipeline, lambda n=name: pipeline.outputs(self)[n], inputs)
+            output = Collection(pipeline, lambda n=name: pipeline.outputs(self)[n], *made_from)
             setattr(self, name, output)
 
     def once(self):
