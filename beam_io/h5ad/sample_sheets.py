@@ -72,6 +72,8 @@ class Sheet:
             urls.append(_url(os.fsdecode(path).strip(), folder))
             if rows.setdefault(_lookup_name(file := Location.of(urls[-1]).name), row) != row:
                 raise InvalidArgument(f"{name} lists {file} twice.\nGive each file one row.")
+        # scanpy's prefix of an mtx sample ends with the separator, and the sample's name does not.
+        rows = {own.removesuffix("_"): row for own, row in rows.items()} | rows
         return cls(name, tuple(urls), {head: table[head].array for head in table}, rows)
 
     def constants(self, source: str) -> Constants:

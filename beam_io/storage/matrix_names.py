@@ -38,7 +38,8 @@ def sample_name(name: str) -> str:
     if not is_matrix(name):
         return name
     folder, before, after, query = _split(name)
-    own = (before.rstrip(_MARKS) + (after or "")).strip(_MARKS)
+    # Only the separator goes, since the minus of "CD45-_matrix.mtx" is part of the name.
+    own = before if after is None else (re.sub(r"[_.]+$|-$", "", before) + after).lstrip(_MARKS)
     return (folder + own if own else folder.rstrip("/")) + query
 
 
@@ -58,7 +59,7 @@ def tables(matrix: str, words: Sequence[str]) -> list[str]:
 def matrices(sample: str) -> list[str]:
     """Returns the names that the matrix may have of a sample that is named by folder or prefix."""
     address, query = without_query(sample)
-    marks = "/" if address.endswith("/") else "/" + _MARKS
+    marks = "/" if address.endswith("/") else ["/", *_MARKS, *[""] * address.endswith("_")]
     return [f"{address.rstrip('/')}{m}matrix.mtx{end}{query}" for m in marks for end in (".gz", "")]
 
 

@@ -102,6 +102,7 @@ class _Walk:
         self._sort(top, self._widened({0}))
         self._descend()
         self._take_stores()
+        self._take_samples()
         paths: dict[str, str] = {}
         for file in sorted(self._files, key=lambda file: (file.is_link, natural(file.path))):
             if paths.setdefault(file.real, file.path) != file.path:
@@ -145,14 +146,33 @@ class _Walk:
         last = self._parts[-1]
         if not last.strip("*") or (self._files and not _STORE_SUFFIX.search(last)):
             return
-        folders = [f for f in self._matched_folders if last[0] == "." or f.name[0] != "."]
+        for folder, children in self._list_matched():
+            if _is_store(children):
+                self._skipped.pop(folder.path, None)
+                self._files.append(replace(folder, path=folder.path.rstrip("/")))
+
+    def _take_samples(self) -> None:
+        """Adds the mtx matrices in the folders of a glob that matches nothing else, as
+        `*/outs/filtered_feature_bc_matrix` does. If one has none, it would be lost unnoticed among
+        the others, so then none is taken."""
+        if self._files or not self._is_glob:
+            return
+        found = {
+            folder: [c for c in children if matrix_names.is_matrix(c.name) and c.name[0] != "."]
+            for folder, children in self._list_matched()
+        }
+        for folder, matrices in found.items() if all(found.values()) else ():
+            self._skipped.pop(folder.path, None)
+            self._files += [_via(matrix, folder.is_link) for matrix in matrices]
+
+    def _list_matched(self) -> list[tuple[Child, list[Child]]]:
+        """Returns each folder that the whole pattern matches, with its children."""
+        hidden = self._parts[-1][0] == "."
+        folders = [folder for folder in self._matched_folders if hidden or folder.name[0] != "."]
         with ThreadPoolExecutor(self._backend.threads) as pool:
             each = pool.map if self._backend.threads > 1 else map
             listings = each(self._backend.children, [folder.path for folder in folders])
-            for folder, children in zip(folders, listings, strict=True):
-                if _is_store(children):
-                    self._skipped.pop(folder.path, None)
-                    self._files.append(replace(folder, path=folder.path.rstrip("/")))
+            return list(zip(folders, listings, strict=True))
 
     def _sort(self, children: list[Child], at: _Positions, linked: bool = False) -> None:
         """Sorts the children that the pattern reaches into files, folders to list, and skipped."""

@@ -92,6 +92,33 @@ def test_a_sheet_names_a_sample_by_folder_matrix_or_prefix(tmp_path, server, tar
     assert list(cells.stored(target).obs["donor"].unique()) == list(range(6))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_sheet_takes_scanpys_prefix_and_a_name_keeps_its_minus(tmp_path, target, packed):
+    prefixes = ["CD45-_", "CD45_"]
+    files = [own for i, p in enumerate(prefixes) for own in mtx(tmp_path / "d", p, seed=i)]
+    pack(tmp_path / "d.tar", files)
+    paths = [tmp_path / ("d.tar" if packed else "d") / prefix for prefix in prefixes]
+    opener = beam_io.OpenH5AD(samples=pd.DataFrame({"path": paths, "donor": [1, 2]}))
+    serial.atlas(list(serial.Pipeline() | opener), target, label="sample")
+    assert labels(target) == ["CD45-", "CD45"]
+    store = cells.stored(target)
+    for donor, prefix in enumerate(prefixes, 1):
+        assert_same(store[store.obs["donor"] == donor], by_scanpy(tmp_path / "d", prefix=prefix))
+
+
+def test_a_glob_of_folders_gives_their_samples_if_each_has_one(tmp_path, target):
+    folders = [tmp_path / f"runs/{name}/outs/filtered" for name in "ab"]
+    for seed, folder in enumerate(folders):
+        mtx(folder, seed=seed)
+        mtx(folder.with_name("raw"), seed=seed + 2)
+    serial.h5ad(listed(pattern := tmp_path / "runs/*/outs/filtered"), target)
+    expected = anndata.concat([by_scanpy(folder) for folder in folders], merge="same")
+    assert_same(cells.stored(target), expected)
+    (tmp_path / "runs/c/outs/filtered").mkdir(parents=True)
+    with pytest.raises(errors.StorageCheckFailed, match="No file matches"):
+        listed(pattern)
+
+
 def test_from_name_matches_the_samples_name(tmp_path):
     matrix, *_ = mtx(tmp_path, "GSM1_lung_")
     opener = beam_io.OpenH5AD(from_name="{gsm}_{tissue}")
