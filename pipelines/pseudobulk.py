@@ -15,6 +15,8 @@ import scipy.sparse
 import beam_io
 
 CELLS_AT_ONCE = 10_000
+COUNTS = "layers/counts,raw,X"
+"""Each file's counts are the first of these that it has."""
 
 
 def sums(key: str, sample: Any, column: str = "cell_type") -> tuple[str, anndata.AnnData]:
@@ -24,7 +26,11 @@ def sums(key: str, sample: Any, column: str = "cell_type") -> tuple[str, anndata
     for start in range(0, sample.n_obs, CELLS_AT_ONCE):
         cells = slice(start, start + CELLS_AT_ONCE)
         weights = scipy.sparse.csr_matrix(members.iloc[cells].to_numpy(np.float64).T)
-        counts += weights @ scipy.sparse.csr_matrix(sample[cells].to_memory().X)
+        values = scipy.sparse.csr_matrix(sample[cells].to_memory().X)
+        # The writer sees only the sums, and cannot tell those of logs from those of counts.
+        if (values.data % 1).any():
+            raise ValueError(f"{key} holds no whole counts. Name the matrix that does in COUNTS.")
+        counts += weights @ values
     types = members.columns.map(str)
     obs = pd.DataFrame({column: pd.Categorical(types), "n_cells": members.sum().array}, types)
     return key, anndata.AnnData(counts, obs, sample.var)
@@ -36,7 +42,7 @@ def run(sources: str, column: str, target: str, *beam_options: str) -> None:
         (
             pipeline
             | beam_io.ListFiles(sources)
-            | beam_io.OpenH5AD(x="layers/counts,X", drop=["raw", "layers", "obsm", "obsp"])
+            | beam_io.OpenH5AD(x=COUNTS, drop=["raw", "layers", "obsm", "obsp"])
             | beam.MapTuple(sums, column=column)
             | beam_io.WriteToAnnDataZarr(target, label="sample", index_unique="-")
             | beam.Map(print)

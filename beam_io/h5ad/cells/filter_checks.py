@@ -54,6 +54,24 @@ def check_filters(
             _check_pattern(name, pattern, holders, used, findings)
 
 
+def check_categories(
+    options: Options, obs: Frame, labels: Sequence[str], findings: Findings
+) -> None:
+    """Warns if `keep_cells` names a category that no file has. Misspelt after `!=`, it would keep
+    the very cells that were to go."""
+    if options.keep_cells is None:
+        return
+    categories = {column.name: column.categories for column in obs.columns}
+    for name, value in Expression.parse(options.keep_cells).matched:
+        found = categories.get(name)
+        known = labels if name == options.label else found.array().tolist() if found else ()
+        if known and isinstance(value, str) and value not in known:
+            findings.warn(
+                f"keep_cells compares {name!r} with {value!r}, which no cell has."
+                f"{did_you_mean(value, list(map(str, known)))} There are: {listed(known, 10)}."
+            )
+
+
 def _used_metrics(
     files: Sequence[SampleDescription], options: Options, obs: Frame, findings: Findings
 ) -> list[str]:
@@ -70,7 +88,10 @@ def _used_metrics(
         if lacking and (name in own or any(has)):
             findings.conflict(
                 f"keep_cells uses {name!r}, which is no column of obs in {listed(lacking)}.",
-                "Give every file that column, in a step before the writer or by a sample sheet.",
+                f"To compute it for every file, leave out the others' own (--drop obs/{name})."
+                if name in metrics.cell_metrics(options)
+                else "Give every file that column, in a step before the writer or by a sample "
+                "sheet.",
                 "missing-column" if name in own else None,
             )
         elif name not in (*own, INDEX):

@@ -9,16 +9,16 @@ from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import THE_STORE, Input, by_value
 from beam_io.engine.target import REBUILD
 from beam_io.h5ad.cells import metrics
-from beam_io.h5ad.cells.filter_checks import check_filters
+from beam_io.h5ad.cells.filter_checks import check_categories, check_filters
 from beam_io.h5ad.cells.normalisation import rescaled_type
-from beam_io.h5ad.combine import recognition, stale_annotations
+from beam_io.h5ad.combine import recognition, stale_annotations, stale_statistics
 from beam_io.h5ad.combine.column_types import extend_column, merge_columns
 from beam_io.h5ad.combine.comparison import Verdict
 from beam_io.h5ad.combine.counts import check_unlogged, common_scale, log_base
 from beam_io.h5ad.combine.draft import AtlasDraft
 from beam_io.h5ad.combine.gene_names import check_ids
 from beam_io.h5ad.combine.genes import extend_genes, join_genes
-from beam_io.h5ad.combine.sample_labels import choose_labels
+from beam_io.h5ad.combine.sample_labels import check_label_column, choose_labels
 from beam_io.h5ad.description import Column, Frame, Matrix, SampleDescription
 from beam_io.h5ad.options import Options
 from beam_io.text import listed
@@ -49,13 +49,17 @@ def make_draft(
     for text in dict.fromkeys(note for file in files for note in file.notes):
         draft.findings.note(text)
     _report_choices(draft)
+    stale_statistics.leave_out(draft)
     _choose_genes(draft)
     draft.findings.raise_conflicts()
     _choose_matrices(draft)
     _check_values(draft)
     _choose_frames(draft)
     _choose_extras(draft)
-    check_filters(files, options, draft.frames["obs"], draft.matrices.get("X"), findings)
+    check_label_column(draft.files, draft.labels, options.label, bool(existing), findings)
+    check_filters(draft.files, options, draft.frames["obs"], draft.matrices.get("X"), findings)
+    if existing is None:
+        check_categories(options, draft.frames["obs"], draft.labels, findings)
     draft.findings.raise_conflicts()
     return draft
 

@@ -4,8 +4,10 @@ import collections
 import re
 from collections.abc import Iterator, Sequence
 
+from beam_io.engine.combiner import Findings
 from beam_io.engine.inputs import Input
-from beam_io.text import as_utf8
+from beam_io.h5ad.description import SampleDescription
+from beam_io.text import as_utf8, listed
 
 
 def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence[str]) -> list[str]:
@@ -23,6 +25,39 @@ def choose_labels(inputs: Sequence[Input], taken: Sequence[str], files: Sequence
     shortest = [next((e for e in _endings(s) if owners[e] == 1), s) for s in stems.values()]
     derived = dict(zip(stems, numbered(shortest, used), strict=True))
     return [source.label or derived[source.id] for source in inputs]
+
+
+def check_label_column(
+    files: Sequence[SampleDescription],
+    labels: Sequence[str],
+    name: str | None,
+    appends: bool,
+    findings: Findings,
+) -> None:
+    """Refuses a `label` that would replace a column by which a file tells its own samples apart,
+    as an atlas does. An append cannot choose another label, so it only warns.
+
+    A part of a file keeps all categories, and is known by having one of them as its label.
+    """
+    merged = {}
+    for file, label in zip(files, labels, strict=True):
+        for column in file.frames[0].columns:
+            if column.name == name and column.categories is not None and file.rows:
+                own = list(map(str, column.categories.array()))
+                if len(own) > 1 and label not in own:
+                    merged[file.input.name] = listed(own, 3)
+    if not merged:
+        return
+    where = listed(f"{file} ({own})" for file, own in merged.items())
+    what = f"label={name!r} gives one value to cells that obs[{name!r}] tells apart in {where}."
+    if appends:
+        findings.warn(what)
+    else:
+        findings.conflict(
+            what,
+            "To keep that column, choose another label or none. To replace it, leave it out with "
+            f"drop (--drop obs/{name}).",
+        )
 
 
 def keeps_label(source: Input, label: str, former_name: str) -> bool:

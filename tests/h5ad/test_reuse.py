@@ -1,0 +1,155 @@
+"""Processed studies and atlases as sources, which bring statistics and labels of their own."""
+
+import runpy
+
+import anndata
+import numpy as np
+import pytest
+import scanpy
+
+from beam_io import OpenH5AD, errors
+from tests.support import ROOT, cells, serial, studies
+from tests.support.studies import convert
+
+METRICS = ["n_cells_by_counts", "mean_counts", "pct_dropout_by_counts", "total_counts"]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def measured(name):
+    data = studies.counts_of(name)
+    scanpy.pp.calculate_qc_metrics(data, percent_top=None, inplace=True)
+    return data
+
+
+def marked(name):
+    data = measured(name)
+    scanpy.pp.log1p(data)
+    scanpy.pp.highly_variable_genes(data, n_top_genes=20)
+    return data
+
+
+@pytest.fixture
+def atlas(tmp_path):
+    files = cells.save_all([studies.counts_of("a"), studies.counts_of("b")], tmp_path / "in")
+    convert(files, path := str(tmp_path / "atlas.zarr"), label="sample", qc=True, n_top_genes=20)
+    return path
+
+
+def test_statistics_of_single_studies_do_not_pass_for_those_of_the_atlas(tmp_path, target):
+    parts = [marked("a"), marked("b")]
+    result = convert(cells.save_all(parts, tmp_path / "in"), target)
+    store = cells.stored(target)
+    assert list(store.var) == ["symbol", "kind"] and "hvg" not in store.uns
+    (note,) = (note for note in result.notes if "Left out statistics" in note)
+    assert all(name in note for name in parts[0].var.columns[2:])
+    expected = scanpy.pp.pca(anndata.concat(parts), 2, copy=True).uns["pca"]["variance"]
+    found = scanpy.pp.pca(store, 2, copy=True).uns["pca"]["variance"]
+    np.testing.assert_allclose(found, expected, 1e-4)
+
+
+def test_statistics_that_all_files_share_stay(tmp_path, target):
+    whole = marked("a")
+    convert(cells.save_all([whole[:9].copy(), whole[9:].copy()], tmp_path / "in"), target)
+    cells.assert_same_frame(cells.stored(target).var, whole.var, types=False)
+
+
+def test_columns_that_only_have_a_statistics_name_stay(tmp_path, target):
+    data = cells.sample(var={"mean": [1.0, 2, 3, 4], "total_counts": [5, 6, 7, 8]})
+    convert([cells.save(data, tmp_path / "a.h5ad")], target, keep_cells="index != ''")
+    cells.assert_same_frame(cells.stored(target).var, data.var, types=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "gone"),
+    [
+        ({"shuffle": 1}, []),
+        ({"keep_cells": "sample != 's1'"}, [*METRICS, "mean", "std"]),
+        ({"keep_cells": "sample != 's1'", "qc": True, "n_top_genes": 5}, []),
+        ({"normalize": 1e4}, ["mean", "std"]),
+    ],
+)
+def test_an_atlas_of_an_atlas_has_only_true_statistics(atlas, target, options, gone):
+    convert([atlas], target, **options)
+    before, store = cells.stored(atlas), cells.stored(target)
+    assert set(store.var) == set(before.var) - set(gone)
+    truth = scanpy.pp.calculate_qc_metrics(before[store.obs_names].copy(), percent_top=None)[1]
+    truth["mean"] = cells.dense(store.X).mean(axis=0)
+    for name in truth.columns.intersection(store.var.columns):
+        np.testing.assert_allclose(store.var[name], truth[name], 1e-5, err_msg=name)
+
+
+def test_a_scaled_x_keeps_the_moments_that_undo_it(tmp_path, target):
+    scanpy.pp.scale(data := studies.counts_of("a", layout="dense"))
+    convert([cells.save(data, tmp_path / "a.h5ad")], target, keep_cells="n > 5")
+    cells.assert_same_frame(cells.stored(target).var, data.var, types=False)
+
+
+def test_an_append_warns_of_statistics_that_it_cannot_refresh(tmp_path, target):
+    files = cells.save_all([measured("a"), measured("b")], tmp_path / "in")
+    convert(files[:1], target)
+    result = convert(files, target, if_exists="append")
+    assert any("new cells do not count" in note and "mean_counts" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("remedy", [{"qc": True}, {"drop": "obs/log1p_total_counts"}])
+def test_a_filter_can_go_by_fresh_metrics_where_one_file_has_old_ones(tmp_path, target, remedy):
+    truths = [measured("a")[:, 60:].copy(), studies.counts_of("b")[:, 60:].copy()]
+    files = cells.save_all(truths, tmp_path / "in")
+    keep = "abs(mads(log1p_total_counts)) <= 1.5"
+    with pytest.raises(errors.SchemaConflict, match="--drop obs/log1p_total_counts"):
+        convert(files, target, keep_cells=keep)
+    convert(files, target, keep_cells=keep, **remedy)
+    totals = [np.log1p(cells.dense(truth.X).sum(axis=1, dtype=float)) for truth in truths]
+    odd = np.concatenate([studies.is_outlier(own, 1.5) for own in totals])
+    store = cells.stored(target)
+    assert list(store.obs_names) == list(anndata.concat(truths).obs_names[~odd])
+    assert "log1p_total_counts" not in {*store.obs, *store.var}
+
+
+def test_a_label_does_not_replace_the_samples_of_an_atlas(atlas, target):
+    with pytest.raises(errors.SchemaConflict, match=r"tells apart in .*atlas.zarr \(s0, s1\)"):
+        convert([atlas], target, label="sample", keep_cells="sample != 's1'")
+    convert([atlas], target, label="study")
+    assert list(cells.stored(target).obs["sample"]) == ["s0"] * 40 + ["s1"] * 40
+    convert([atlas], target, label="sample", drop="obs/sample", if_exists="replace")
+    assert set(cells.stored(target).obs["sample"]) == {"atlas"}
+
+
+def test_a_misspelt_category_is_a_warning(atlas, target):
+    result = convert([atlas], target, keep_cells="sample not in ['S1', 's0']")
+    (note,) = (note for note in result.notes if "which no cell has" in note)
+    assert "'S1'" in note
+
+
+def test_an_append_takes_the_same_choices_with_spaces(tmp_path, target):
+    truths = [studies.counts_of("a"), studies.counts_of("b")]
+    files = cells.save_all([studies.published(own, "layer") for own in truths], tmp_path / "in")
+    convert(files[:1], target, **studies.READING)
+    spaced = {name: text.replace(",", ", ") for name, text in studies.READING.items()}
+    convert(files, target, if_exists="append", **spaced)
+    assert (cells.stored(target).X != anndata.concat(truths).X).nnz == 0
+
+
+def test_a_choice_in_another_letter_case_is_not_passed_over(tmp_path, target):
+    data = studies.published(truth := studies.counts_of("a"), "layer")
+    files = [cells.save(data, tmp_path / "a.h5ad")]
+    with pytest.raises(errors.SchemaConflict, match="spells 'layers/counts'"):
+        convert(files, target, x="layers/Counts,X")
+    for x, wanted in (
+        ("layers/Counts,layers/counts,X", truth),
+        ("layers/Counts,X,layers/counts", data),
+    ):
+        convert(files, target, x=x, if_exists="replace")
+        np.testing.assert_array_equal(cells.dense(cells.stored(target).X), cells.dense(wanted.X))
+
+
+def test_the_pseudobulk_example_sums_counts_and_never_logs(tmp_path):
+    example = runpy.run_path(str(ROOT / "pipelines/pseudobulk.py"))
+    truth = studies.counts_of("a")
+    truth.obs["cell_type"] = "T"
+    file = str(cells.save(studies.published(truth, "raw"), tmp_path / "a.h5ad"))
+    (counts,) = serial.Pipeline().create([file]) | OpenH5AD(x=example["COUNTS"])
+    np.testing.assert_array_equal(example["sums"](*counts)[1].X.toarray(), truth.X.sum(axis=0))
+    (logs,) = serial.Pipeline().create([file]) | OpenH5AD()
+    with pytest.raises(ValueError, match="holds no whole counts"):
+        example["sums"](*logs)
