@@ -44,7 +44,7 @@ def opened(monkeypatch):
         names.append(os.path.basename(source.name))
         return real(source, *args, **options)
 
-    for module, name in ((opening, "peek_file"), (digests, "of_file")):
+    for module, name in ((opening, "peek_container"), (digests, "of_file")):
         monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
     return names
 

@@ -35,6 +35,7 @@ def atlas(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_statistics_of_single_studies_do_not_pass_for_those_of_the_atlas(tmp_path, target):
     parts = [marked("a"), marked("b")]
     result = convert(cells.save_all(parts, tmp_path / "in"), target)
@@ -153,3 +154,29 @@ def test_the_pseudobulk_example_sums_counts_and_never_logs(tmp_path):
     (logs,) = serial.Pipeline().create([file]) | OpenH5AD()
     with pytest.raises(ValueError, match="holds no whole counts"):
         example["sums"](*logs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_sparse", [False, True])
+@pytest.mark.parametrize("metrics", [{"qc": True}, {"percent_top": [5], "min_cells": 1}])
+def test_the_gaps_of_a_dense_atlas_count_as_zero(tmp_path, target, with_sparse, metrics):
+    truths = [
+        studies.counts_of("a", layout="dense"),
+        studies.counts_of("b", 40, np.arange(120), "dense"),
+    ]
+    convert(cells.save_all(truths, tmp_path / "in"), atlas := tmp_path / "atlas.zarr")
+    truths += [studies.counts_of("c")] * with_sparse
+    sources = [atlas, *(cells.save(truth, tmp_path / "c.h5ad") for truth in truths[2:])]
+    options = {"normalize": 1e4, "log1p": True, "n_top_genes": 20}
+    convert(sources, target, **options, **metrics)
+    store = cells.stored(target)
+    expected = studies.in_memory(truths, min_cells=metrics.get("min_cells"), **options)
+    np.testing.assert_allclose(np.nan_to_num(cells.dense(store.X)), cells.dense(expected.X), 1e-6)
+    studies.assert_same_genes(store.var, expected.var)
+    for found, truth in (store.obs, expected.obs), (store.var, expected.var):
+        for name in found.columns.intersection([*METRICS, "n_genes_by_counts"]):
+            np.testing.assert_allclose(found[name], truth[name], 1e-6, err_msg=name)
+    if "percent_top" in metrics:
+        counts = np.sort(cells.dense(studies.in_memory(truths).X))
+        share = counts[:, -5:].sum(axis=1) / counts.sum(axis=1) * 100
+        np.testing.assert_allclose(store.obs["pct_counts_in_top_5_genes"], share, 1e-6)

@@ -17,7 +17,7 @@ import scipy.sparse
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers
-from beam_io.h5ad.cells.summaries import Summary, nonzeros, row_sums
+from beam_io.h5ad.cells.summaries import Summary, nonzeros, row_sums, without_nan
 from beam_io.h5ad.description import Column, Genes
 from beam_io.h5ad.options import Options
 from beam_io.h5ad.rows import look_up
@@ -104,6 +104,7 @@ class Measure:
     def _top_sums(self, data: np.ndarray, indptr: np.ndarray) -> np.ndarray:
         """Sums each cell's n largest values, for each n in `percent_top`."""
         sums, sizes = np.zeros((len(self._top), len(indptr) - 1)), np.array(self._top)
+        data = without_nan(data) if self._top else data
         for row, (start, stop) in enumerate(
             itertools.pairwise(indptr.tolist() if self._top else ())
         ):

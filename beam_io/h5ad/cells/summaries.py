@@ -1,5 +1,8 @@
 """This module sums the values of X while tasks write them. The sums of all tasks add up to the
-count metrics, and to the moments from which highly variable genes are found."""
+count metrics, and to the moments from which highly variable genes are found.
+
+NaN stands for a gene that a file lacks, also in an atlas that is a source, and counts as zero.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -86,7 +89,10 @@ class SparseValues:
 
     def _parts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part in cached_parts(len(self.data)):
-            yield self.data[part].astype(np.float64), self.indices[part].astype(np.intp)
+            yield (
+                without_nan(self.data[part]).astype(np.float64),
+                self.indices[part].astype(np.intp),
+            )
 
 
 @dataclass(frozen=True)
@@ -94,12 +100,10 @@ class DenseValues:
     """Some whole rows of a dense matrix, with the same methods as `SparseValues`."""
 
     data: np.ndarray
-    measured: np.ndarray
-    """A mask of the genes that count, since the others may hold NaN."""
 
     @property
     def width(self) -> int:
-        return len(self.measured)
+        return self.data.shape[1]
 
     def totals(self) -> np.ndarray:
         return np.concatenate([band.sum(axis=1, dtype=np.float64) for band in self._bands()])
@@ -124,8 +128,13 @@ class DenseValues:
     def _bands(self) -> Iterator[np.ndarray]:
         step = max(LIMITS.band_elements // max(self.width, 1), 1)
         for start in range(0, len(self.data), step):
-            band = self.data[start : start + step]
-            yield band if self.measured.all() else np.where(self.measured, band, 0)
+            yield without_nan(self.data[start : start + step])
+
+
+def without_nan(values: np.ndarray) -> np.ndarray:
+    """Returns the values with zero for NaN. It makes no copy if there is none."""
+    some = values.dtype.kind == "f" and np.isnan(values.max(initial=0))
+    return np.where(np.isnan(values), 0, values) if some else values
 
 
 def _without_logarithm(values: np.ndarray, base: float | None) -> np.ndarray:
@@ -136,11 +145,11 @@ def row_sums(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
     """Sums the values of each CSR row in float64. Empty rows, which `reduceat` gets wrong, give
     0."""
     sums, rows = np.zeros(len(indptr) - 1), np.flatnonzero(np.diff(indptr))
-    sums[rows] = np.add.reduceat(values, indptr[rows], dtype=np.float64)
+    sums[rows] = np.add.reduceat(without_nan(values), indptr[rows], dtype=np.float64)
     return sums
 
 
 def nonzeros(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
     """Counts the values of each CSR row that are not zero."""
-    nonzero = values != 0
+    nonzero = without_nan(values) != 0
     return np.diff(indptr) if nonzero.all() else row_sums(nonzero, indptr).astype(np.int32)

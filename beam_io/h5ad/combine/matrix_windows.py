@@ -183,7 +183,6 @@ class DenseWindow(_Window):
                 view[:, at[at >= 0]] = values[:, at >= 0]
             row += band.shape[0]
         if self.treatment is not None:
-            at = np.arange(self.rows.width) if moved is None else moved
-            own = DenseValues(out, np.isin(np.arange(self.columns.width), at))
+            own = DenseValues(out)
             totals = own.totals() if self.treatment.total else None
             self._summary[:] = [self.treatment.apply(own, self.first_row, totals)]

@@ -44,6 +44,11 @@ def leave_out(draft: AtlasDraft) -> None:
                     f"Left out statistics in {path} that need not be true of the store: "
                     f"{listed(stale[path], 20)}. {_MAKE_ANEW}"
                 )
+        # Left in, the columns that the job replaces would be merged, and their conflicts noted.
+        brought = {found.column.name for file in draft.files for found in file.var.columns}
+        for name in sorted(brought & _made(draft)):
+            draft.replaces(f"var[{name!r}]")
+            stale["var"].append(name)
     elif names := _inherited(draft):
         draft.findings.warn(
             f"The store's var has {listed(names, 20)} from its first files, which the new cells do "
