@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
-Kind = Literal["expect", "advance", "skipped", "plan", "result"]
+Kind = Literal["expect", "advance", "skipped", "plan", "result", "outcomes"]
 Phase = Literal[
     "Checking", "Opening", "Reading", "Reducing", "Writing", "Committing", "Verifying", "Sampling"
 ]

@@ -277,7 +277,12 @@ def _add_h5ad(section: _Section) -> None:
 def _add_target(section: _Section) -> _Add:
     """Adds the section on the target, and returns the function that adds more flags to it."""
     add = section("writing the store")
-    add("--target", required=True, metavar="URL", help="where to write it")
+    add(
+        "--target",
+        required=True,
+        metavar="URL",
+        help="where to write it, or many: out/{model}.zarr",
+    )
     add(
         "--if-exists",
         choices=["fail", "replace", "append", "update", "resume"],

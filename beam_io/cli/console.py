@@ -12,8 +12,12 @@ from typing import Any
 
 from beam_io import events
 from beam_io.cli.progress import Progress
+from beam_io.cli.store_table import describe_stores
+from beam_io.cli.stored_flags import spelt
 from beam_io.engine.layout import WARNING
 from beam_io.engine.target import CONTINUING, WriteResult
+from beam_io.errors import BeamIOError
+from beam_io.targets.catalogue import Catalogue, Outcomes
 from beam_io.targets.decision import NOTHING_TO_DO
 from beam_io.text import count, format_size, listed
 
@@ -33,11 +37,21 @@ class Console:
         self._carried = ""
         self.plan: dict[str, Any] | None = None
         self.result: WriteResult | None = None
+        self._root: str | None = None
+        """The folder of the stores, if the job writes many."""
+        self._plans: dict[str, dict[str, Any]] = {}
+        self.outcomes: Outcomes | None = None
 
     def __call__(self, kind: events.Kind, detail: Any) -> None:
         self._progress(kind, detail)
         if kind == "skipped":
             self._skipped.update({skipped.name: skipped.reason for skipped in detail})
+        elif kind == "outcomes":
+            self.outcomes = detail
+        elif self._root is not None:
+            if kind == "plan" and self._plans.setdefault(detail["target"], detail) is detail:
+                work = 0 if self._args.dry_run else detail["work_bytes"]
+                self._progress("expect", ("Writing", work))
         elif kind == "plan" and self.plan is None:
             if idle := _why_idle(detail["notes"]):
                 self._carried = ""
@@ -53,14 +67,21 @@ class Console:
 
     def close(self) -> None:
         self._progress.close()
+        if self.outcomes is not None and _all_idle(self.outcomes):
+            self._carried = ""
         if self._carried:
             print(self._carried, file=self._stderr, flush=True)
         self._carried = ""
 
-    def carried(self, flags: Iterable[str]) -> None:
+    def expect_stores(self, catalogue: Catalogue) -> None:
+        """Prepares for a table of stores, in place of one store's plan and summary."""
+        self._root = (catalogue.names.root or catalogue.location).name
+        self._progress.expect_stores()
+
+    def carried(self, flags: Iterable[str], many: bool = False) -> None:
         """Says which flags were taken from the existing store, once the job has work or fails."""
-        names = listed((f"--{name.replace('_', '-')}" for name in flags), 10)
-        self._carried = f"Reads the files like the store's, with its {names}."
+        whose = "the stores', with their" if many else "the store's, with its"
+        self._carried = f"Reads the files like {whose} {spelt(flags)}."
 
     def submitted(self, job_id: str, console: str, waits: bool) -> None:
         """Prints a submitted job's id, and the address of its page in the runner's console."""
@@ -96,6 +117,25 @@ class Console:
         print(f"To look it over:\n\n    beam-io report {shlex.quote(result.target)}\n")
         print(f"To open it:\n\n    {self._opening_line(result)}\n")
 
+    def finish_stores(self, outcomes: Outcomes, error: BeamIOError | None) -> None:
+        """Prints what has become of each of many stores. `error` is the job's, if some failed."""
+        seconds, dry_run = time.monotonic() - self._start, self._args.dry_run
+        skipped = list(_skipped_notes(self._skipped))
+        if self._args.json:
+            plans = self._plans
+            stores = [asdict(own) | {"plan": plans.get(own.target)} for own in outcomes.results]
+            stores += map(asdict, outcomes.failed)
+            whole: dict[str, object] = {"stores": stores, "notes": skipped}
+            whole |= {"error": type(error).__name__, "message": str(error)} if error else {}
+            extra = {"dry_run": dry_run, "seconds": round(seconds, 2)}
+            print(json.dumps(whole | extra | self._job))
+        elif _all_idle(outcomes):
+            print(f"Nothing to do for the {count(len(outcomes.results), 'store')} in {self._root}.")
+        else:
+            table = describe_stores(outcomes, self._plans, self._root or "", dry_run)
+            end = "Dry run: nothing was written." if dry_run else f"That took {seconds:.1f} s."
+            print(*skipped, f"{table} {end}", sep="\n", flush=True)
+
     def _opening_line(self, result: WriteResult) -> str:
         """The Python code that opens the result."""
         virtual = getattr(self._args, "virtual", False)
@@ -130,6 +170,12 @@ def _repository_line(target: str, virtual: bool) -> str:
 def _why_idle(notes: Iterable[str]) -> str | None:
     """Returns the note that says that the job has nothing to do, if there is one."""
     return next((note for note in notes if note in NOTHING_TO_DO), None)
+
+
+def _all_idle(outcomes: Outcomes) -> bool:
+    """Whether no store has failed, had anything to do, or has anything to warn of."""
+    notes = [result.notes for result in outcomes.results]
+    return not outcomes.failed and all(_why_idle(n) and not any(map(_is_warning, n)) for n in notes)
 
 
 def _unless_zero(size: int, what: str) -> list[str]:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import sys
 import traceback
 import uuid
 from collections.abc import Iterator
@@ -19,37 +20,55 @@ from beam_io.cli import dataflow
 from beam_io.cli.console import Console
 from beam_io.cli.pipeline import Conversion
 from beam_io.cli.quiet_runner import contained
+from beam_io.engine.failures import job_error
 from beam_io.local import host
 from beam_io.local.runner import HostedRunner, worker_count
 from beam_io.storage import machine, staging
 from beam_io.storage.secrets import scrub
+from beam_io.targets.catalogue import Catalogue
 from beam_io.targets.stores import find_store
 from beam_io.transforms.steps import refuse_dask
 
 
-def convert(args: argparse.Namespace) -> None:
+def convert(args: argparse.Namespace) -> int:
+    """Runs the job, and returns the exit status. That is 1 if some of its stores have failed."""
     # The console prints the notes and the errors, so the libraries' own logging would repeat them.
     logging.disable(logging.CRITICAL)
     options = PipelineOptions(args.beam)
     runner = (options.view_as(StandardOptions).runner or "").lower()
     refuse_dask(runner)
     console = Console(args)
-    with contextlib.closing(console), _explained():
-        if args.dry_run or not args.beam:
-            if "dataflow" in runner:
-                dataflow.refuse_local_places(Conversion.of(args).with_lists_read())
-            _run_here(args, console)
-        elif args.workers:
-            raise errors.InvalidArgument(
-                "--workers is for local runs. After --, use the runner's own option."
-            )
-        elif "dataflow" in runner:
-            _run_on_dataflow(Conversion.of(args).with_lists_read(), options, console)
-        else:
-            conversion = Conversion.of(args).like_the_store(console)
-            _run_elsewhere(conversion.with_lists_read(), options, console)
-    if console.result is not None:
+    try:
+        with contextlib.closing(console), _explained():
+            _run(args, runner, options, console)
+    except errors.BeamIOError:
+        if console.outcomes is None or not console.outcomes.failed:
+            raise
+    if (outcomes := console.outcomes) is not None:
+        error = job_error(outcomes.failed, len(outcomes.results)) if outcomes.failed else None
+        console.finish_stores(outcomes, error)
+        if error is not None:
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+            return 1
+    elif console.result is not None:
         console.finish(console.result)
+    return 0
+
+
+def _run(args: argparse.Namespace, runner: str, options: PipelineOptions, console: Console) -> None:
+    if args.dry_run or not args.beam:
+        if "dataflow" in runner:
+            dataflow.refuse_local_places(Conversion.of(args).with_lists_read())
+        _run_here(args, console)
+    elif args.workers:
+        raise errors.InvalidArgument(
+            "--workers is for local runs. After --, use the runner's own option."
+        )
+    elif "dataflow" in runner:
+        _run_on_dataflow(Conversion.of(args).with_lists_read(), options, console)
+    else:
+        conversion = Conversion.of(args).like_the_store(console)
+        _run_elsewhere(conversion.with_lists_read(), options, console)
 
 
 def _run_here(args: argparse.Namespace, console: Console) -> None:
@@ -60,7 +79,7 @@ def _run_here(args: argparse.Namespace, console: Console) -> None:
     conversion = Conversion.of(args)
     with host.started(workers) as started, beam.Pipeline(HostedRunner(started)) as pipeline:
         conversion.like_the_store(console).apply(pipeline)
-    if console.result is None:
+    if console.result is None and console.outcomes is None:
         raise errors.JobFailed("The runner finished without a result.")
 
 
@@ -101,6 +120,16 @@ def _confirmed(conversion: Conversion, console: Console) -> Iterator[None]:
     A runner can report success for a job that it did not run.
     """
     conversion.writer.target = target = conversion.writer.target.watched_by(watcher_name())
+    if isinstance(target, Catalogue):
+        try:
+            yield
+        finally:
+            console.outcomes = target.take_outcomes() or console.outcomes
+        if console.outcomes is None:
+            raise errors.JobFailed(
+                "The runner finished, but no store was reported.\nSee the runner's log."
+            )
+        return
     yield
     name, idle = target.location.name, target.take_idle_report()
     if (stored := find_store(target.location)) is None:

@@ -87,8 +87,7 @@ def _dispatch(args: argparse.Namespace) -> int:
 
     gc.freeze()
     gc.enable()
-    convert(args)
-    return 0
+    return convert(args)
 
 
 @contextlib.contextmanager

@@ -10,17 +10,18 @@ import apache_beam as beam
 
 from beam_io import errors, functions
 from beam_io.cli.console import Console
-from beam_io.cli.stored_flags import carried_over
+from beam_io.cli.stored_flags import carried_over, same_flags
 from beam_io.netcdf.compute.label_ranges import Labels
 from beam_io.netcdf.compute.selecting import Selection
 from beam_io.netcdf.reduce.request import parse_flag
 from beam_io.storage import listing
 from beam_io.storage.location import Location
+from beam_io.targets.catalogue import Catalogue, settled
 from beam_io.transforms.apply import Apply
 from beam_io.transforms.combine import CombineDatasets
 from beam_io.transforms.reduce import Reduce
 from beam_io.transforms.sources import ListFiles, Open, OpenH5AD, OpenNetCDF
-from beam_io.transforms.steps import Step
+from beam_io.transforms.wiring import isolated
 from beam_io.transforms.write_references import WriteReferences
 from beam_io.transforms.writers import Write, WriteToAnnDataZarr, WriteToZarr
 
@@ -60,10 +61,16 @@ class Conversion:
 
     def like_the_store(self, console: Console) -> "Conversion":
         """This conversion with the flags that an append or update takes from the existing store."""
-        if not (flags := carried_over(self.args, self.writer.target)):
-            return self
-        console.carried(flags)
-        return self.of(argparse.Namespace(**vars(self.args) | flags))
+        target = settled(self.writer.target, self.opener.opened.names)
+        conversion = self
+        if flags := carried_over(self.args, target):
+            console.carried(flags, many=isinstance(target, Catalogue))
+            conversion = self.of(argparse.Namespace(**vars(self.args) | flags))
+        if isinstance(target, Catalogue):
+            console.expect_stores(target)
+            target = replace(target, vet=same_flags(self.args, flags))
+        conversion.writer.target = target
+        return conversion
 
     def with_lists_read(self) -> "Conversion":
         """This conversion with each local @list replaced by its lines, which workers could not
@@ -112,13 +119,24 @@ def _references(target: str, **options: Any) -> Write:
     return WriteReferences(target, **options)
 
 
+class _Select(beam.PTransform):
+    """The step for --variables, --sel and --rename."""
+
+    def __init__(self, selection: Selection) -> None:
+        super().__init__()
+        self._selection = selection
+
+    def expand(self, datasets: beam.PCollection) -> beam.PCollection:
+        return isolated(datasets, "Select", self._selection)
+
+
 def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
     """The transforms for --variables, --sel, --rename, --apply, --apply-combined and --reduce."""
     steps = []
     if args.variables or args.sel or args.rename:
         labels = tuple((dim, Labels.of(text)) for dim, text in args.sel or ())
         selection = Selection(tuple(args.variables or ()), labels, tuple(args.rename or ()))
-        steps.append("Select" >> Step(selection))
+        steps.append("Select" >> _Select(selection))
     if args.apply:
         steps.append(Apply(functions.load(args.apply)))
     if args.apply_combined:

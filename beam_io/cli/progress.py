@@ -40,17 +40,25 @@ class Progress:
     def __init__(self, stream: TextIO, may_be_idle: bool = False) -> None:
         """A job that `may_be_idle` does not announce that it opens files, to keep its log short."""
         self._stream = stream
-        self._announced = ("Writing",) if may_be_idle else ("Opening", "Writing")
+        self._announced: tuple[Phase, ...] = ("Writing",) if may_be_idle else ("Opening", "Writing")
+        self._ignored: tuple[Phase, ...] = ()
         self._phases: dict[Phase, _Work] = {}
         self._bar: tqdm | None = None
         self._shown: Phase | None = None
         self._start = self._said_at = 0.0
         self._said = 0
 
+    def expect_stores(self) -> None:
+        """Prepares for many stores, each of which adds to the phases' work as it is planned."""
+        self._announced = tuple(phase for phase in self._announced if phase != "Writing")
+        self._ignored = ("Committing",)
+
     def __call__(self, kind: Kind, detail: object) -> None:
         if kind not in ("expect", "advance") or not isinstance(detail, tuple):
             return
         phase, amount = detail
+        if phase in self._ignored:
+            return
         if kind == "expect" and amount:
             self._phases.setdefault(phase, _Work()).total += amount
         elif phase in self._phases:

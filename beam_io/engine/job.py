@@ -18,7 +18,7 @@ from beam_io.engine.layout import Note, Piece
 from beam_io.engine.lazy_arrays import Buffers
 from beam_io.engine.plan import Plan, Task
 from beam_io.engine.routes.route import Reader, Work
-from beam_io.engine.target import Receipt, Target, WriteResult
+from beam_io.engine.target import Receipt, Stores, Target, WriteResult
 from beam_io.errors import TooLarge
 from beam_io.manifest.skipped import Skips
 from beam_io.storage import machine, memory_turns
@@ -143,7 +143,10 @@ class Operation(Protocol):
         """Checks on each worker, before its first element, that it reaches the job's storage."""
 
     @property
-    def target(self) -> Target | None: ...
+    def target(self) -> Target | Stores | None: ...
+
+    def for_store(self, store: str) -> Self:
+        """Gives the operation for one of many stores, with a target and scratch of its own."""
 
     def prepare(
         self, begun: Begun, schema: Schema[Any]

@@ -7,14 +7,15 @@ nothing that their stores hold already. What it emits means the same with or wit
 import contextlib
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.job import Operation
-from beam_io.engine.target import CONTINUING, Target
+from beam_io.engine.target import CONTINUING, Destination, Stores
 from beam_io.errors import BeamIOError
 from beam_io.storage.source import Origin
+from beam_io.values import digest
 
 _by_pipeline: "weakref.WeakKeyDictionary[object, list[LaterWriters]]" = weakref.WeakKeyDictionary()
 _by_name: "weakref.WeakValueDictionary[str, LaterWriters]" = weakref.WeakValueDictionary()
@@ -29,7 +30,7 @@ class LaterWriters:
     step: int
     """Which of the pipeline's steps it is, among those that follow their writers."""
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    writers: list[tuple[Target, Exchange]] = field(default_factory=list)
+    writers: list[tuple[Destination, Exchange]] = field(default_factory=list)
 
     @classmethod
     def of(cls, pipeline: object, own: Exchange) -> "LaterWriters":
@@ -40,6 +41,11 @@ class LaterWriters:
 
     def __reduce__(self) -> tuple[Callable[..., "LaterWriters"], tuple[object, ...]]:
         return _unpickled, (self.own, self.step, self.name, self.writers)
+
+    def for_store(self, store: str) -> "LaterWriters":
+        """Returns the writers of one store, for a step that works for each of many apart."""
+        own = [t.at(store) if isinstance(t, Stores) else (t, e) for t, e in self.writers]
+        return LaterWriters(self.own, self.step, f"{self.name}-{digest(store)[:12]}", list(own))
 
     @property
     def exchange(self) -> Exchange:
@@ -72,7 +78,7 @@ class LaterWriters:
 
 
 def _unpickled(
-    own: Exchange, step: int, name: str, writers: list[tuple[Target, Exchange]]
+    own: Exchange, step: int, name: str, writers: list[tuple[Destination, Exchange]]
 ) -> LaterWriters:
     """Returns the original if it is in this process, as Beam copies a step before writers join."""
     original = _by_name.get(name)
@@ -81,11 +87,30 @@ def _unpickled(
     return LaterWriters(own, step, name, writers)
 
 
-def join(pipeline: object, operation: Operation) -> list[tuple[LaterWriters, int]]:
-    """Adds a writer to those of each earlier step, and returns them with its number there."""
+@dataclass(frozen=True)
+class Borrowed:
+    """The earlier steps that may keep values in a writer's scratch, each with its number there."""
+
+    steps: tuple[tuple[LaterWriters, int], ...] = ()
+    shared: tuple[tuple[LaterWriters, int], ...] = ()
+    """Those whose values are further arguments, and so are the same for all of many stores."""
+
+    def for_store(self, store: str) -> "Borrowed":
+        return Borrowed(tuple((later.for_store(store), number) for later, number in self.steps))
+
+    def release(self) -> None:
+        for later, number in (*self.steps, *self.shared):
+            later.release(number)
+
+
+def join(
+    operation: Operation, on_the_way: Collection[LaterWriters], all_before: Iterable[LaterWriters]
+) -> Borrowed:
+    """Adds a writer to those of each step that it follows, directly or by a side input."""
     joined = []
-    for later in _by_pipeline.get(pipeline, ()):
+    for later in all_before:
         if operation.target is not None:
             joined.append((later, len(later.writers)))
             later.writers.append((operation.target, operation.exchange))
-    return joined
+    own = tuple(pair for pair in joined if pair[0] in on_the_way)
+    return Borrowed(own, tuple(pair for pair in joined if pair not in own))

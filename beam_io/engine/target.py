@@ -13,11 +13,12 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from beam_io.engine.byte_ranges import ByteRanges
+from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
 from beam_io.engine.lazy_arrays import LazyArray
@@ -186,8 +187,8 @@ class Transaction(Protocol):
         """Publishes the store if it is whole. It is safe to run twice."""
 
 
-class Target(Protocol):
-    """The place where a store goes, and what a job may do with a store that is there."""
+class Destination(Protocol):
+    """What a writer is given, which is one `Target` or names many."""
 
     @property
     def location(self) -> Location: ...
@@ -202,16 +203,28 @@ class Target(Protocol):
     def check(self) -> None:
         """Raises an error unless this worker can write there."""
 
-    def existing(self, format: str) -> ExistingStore | None:
-        """Finds the store that an append or update continues, or that a resume finds finished.
-
-        It refuses a target that the job may not change.
-        """
-
     def known_sources(self) -> Sequence[SourceRecord]:
         """Lists the sources of the store that is there.
 
         Unlike `existing`, it refuses and repairs nothing, so any worker may ask at any time.
+        """
+
+
+@runtime_checkable
+class Stores(Destination, Protocol):
+    """Many stores, of which the job learns as it describes its inputs."""
+
+    def at(self, store: str) -> tuple["Target", Exchange]:
+        """Gives one store's target and exchange, and touches no storage."""
+
+
+class Target(Destination, Protocol):
+    """The place where a store goes, and what a job may do with a store that is there."""
+
+    def existing(self, format: str) -> ExistingStore | None:
+        """Finds the store that an append or update continues, or that a resume finds finished.
+
+        It refuses a target that the job may not change.
         """
 
     def begin(self, proposal: Proposal) -> Transaction:

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from beam_io import events
 from beam_io.engine import skips
@@ -17,6 +17,7 @@ from beam_io.engine.plan import Task, make_plan, memory_budget
 from beam_io.engine.target import (
     Proposal,
     Receipt,
+    Stores,
     Target,
     Transaction,
     WriteResult,
@@ -32,21 +33,29 @@ class Writing:
     """The `Operation` of all writers, which combines inputs into a store at a target."""
 
     combiner: Combiner[Any, Any, Any]
-    target: Target
+    target: Target | Stores
     exchange: Exchange
     max_memory: int | None
+    is_alone: bool = True
+    """Whether no other store keeps the workers busy, so that even a small one is shared out."""
 
     def check(self) -> None:
         self.target.check()
+
+    def for_store(self, store: str) -> Self:
+        assert isinstance(self.target, Stores)
+        target, exchange = self.target.at(store)
+        return replace(self, target=target, exchange=exchange, is_alone=False)
 
     def prepare(
         self, begun: Begun, schema: Schema[Any]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         """Plans the job, and changes the target only once the plan has passed its checks."""
+        assert not isinstance(self.target, Stores)
         self.target.check()
         layout, location = schema.layout, self.target.location
         budget = memory_budget(self.max_memory)
-        plan = make_plan(layout, budget, machine.cores(), location.remote)
+        plan = make_plan(layout, budget, machine.cores() if self.is_alone else 1, location.remote)
         plan.check_fits(budget)
         if plan.needs_scratch:
             self.exchange.check_room(plan.scratch_bytes)

@@ -15,7 +15,7 @@ from beam_io.engine.job import Remark
 from beam_io.errors import InvalidArgument
 from beam_io.text import count
 from beam_io.transforms import graph
-from beam_io.transforms.steps import Step
+from beam_io.transforms.wiring import isolated
 
 _OPEN_FIRST = "Put OpenNetCDF before it."
 _INSTEAD_FOR_CELLS = (
@@ -79,7 +79,7 @@ class Apply(beam.PTransform):
         return {"fn": self._name, "token": self._token}
 
     def expand(self, datasets: beam.PCollection) -> beam.PCollection:
-        return datasets | "Apply" >> Step(_Applier(self._pickled, self._token), *self._others)
+        return isolated(datasets, "Apply", _Applier(self._pickled, self._token), *self._others)
 
 
 _unpickled = functools.lru_cache(maxsize=8)(pickle.loads)

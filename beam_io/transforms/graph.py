@@ -2,12 +2,13 @@
 
 Beam builds its graph before any schema is known, so the graph is fixed and the plan is data. `run`
 wires it, and the function of each step follows in the order in which the steps run.
+Each is written for one store, and `wiring.py` runs it for each of many.
 """
 
 import collections
 import contextlib
 import uuid
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,46 +18,36 @@ from beam_io import events
 from beam_io.engine import later_writers, skips
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block
-from beam_io.engine.exchange import Exchange
-from beam_io.engine.inputs import Description, Input, in_order
+from beam_io.engine.inputs import Description, in_order
 from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
-from beam_io.engine.later_writers import LaterWriters
+from beam_io.engine.later_writers import Borrowed, LaterWriters
 from beam_io.engine.layout import Note
-from beam_io.engine.lazy_arrays import InMemory, LazyArray
-from beam_io.engine.target import CONTINUING, ExistingStore, Receipt, name_job
-from beam_io.errors import InvalidArgument, SchemaConflict, TooLarge
+from beam_io.engine.target import CONTINUING, ExistingStore, Receipt, Stores, name_job
+from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
-from beam_io.limits import LIMITS
 from beam_io.manifest.skipped import Skips
-from beam_io.manifest.sources import KnownSources
-from beam_io.storage import checks, download_meter
+from beam_io.storage import download_meter
 from beam_io.storage.bad_files import BadFile
-from beam_io.storage.source import Origin
 from beam_io.text import count
-from beam_io.transforms import side_channel
+from beam_io.transforms import side_channel, upstream, wiring
+from beam_io.transforms.describing import PLANNING, Describe, downloads
 from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
     Batch,
-    Group,
     Grouped,
     Send,
     Share,
-    Step,
     add,
     all_items,
     capped,
     items,
     only,
     shared,
-    start,
 )
-from beam_io.values import digest
 
 Keyed = tuple[Any, Any] | list[Any]
 """The Beam type of `(key, data)`."""
 _PASSES = ("first", "second", "third")
-_PLANNING = "planning"
-"""The key of the batches that hold the memory needed to plan each input, which is checked first."""
 _ANSWERED_GROUPS = 16
 """The blocks that come from answers are placed in this many groups, unless they share values."""
 
@@ -77,141 +68,52 @@ def display_data(operation: Operation) -> dict[str, str]:
 
 def run(elements: beam.PCollection, operation: Operation, passes: int = 2) -> Outputs:
     """Wires the steps from `(key, data)` elements to the operation's result."""
-    begin = start(elements.pipeline)
+    wire = wiring.choose(elements, operation)
+    begin, launch = wire.begin, uuid.uuid4().hex[-16:]
     download_meter.take("receipt")  # What this process downloaded before is no part of this job.
 
-    describe = _Describe(operation)
-    described = elements | "Describe" >> Step(
-        describe, outputs=("descriptions", "blocks", "receipts", "bad"), setup=describe.setup
-    )
-    launch = uuid.uuid4().hex[-16:]
+    described, stores, bad = wire.describe(Describe(operation))
     steps, compared = [described], ((), ())
-    bad = [described.bad, *side_channel.listen(elements, operation.target)]
     if operation.target is not None and operation.target.if_exists in (*CONTINUING, "resume"):
-        found = begin | "Recognise" >> Step(_recognise, operation, described.descriptions, *bad)
-        known = begin | "ShareKnown" >> Share(found, "known", "questions")
-        steps.append(_ask_and_answer(described.blocks, known.questions, "Known"))
+        sends = "known", "questions"
+        recognise = wire.decision(_recognise, operation, described.descriptions, *bad, sends=sends)
+        known = begin | "ShareKnown" >> Share(stores | "Recognise" >> recognise, *sends)
+        steps.append(_ask_and_answer(wire, described.blocks, known.questions, "Known"))
         compared = known.known, steps[-1].answers
-    reported = described.descriptions, *compared, *bad
-    draft = begin | "Draft" >> Step(_draft, operation, launch, *reported)
-    drafted = begin | "ShareDraft" >> Share(draft, "draft", "questions")
-    answered = _ask_and_answer(described.blocks, drafted.questions)
-    plan = drafted.draft | "Prepare" >> Step(_prepare, operation, answered.answers)
+    reported, sends = (described.descriptions, *compared, *bad), ("draft", "questions")
+    draft = wire.decision(_draft, operation, launch, *reported, sends=sends, waits=False)
+    drafted = begin | "ShareDraft" >> Share(stores | "Draft" >> draft, *sends)
+    answered = _ask_and_answer(wire, described.blocks, drafted.questions)
     names = _PASSES[:passes]
+    prepare = wire.decision(_prepare, operation, answered.answers, sends=("job", "finish", *names))
+    plan = wire.spread(drafted.draft, "Drafts") | "Prepare" >> prepare
     prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *names)
-    job, outputs = prepared.job, (*names, "blocks")
-    placed = described.blocks | "Place" >> Step(_place, job, drafted.questions, outputs=outputs)
-    rest = (
-        placed.blocks
-        | "GroupRest" >> Group(answered.blocks)
-        | "PlaceRest" >> Step(_place_rest, job, outputs=(*names, "receipts"))
-    )
-    senders = [rest]
+    job = prepared.job
+    place = wire.step(_place, job, drafted.questions, outputs=(*names, "blocks"))
+    placed = described.blocks | "Place" >> place
+    place_rest = wire.step(_place_rest, job, outputs=(*names, "receipts"))
+    senders = [wire.group("GroupRest", placed.blocks, answered.blocks) | "PlaceRest" >> place_rest]
     for number, name in enumerate(names, 1):
+        sent = (getattr(sender, name) for sender in (prepared, placed, *senders))
+        outputs, after = (*names[number:], "receipts"), [sender.receipts for sender in senders]
         senders.append(
-            getattr(prepared, name)
-            | f"Group{name.title()}" >> Group(*(getattr(s, name) for s in (placed, *senders)))
-            | f"{name.title()}Pass" >> Step(_run_batch, job, outputs=(*names[number:], "receipts"))
+            wire.group(f"Group{name.title()}", *sent)
+            | f"{name.title()}Pass" >> wire.step(_run_batch, job, outputs=outputs, after=after)
         )
     receipts = (step.receipts for step in (*steps, answered, *senders))
-    borrowed = later_writers.join(elements.pipeline, operation)
-    results = prepared.finish | "Finish" >> Step(_finish, borrowed, *receipts)
-    return Outputs(senders[-1].main, results)
+    before = [list(upstream.find(elements, LaterWriters, sides)) for sides in (False, True)]
+    borrowed = later_writers.join(operation, *before)
+    results = wire.finish(prepared.finish, _finish, borrowed, *receipts)
+    return Outputs(wire.emitted(senders[-1].main), results)
 
 
-def _ask_and_answer(blocks: beam.PCollection, questions: beam.PCollection, name: str = "") -> Any:
+def _ask_and_answer(
+    wire: wiring.OneStore, blocks: beam.PCollection, questions: beam.PCollection, name: str = ""
+) -> Any:
     """Wires the steps in which workers read blocks to answer the planner's questions."""
-    asked = blocks | f"Ask{name}" >> Step(_ask, questions, outputs=("blocks",))
-    outputs = "answers", "blocks", "receipts"
-    return (
-        asked.blocks
-        | f"GroupAsked{name}" >> Group()
-        | f"Answer{name}" >> Step(_answer, questions, outputs=outputs)
-    )
-
-
-class _Describe:
-    """Turns each input into a description for the planner, and blocks for the tasks.
-
-    It counts the loaded values that this worker sends, and turns to scratch once they are many.
-    """
-
-    def __init__(self, operation: Operation) -> None:
-        self._operation, self._loaded = operation, 0
-        self._exchange: Exchange | None = None
-        self._budget = Budget(operation.max_memory)
-        self._known: KnownSources | None = None
-        self._sent: dict[str, LazyArray] = {}
-
-    def setup(self) -> None:
-        self._budget.announce()
-        self._operation.check()
-
-    def __call__(self, element: object) -> Iterator[Send]:
-        if not isinstance(element, tuple | list) or len(element) != 2:
-            raise InvalidArgument(f"Expected (key, data), but got a {type(element).__name__}.")
-        if isinstance(element[1], Remark):
-            yield Send("descriptions", element[1], share=True)
-            return
-        before, referenced = self._loaded, False
-        for item in self._operation.combiner.describe(element[0], element[1], self._is_known):
-            if isinstance(item, BadFile):
-                yield Send("bad", item, light=True)
-            elif isinstance(item, Block):
-                referenced |= bool(sources := item.values.sources)
-                self._check_apart(source.origin for source in sources)
-                yield Send("blocks", self._carried(item), light=item.values.light)
-            else:
-                self._check_apart(item.input.files)
-                source = replace(item.input, carried=self._loaded - before, referenced=referenced)
-                yield Send("descriptions", replace(item, input=source), share=True)
-                if source.planning:
-                    yield Send("descriptions", source.planning, _PLANNING, light=True)
-        yield from _downloads()
-
-    def _check_apart(self, origins: Iterable[Origin]) -> None:
-        """Refuses to write into or over a store that the job reads."""
-        target, scratch = self._operation.target, self._operation.exchange.scratch
-        for origin in origins:
-            checks.check_apart(origin, target.location if target else None, "target")
-            checks.check_apart(origin, scratch, "scratch")
-
-    def _is_known(self, source: Input) -> bool:
-        """Whether the store that this job continues already has the input, unchanged."""
-        if (target := self._operation.target) is None or target.if_exists not in CONTINUING:
-            return False
-        self._known = self._known or KnownSources(target.known_sources())
-        # A record without a view does not say how its source was read, so values may be needed.
-        at = self._known.unchanged(source.record())
-        return at is not None and bool(self._known.records[at].view)
-
-    def _carried(self, block: Block) -> Block:
-        """The block as it will travel, which may be with its loaded values moved to scratch."""
-        if block.values.workspace:
-            return replace(block, values=block.values.carried(self._operand))
-        if not isinstance(block.values, InMemory):
-            return block
-        self._loaded += block.values.nbytes
-        if self._loaded <= LIMITS.shuffled_bytes:
-            return block
-        self._exchange = self._exchange or self._operation.exchange.usable()
-        return replace(block, values=self._exchange.carry(block.values))
-
-    def _operand(self, values: InMemory) -> LazyArray:
-        """Sends loaded values that a computation holds to scratch, as many tasks may need them."""
-        if (sent := self._sent.get(name := digest(*values.arrays))) is None:
-            self._exchange = self._exchange or self._operation.exchange.usable()
-            if (sent := self._exchange.carry(values)) is values:
-                self._loaded += values.nbytes
-            else:
-                self._sent[name] = sent
-        return sent
-
-
-def _downloads() -> Iterator[Send]:
-    """A receipt for the bytes that this process has downloaded since the last such receipt."""
-    if size := download_meter.take("receipt"):
-        yield Send("receipts", Receipt(downloaded=size))
+    asked = blocks | f"Ask{name}" >> wire.step(_ask, questions, outputs=("blocks",))
+    answer = wire.step(_answer, questions, outputs=("answers", "blocks", "receipts"))
+    return wire.group(f"GroupAsked{name}", asked.blocks) | f"Answer{name}" >> answer
 
 
 @contextlib.contextmanager
@@ -232,9 +134,9 @@ def _review(
     descriptions: list[Batch], bad: Sequence[BadFile], store: ExistingStore | None = None
 ) -> tuple[list[Description], tuple[Note, ...], Skips]:
     """The descriptions in order, the notes on the remarks among them, and what is left out."""
-    sizes = list(all_items(batch for batch in descriptions if batch[0] == _PLANNING))
+    sizes = list(all_items(batch for batch in descriptions if batch[0] == PLANNING))
     check_room(f"Ordering the steps of {count(len(sizes), 'dataset')}", sum(sizes))
-    reports = shared(batch for batch in descriptions if batch[0] != _PLANNING)
+    reports = shared(batch for batch in descriptions if batch[0] != PLANNING)
     remarks: dict[type[Remark], list[Remark]] = collections.defaultdict(list)
     for remark in (report for report in reports if isinstance(report, Remark)):
         remarks[type(remark)].append(remark)
@@ -249,7 +151,7 @@ def _recognise(
 ) -> Iterator[Send]:
     """Compares the inputs with the existing store, and asks about those that may have changed."""
     target, combiner, known, left_out = operation.target, operation.combiner, None, None
-    assert target is not None
+    assert target is not None and not isinstance(target, Stores)
     with _planning(operation):
         target.check()
         if (existing := target.existing(combiner.name)) is not None:
@@ -324,7 +226,7 @@ def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
         for item in only(asked)[0].answer(blocks):
             yield _to_rest(item) if isinstance(item, Block) else Send("answers", item, share=True)
         events.advance("Reading", len(blocks))
-    yield from _downloads()
+    yield from downloads()
 
 
 def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterator[Send]:
@@ -375,7 +277,7 @@ def _place_rest(group: Grouped, jobs: list[Batch]) -> Iterator[Send]:
             if piece.values.shares and any(job.assign(piece)):
                 piece = replace(piece, values=piece.values.shared(job.exchange.usable().carry))
             yield from map(_to_pass, job.assign(piece))
-    yield from _downloads()
+    yield from downloads()
 
 
 def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
@@ -387,15 +289,12 @@ def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
             yield Send("receipts", output)
         else:
             yield _to_pass(output) if isinstance(output, Assignment) else output
-    yield from _downloads()
+    yield from downloads()
 
 
-def _finish(
-    batch: Batch, borrowed: Sequence[tuple[LaterWriters, int]], *receipts: Sequence[Batch]
-) -> Iterator[object]:
+def _finish(batch: Batch, borrowed: Borrowed, *receipts: Sequence[Batch]) -> Iterator[object]:
     """Ends the job with all the receipts. For a writer, this is the commit."""
     (finish,) = items(batch)
     results = list(finish(receipt for batches in receipts for receipt in all_items(batches)))
-    for writers, number in borrowed:
-        writers.release(number)
+    borrowed.release()
     yield from results

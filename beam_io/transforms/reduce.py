@@ -15,7 +15,7 @@ from beam_io.netcdf.reduce.planning import Reducing
 from beam_io.netcdf.reduce.request import How, Request
 from beam_io.storage.location import Location
 from beam_io.text import optional_size
-from beam_io.transforms import graph
+from beam_io.transforms import graph, upstream
 from beam_io.transforms.check_storage import Place
 
 
@@ -84,4 +84,6 @@ class Reduce(beam.PTransform):
     def expand(self, datasets: beam.PCollection) -> beam.PCollection:
         writers = LaterWriters.of(datasets.pipeline, self._exchange.at_launch())
         operation = Reducing(self._combiner, self._request, self._max_memory, writers)
-        return graph.run(datasets, operation, passes=3).elements
+        results = graph.run(datasets, operation, passes=3).elements
+        upstream.mark(results, writers)
+        return results

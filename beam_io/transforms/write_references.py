@@ -1,14 +1,16 @@
 """WriteReferences, which is the writers' graph with byte ranges in place of values."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from beam_io.netcdf.options import Gaps, Missing, Overlap
 from beam_io.netcdf.virtual.combiner import ReferenceCombiner
+from beam_io.targets.catalogue import Catalogue
 from beam_io.targets.stores import reference_target
 from beam_io.text import optional_size
 from beam_io.transforms.check_storage import Place
-from beam_io.transforms.writers import Write
+from beam_io.transforms.writers import Targets, Write
 
 
 class WriteReferences(Write):
@@ -20,7 +22,8 @@ class WriteReferences(Write):
         urls | OpenNetCDF("ranges") | WriteReferences("gs://bucket/tas.parquet")
 
     Args:
-        target: A path or URL that ends in .json or .parquet, for kerchunk's formats.
+        target: A path or URL that ends in .json or .parquet, for kerchunk's formats. It may give
+            many stores, as in `WriteToZarr`.
         icechunk: Write virtual chunks to an Icechunk repository at `target`, of any name.
         if_exists: "fail", "replace", or "resume", which leaves a result that is still right.
         concat_dim, attrs, overlap, gaps, missing, accept, scratch, max_memory, storage_options: As
@@ -35,7 +38,7 @@ class WriteReferences(Write):
 
     def __init__(
         self,
-        target: Place,
+        target: Targets,
         *,
         concat_dim: str | Sequence[str] | None = None,
         attrs: Mapping[str, object] | None = None,
@@ -49,11 +52,12 @@ class WriteReferences(Write):
         if_exists: Literal["fail", "replace", "resume"] = "fail",
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
+        make = functools.partial(reference_target, icechunk=icechunk, if_exists=if_exists)
         super().__init__(
             ReferenceCombiner.of(
                 concat_dim, attrs=attrs, overlap=overlap, gaps=gaps, missing=missing, accept=accept
             ),
-            reference_target(target, icechunk, if_exists, storage_options),
+            Catalogue.or_single(target, storage_options, make),
             scratch,
             optional_size(max_memory, "max_memory"),
         )

@@ -1,7 +1,8 @@
 """WriteToZarr and WriteToAnnDataZarr, which are one graph with two formats."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,16 @@ from beam_io.netcdf.combine.chunking import ChunkOption
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.options import Encoding, Gaps, Missing, Overlap
 from beam_io.targets.base import StoreTarget
+from beam_io.targets.catalogue import Catalogue, settled
 from beam_io.targets.codec import Compressor, ZarrFormat
 from beam_io.targets.stores import choose_target
 from beam_io.targets.version_check import check_stack
 from beam_io.text import optional_size
-from beam_io.transforms import graph
+from beam_io.transforms import graph, wiring
 from beam_io.transforms.check_storage import Place
+
+Targets = Place | Callable[[Any], Place]
+"""A place, perhaps with fields in braces, or a function from an element's key to a place."""
 
 
 @beam.typehints.with_input_types(graph.Keyed)
@@ -32,13 +37,13 @@ class Write(beam.PTransform):
     def __init__(
         self,
         combiner: Combiner[Any, Any, Any],
-        target: StoreTarget,
+        target: StoreTarget | Catalogue,
         scratch: Place | None = None,
         max_memory: int | None = None,
     ) -> None:
         super().__init__()
         check_stack(type(self).__name__)
-        self.target = target
+        self.target, self._scratch = target, scratch
         combiner = combiner.updating() if target.if_exists == "update" else combiner
         self._operation = Writing(combiner, target, target.exchange(scratch), max_memory)
 
@@ -47,9 +52,31 @@ class Write(beam.PTransform):
         return where | graph.display_data(self._operation)
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        target, exchange = self.target.checked_at_launch(), self._operation.exchange.at_launch()
-        operation = replace(self._operation, target=target, exchange=exchange)
+        target = settled(self.target, wiring.fields_before(elements))
+        exchange = target.exchange(self._scratch).at_launch()
+        if isinstance(target, Catalogue):
+            target = replace(target, scratch=exchange)
+        operation = replace(self._operation, target=target.checked_at_launch(), exchange=exchange)
         return graph.run(elements, operation).results
+
+
+def _targets(
+    target: Targets,
+    zarr_format: ZarrFormat,
+    compressor: Compressor,
+    if_exists: IfExists,
+    storage_options: Mapping[str, object] | None,
+    icechunk: bool,
+) -> StoreTarget | Catalogue:
+    """Checks a writer's options for its one store or its many, and touches no storage."""
+    make = functools.partial(
+        choose_target,
+        zarr_format=zarr_format,
+        compressor=compressor,
+        if_exists=if_exists,
+        icechunk=icechunk,
+    )
+    return Catalogue.or_single(target, storage_options, make)
 
 
 class WriteToZarr(Write):
@@ -61,7 +88,9 @@ class WriteToZarr(Write):
         datasets | WriteToZarr("gs://bucket/tas.zarr", concat_dim="time", chunks={"time": 200})
 
     Args:
-        target: A path or URL that every worker reaches.
+        target: A path or URL that every worker reaches. With fields of the opener's `from_name`,
+            like "out/{model}/{variable}.zarr", or as a function of the key, it gives many stores
+            and a result for each. If some fail, the job raises once the others are committed.
         concat_dim: The dimension, or dimensions, along which datasets follow each other. By
             default those of pangeo-forge keys, or else the one unlimited or time dimension.
         chunks: Sizes by dimension (-1 or absent for all of it), or bytes like "100MiB".
@@ -95,7 +124,7 @@ class WriteToZarr(Write):
 
     def __init__(
         self,
-        target: Place,
+        target: Targets,
         *,
         concat_dim: str | Sequence[str] | None = None,
         chunks: ChunkOption = None,
@@ -129,7 +158,7 @@ class WriteToZarr(Write):
                 accept=accept,
                 **({} if gaps is None else {"gaps": gaps}),
             ),
-            choose_target(target, zarr_format, compressor, if_exists, storage_options, icechunk),
+            _targets(target, zarr_format, compressor, if_exists, storage_options, icechunk),
             scratch,
             optional_size(max_memory, "max_memory"),
         )
@@ -143,7 +172,8 @@ class WriteToAnnDataZarr(Write):
         samples | WriteToAnnDataZarr("gs://bucket/atlas.zarr", label="sample", qc=True)
 
     Args:
-        target: A path or URL that every worker reaches.
+        target: A path or URL that every worker reaches. It may name fields of `from_name` or
+            columns of the sample sheet, or be a function of the key, as in `WriteToZarr`.
         join: "outer" keeps every gene, column and layer. "inner" keeps what all inputs have.
         label: The name of an obs column that says which input each cell came from.
         index_unique: A separator. Each cell's name gets it and its input's label as a suffix.
@@ -176,7 +206,7 @@ class WriteToAnnDataZarr(Write):
 
     def __init__(
         self,
-        target: Place,
+        target: Targets,
         *,
         join: Join = "outer",
         label: str | None = None,
@@ -229,7 +259,7 @@ class WriteToAnnDataZarr(Write):
             compressor = "zstd" if shuffle is None else "lz4"
         super().__init__(
             AtlasCombiner(options),
-            choose_target(target, zarr_format, compressor, if_exists, storage_options, icechunk),
+            _targets(target, zarr_format, compressor, if_exists, storage_options, icechunk),
             scratch,
             budget,
         )

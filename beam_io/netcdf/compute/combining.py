@@ -4,7 +4,7 @@ import collections
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import xarray as xr
 
@@ -41,6 +41,9 @@ class Combining:
 
     def check(self) -> None:
         """It uses no storage of its own."""
+
+    def for_store(self, store: str) -> Self:
+        return self
 
     def prepare(
         self, begun: Begun, schema: Schema[DatasetPlacement]

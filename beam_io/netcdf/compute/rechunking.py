@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -43,7 +43,7 @@ from beam_io.netcdf.description import base_name
 from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import count, format_size, listed
-from beam_io.values import item_bytes
+from beam_io.values import digest, item_bytes
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Rechunking:
 
     def check(self) -> None:
         self.exchange.usable()
+
+    def for_store(self, store: str) -> Self:
+        owner = digest(self.exchange.owner, store)
+        return replace(self, exchange=replace(self.exchange, owner=owner))
 
     def prepare(
         self, begun: Begun, schema: Schema[DatasetPlacement]

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -55,6 +56,9 @@ class Reducing:
     def check(self) -> None:
         if not self.exchange.by_default:
             self.exchange.usable()
+
+    def for_store(self, store: str) -> Self:
+        return replace(self, writers=self.writers.for_store(store))
 
     def prepare(
         self, begun: Begun, schema: Schema[DatasetPlacement]

@@ -98,7 +98,8 @@ class JsonTarget(StoreTarget):
 
     def _as_found(self) -> StoreTarget:
         self._check_at_launch()
-        checks.check_conditional(self.folder)
+        if self.probed is None:
+            checks.check_conditional(self.folder)
         return self
 
     def _holds_store(self) -> bool:

@@ -43,11 +43,12 @@ class ZarrTarget(StoreTarget):
         self._check_storage_can_commit(replaces=published and self.if_exists == "replace")
         if self.if_exists == "replace":
             self._check_alone()
-        return replace(self, marked=checks.needed_marks(self.location))
+        return replace(self, marked=self.probed or checks.needed_marks(self.location))
 
     def _check_storage_can_commit(self, replaces: bool) -> None:
         """Tries the operations that the commit will need, so that a job fails before its work."""
-        checks.check_conditional(self.location)
+        if self.probed is None:
+            checks.check_conditional(self.location)
         if replaces:
             checks.check_copies(self.location)
 
