@@ -25,6 +25,7 @@ from beam_io.storage.matrix_names import matrices
 from beam_io.storage.member_names import possible_archives
 from beam_io.storage.secrets import DATA_SUFFIX
 from beam_io.storage.source import Source, Staging
+from beam_io.targets.catalogue import Catalogue
 from beam_io.text import listed
 from beam_io.transforms import graph_secrets
 
@@ -81,7 +82,11 @@ def _sample(conversion: Conversion) -> list[Source]:
         (_holder(url, args.storage_options) or own) if isinstance(own, Fault) else own
         for url, own in zip(urls, found, strict=True)
     ]
-    checks.raise_for([fault for fault in found if isinstance(fault, Fault)])
+    faults = [fault for fault in found if isinstance(fault, Fault)]
+    # Only the job can count all that is missing, and tell which of it may be left out.
+    # Of many stores, a bad file fails only its own, unless none of the files can be read.
+    if not isinstance(conversion.writer.target, Catalogue) or len(faults) == len(found):
+        checks.raise_for([own for own in faults if own.kind != "missing" or not args.max_skipped])
     sources = [source for source in found if isinstance(source, Source)]
     _refuse([source.name for source in sources if not source.remote])
     return sources

@@ -4,6 +4,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from beam_io import events
 from beam_io.engine.failures import Cause, FailedStore, job_error
@@ -77,24 +78,34 @@ class ListStores:
                 yield Send("stores", None, (store, None), light=True)
                 for file in (*bad.get(store, ()), *anywhere):
                     yield Send("bad", file, (store, None), light=True)
+        for name in side_channel.opened(*further[: self.openers]):
+            for store in self._stores_of(None, name):
+                yield Send("bad", name, (store, side_channel.GOOD), light=True)
 
     def _bad_by_store(
-        self, undescribed: list[Batch], unopened: Sequence[list[Batch]]
+        self, undescribed: list[Any], unopened: Sequence[list[Batch]]
     ) -> tuple[dict[str, list[BadFile]], list[BadFile]]:
         """Returns each store's bad files, and those that may belong to any, like a damaged zip."""
         known = collections.defaultdict(set)
+        undescribed = [batch for batch in undescribed if not each_store.is_failure(batch[0][1])]
         for store, batches in each_store.by_store(undescribed).items():
             for file in side_channel.received(batches):
                 known[file.id].add(store)
-        found, anywhere, router = collections.defaultdict(list), [], self.later.router
+        found, anywhere = collections.defaultdict(list), []
         for file in side_channel.received(undescribed, *unopened):
-            if not (stores := known[file.id]):
-                with contextlib.suppress(Exception):  # A user's function may raise anything.
-                    stores = {router.route(file.key, None, file.name)[0] if router else ""}
+            stores = known[file.id] or self._stores_of(file.key, file.name)
             for store in stores:
                 found[store].append(file)
             anywhere += [] if stores else [file]
         return found, anywhere
+
+    def _stores_of(self, key: object, name: str) -> set[str]:
+        """Returns the store of a file that was not described, or none if nothing tells it."""
+        if (router := self.later.router) is None:
+            return {""}
+        with contextlib.suppress(Exception):  # A user's function may raise anything.
+            return {router.route(key, None, name)[0]}
+        return set()
 
 
 def _misplaced(

@@ -36,8 +36,8 @@ def failed(store: str, causes: Iterable[Cause], outputs: Sequence[str]) -> Itera
     return (Send(to, cause, (store, (FAILED,))) for cause in set(causes) for to in outputs)
 
 
-def is_failure(batch: Batch | Grouped) -> bool:
-    return batch[0] == (FAILED,)
+def is_failure(key: object) -> bool:
+    return key == (FAILED,)
 
 
 def by_store(batches: Iterable[Any]) -> ByStore:
@@ -49,7 +49,7 @@ def by_store(batches: Iterable[Any]) -> ByStore:
 
 
 def causes_in(batches: Iterable[Batch]) -> list[Cause]:
-    return list(all_items(filter(is_failure, batches)))
+    return list(all_items(batch for batch in batches if is_failure(batch[0])))
 
 
 def guarded(store: str, outputs: Sequence[str], run: Callable[[], Iterable[Any]]) -> Iterator[Any]:
@@ -102,7 +102,8 @@ class EachStore:
 
     def __call__(self, element: Any, *args: Any) -> Iterator[object]:
         (store, key), data = element
-        if is_failure(element := (key, data)):
+        element = key, data
+        if is_failure(key):
             yield from failed(store, items(element), self._outputs)
         elif not self._causes(own := self._of_store(store, args)):
             for output in self._run(store, element, own):

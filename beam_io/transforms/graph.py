@@ -27,7 +27,6 @@ from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
 from beam_io.manifest.skipped import Skips
 from beam_io.storage import download_meter
-from beam_io.storage.bad_files import BadFile
 from beam_io.text import count
 from beam_io.transforms import side_channel, upstream, wiring
 from beam_io.transforms.describing import PLANNING, Describe, downloads
@@ -131,7 +130,7 @@ def _planning(operation: Operation) -> Iterator[None]:
 
 
 def _review(
-    descriptions: list[Batch], bad: Sequence[BadFile], store: ExistingStore | None = None
+    descriptions: list[Batch], bad: Sequence[Sequence[Batch]], store: ExistingStore | None = None
 ) -> tuple[list[Description], tuple[Note, ...], Skips]:
     """The descriptions in order, the notes on the remarks among them, and what is left out."""
     sizes = list(all_items(batch for batch in descriptions if batch[0] == PLANNING))
@@ -141,7 +140,12 @@ def _review(
     for remark in (report for report in reports if isinstance(report, Remark)):
         remarks[type(remark)].append(remark)
     files = [report for report in reports if not isinstance(report, Remark)]
-    left_out = skips.settle(bad, [file.input for file in files], store)
+    left_out = skips.settle(
+        side_channel.received(*bad),
+        [file.input for file in files],
+        store,
+        side_channel.opened(*bad),
+    )
     notes = tuple(note for kind, own in remarks.items() for note in kind.review(own))
     return in_order(files), notes, left_out
 
@@ -157,7 +161,7 @@ def _recognise(
         if (existing := target.existing(combiner.name)) is not None:
             continues = target.if_exists in CONTINUING
             store = existing if continues else None
-            files, _notes, left_out = _review(descriptions, side_channel.received(*bad), store)
+            files, _notes, left_out = _review(descriptions, bad, store)
             known = combiner.recognise(files, existing, continues)
     yield Send("known", InParts((existing and existing.version, known, left_out)))
     yield Send("questions", (known and known.questions, None))
@@ -176,7 +180,7 @@ def _draft(
     # The job's name is drawn a step before any side effect, so a retried step knows its own work.
     name = name_job(launch)
     with _planning(operation):
-        files, notes, left_out = _review(descriptions, side_channel.received(*bad))
+        files, notes, left_out = _review(descriptions, bad)
         if operation.target is None:
             skips.log(left_out.files)
         version, known, with_store = next(all_items(recognised), (None, None, None))

@@ -181,7 +181,10 @@ class ManyStores(OneStore):
         routed = catalogue_steps.Routed(describe, self.later)
         step = Step(routed, outputs=(*describe.outputs, "stores"), setup=describe.setup)
         described = self.elements | "Describe" >> step
-        unopened = side_channel.listen(self.elements, None, isolates=True)
+        # An opener tells a target the names of good files, which only a combining step loses.
+        is_combined = any(upstream.find(self.elements, Combined))
+        target: Any = self.catalogue if is_combined else None
+        unopened = side_channel.listen(self.elements, target, isolates=True)
         earlier = [step.failed for step in upstream.find(self.elements, Separable)]
         listing = catalogue_steps.ListStores(self.catalogue, self.later, len(unopened))
         reported = described.stores, described.bad, *unopened, *earlier

@@ -19,6 +19,7 @@ def rows(outcome):
     return [line.split()[:3] for line in outcome.out.splitlines() if line[3:9] == ".zarr "]
 
 
+@pytest.mark.slow
 def test_a_table_has_a_row_for_each_store_and_the_status_says_that_one_failed(tmp_path):
     maps = Catalogue.make("netcdf", tmp_path)
     maps.spoil("a")

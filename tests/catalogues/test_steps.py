@@ -62,7 +62,7 @@ def test_an_append_reduces_only_each_stores_new_periods(maps, monkeypatch):
     early = [file for file in maps.files if not file.name.endswith("a_f2.nc")]
     finish(maps.opened(early) | Reduce("3D") | maps.writer())
     results = finish(maps.opened() | Reduce("3D") | maps.writer(if_exists="append"))
-    assert {name: bool(own.chunks) for name, own in results.items()} == dict(a=1, b=0, c=0)
+    assert {name: bool(own.chunks) for name, own in results.items()} == {"a": 1, "b": 0, "c": 0}
     expected = climate.joined(maps.archives["a"].files).resample(time="3D").mean()
     climate.assert_same_values(climate.stored(maps.out / "a.zarr").tas, expected.tas)
     assert sorted(path.name for path in maps.out.iterdir()) == ["a.zarr", "b.zarr", "c.zarr"]

@@ -3,12 +3,12 @@
 import errno
 import pickle
 
-import apache_beam as beam
 import pandas as pd
 import pytest
 import xarray as xr
 
 import beam_io
+from beam_io import errors
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import intercepting
 from beam_io.transforms.steps import Step
@@ -38,7 +38,7 @@ def test_each_group_gets_its_store_and_a_rerun_does_only_what_is_left(catalogue)
     spoilt.write_bytes(good)
     before = climate.contents(catalogue.out / "a.zarr")
     results = catalogue.write(if_exists="resume")
-    assert {name: bool(own.chunks) for name, own in results.items()} == dict(a=0, b=1, c=0)
+    assert {name: bool(own.chunks) for name, own in results.items()} == {"a": 0, "b": 1, "c": 0}
     assert climate.contents(catalogue.out / "a.zarr") == before
     for model in "abc":
         catalogue.assert_stored(model)
@@ -67,11 +67,11 @@ def test_a_store_that_fails_at_any_step_is_not_committed(maps, key, kind):
     def failing(call):
         path = f"{call.location.name}/{call.key}"
         if call.writes and "b.zarr" in path and path.endswith(key):
-            raise ValueError("No.") if kind == "JobFailed" else getattr(beam_io, kind)("No.")
+            raise ValueError("No.") if kind == "JobFailed" else getattr(errors, kind)("No.")
         return call.proceed()
 
     with intercepting(failing):
-        error = failure(maps.opened() | maps.writer(chunks={"time": 2}), getattr(beam_io, kind))
+        error = failure(maps.opened() | maps.writer(chunks={"time": 2}), getattr(errors, kind))
     assert f"b.zarr\n  {kind}: " in error
     climate.assert_no_store(maps.out / "b.zarr")
     maps.assert_stored("a"), maps.assert_stored("c")
@@ -119,7 +119,7 @@ def test_a_users_error_fails_only_its_store(maps):
             raise KeyError("no such thing")
         return dataset.drop_vars("model")
 
-    error = failure(maps.opened() | beam_io.Apply(picky) | maps.writer(), beam_io.JobFailed)
+    error = failure(maps.opened() | beam_io.Apply(picky) | maps.writer(), errors.JobFailed)
     assert "1 of 3 stores failed" in error
     assert "no such thing" in error
     maps.assert_stored("a"), maps.assert_stored("c")
@@ -176,6 +176,7 @@ def test_references_are_written_for_each_group(maps, suffix):
             climate.assert_equal(found.drop_vars("model"), climate.joined(archive.files))
 
 
+@pytest.mark.slow
 def test_every_later_step_sees_the_same_try_of_a_decision(maps):
     maps.spoil("b")
     assert "1 of 3" in failure(maps.opened(pipeline=serial.Forgetful()) | maps.writer())
@@ -189,20 +190,16 @@ def test_the_stores_together_keep_to_the_cap_on_requests(maps):
     maps.assert_stored("c")
 
 
-def test_the_graph_holds_nothing_of_any_store(maps):
-    def size():
-        pipeline = beam.Pipeline("FnApiRunner")
-        opened = (
-            pipeline
-            | beam_io.ListFiles(maps.folder / "in")
-            | maps.archives["a"].opener(from_name="{model}_{}")
-        )
-        opened | maps.writer(if_exists="append")
-        return len(pipeline.to_runner_api().components.transforms)
+def test_the_launch_looks_at_no_store(maps):
+    def calls():
+        seen = []
+        with intercepting(lambda call: seen.append(call.location.name) or call.proceed()):
+            results = maps.opened() | maps.writer(if_exists="append")
+        return list(results.pipeline.steps), seen
 
-    before = size()
+    before = calls()
     maps.write()
-    assert size() == before < 100
+    assert calls() == before
 
 
 def test_a_task_unpickles_only_its_own_stores_plan(maps):
