@@ -39,6 +39,8 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """Digests of the attributes that came from the files, and not from the user."""
     before_steps: dict[str, dict[str, str]] = {}
     """For each variable, the attributes that a step took from it, with their values as JSON."""
+    exact_grib: bool = False
+    """Whether GRIB fields are as fine as their messages. Earlier stores round all to float32."""
     fills_gaps: bool = False
     """Whether the store was written with gaps="fill", so that later jobs fill gaps too."""
     filled: dict[str, list[tuple[int, int]]] = {}

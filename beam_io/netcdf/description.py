@@ -36,6 +36,8 @@ GRIB_STATISTIC = (
     *("scaledValueOfLowerLimit", "scaledValueOfUpperLimit", "constituentType"),
 )
 """GRIB keys that tell apart quantities of one parameter, such as an ensemble's mean and spread."""
+GRIB_START = "_start"
+"""What the name of the coordinate with the start of a GRIB field's periods adds to its own."""
 GRIB_NAMES = {"GRIB_names": "full"}
 """The global attribute of a dataset whose GRIB fields have their full names."""
 

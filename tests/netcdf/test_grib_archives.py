@@ -1,7 +1,10 @@
 """GRIB files that are cut by run, member or lead time make one store. The reference is ecCodes."""
 
+import shutil
+
 import numpy as np
 import pytest
+from msgspec import structs
 
 from beam_io import SchemaConflict
 from beam_io.netcdf.compute.selecting import Selection
@@ -14,6 +17,7 @@ from tests.support.grib import (
     message,
     opened,
     rain,
+    write,
     write_all,
 )
 
@@ -230,14 +234,143 @@ def test_files_that_share_an_hour_overlap(tmp_path, target):
         serial.netcdf(write_all(tmp_path, hours(*range(1, 6)), hours(*range(5, 11))), target)
 
 
+def months(folder, analyses=False):
+    """Each shares a run with the next."""
+    spans = (1, 6), (6, 11), (11, 17)
+    return write_all(folder, *(hours(*range(*span), analyses=analyses) for span in spans))
+
+
+def tip(repository):
+    icechunk = pytest.importorskip("icechunk")
+    storage = icechunk.local_filesystem_storage(str(repository))
+    return icechunk.Repository.open(storage).readonly_session("main").store
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"if_exists": "append"},
+        pytest.param({"if_exists": "update"}, marks=slow),
+        pytest.param({"if_exists": "append", "overlap": "first"}, marks=slow),
+        pytest.param({"if_exists": "update", "overlap": "last"}, marks=slow),
+    ],
+)
+def test_the_next_month_completes_a_stored_run(tmp_path, target, options):
+    files = months(tmp_path, analyses="overlap" not in options)
+    serial.netcdf(files[:1], target, icechunk=True, **options)
+    with pytest.raises(SchemaConflict, match="list the file that has the others too"):
+        serial.netcdf(files[1:], target, **options)
+    serial.netcdf(files[:2], target, **options)
+    serial.netcdf(files[1:], target, **options)
+    assert_has_every_message(tip(target), *files)
+
+
 @slow
-@pytest.mark.parametrize("listed", [slice(None), slice(1, None)])
-def test_an_append_does_not_blank_the_first_part_of_a_run(tmp_path, target, listed):
-    files = write_all(tmp_path, hours(*range(1, 6)), hours(*range(6, 11)))
+def test_a_reissued_month_does_not_blank_its_neighbours(tmp_path, target):
+    files = months(tmp_path)
+    serial.netcdf(files, target, icechunk=True)
+    write(files[1], rain(99, "2-3", dataTime=300), *hours(*range(7, 11)))
+    for alone in (files[1:], files[:2]):
+        with pytest.raises(SchemaConflict, match="only some lead times of a run"):
+            serial.netcdf(alone, target, if_exists="update")
+    with pytest.raises(SchemaConflict, match="An append overwrites nothing"):
+        serial.netcdf(files, target, if_exists="append")
+    serial.netcdf(files, target, if_exists="update")
+    assert_has_every_message(tip(target), *files)
+
+
+def test_copied_files_that_share_runs_are_known_again(tmp_path, target):
+    serial.netcdf(files := months(tmp_path), target)
+    copies = [shutil.copy(file, f"{file}.copy") for file in files]
+    serial.netcdf(copies, target, if_exists="append")
+    assert_has_every_message(target, *files)
+
+
+@slow
+def test_plain_zarr_takes_the_next_month_along_one_axis_of_hours(tmp_path, target):
+    files = months(tmp_path)
     serial.netcdf(files[:1], target)
-    with pytest.raises(SchemaConflict, match="first lead times of a run"):
-        serial.netcdf(files[listed], target, if_exists="append", accept=["revised-steps"])
+    with pytest.raises(SchemaConflict, match=r"(?s)first lead times of a run.*valid_time"):
+        serial.netcdf(files, target, if_exists="append", accept=["revised-steps"])
     assert_has_every_message(target, files[0])
+    hourly = {"engine": "cfgrib", "time_dims": ["valid_time"]}
+    serial.netcdf(files[:2], target, if_exists="replace", open_kwargs=hourly)
+    serial.netcdf(files[2:], target, if_exists="append", open_kwargs=hourly)
+    assert stored(target).tp[:, 0, 0].values.tolist() == list(range(1, 17))
+    assert (np.diff(stored(target).valid_time) == np.timedelta64(1, "h")).all()
+
+
+@pytest.mark.parametrize("overlap", ["first", "last"])
+def test_overlap_leaves_out_no_message_that_the_chosen_file_lacks(tmp_path, overlap):
+    converted(tmp_path, hours(*range(1, 9)), hours(*range(5, 14)), overlap=overlap)
+
+
+@slow
+def test_a_file_with_a_part_of_one_run_is_refused_by_name(tmp_path, target):
+    with pytest.raises(SchemaConflict, match=r"1\.grib"):
+        serial.netcdf(write_all(tmp_path, hours(*range(1, 5)), hours(5, 6)), target)
+
+
+@pytest.mark.parametrize("steps", [(0,), pytest.param((0, 6), marks=slow)])
+def test_a_store_of_one_run_is_told_how_to_take_more(tmp_path, target, steps):
+    runs = [own for day in (1, 2) for own in forecasts((day,), steps=steps)]
+    files, dims = write_all(tmp_path, *runs), ["time", "step"][: len(steps)]
+    serial.netcdf(first := files[: len(steps)], target)
+    with pytest.raises(SchemaConflict, match=r"a concat_dim|--concat-dim time,step"):
+        serial.netcdf(files, target, if_exists="append")
+    serial.netcdf(first, target, if_exists="replace", concat_dim=dims)
+    serial.netcdf(files, target, if_exists="append")
+    store = assert_has_every_message(target, *files)
+    assert (store.valid_time == store.time + store.step).all()
+
+
+def test_later_lead_times_may_start_their_periods_later(tmp_path, target):
+    files = write_all(tmp_path, [rain(1, "0-3")], [rain(2, "0-6")], [rain(3, "6-9")])
+    serial.netcdf(files[:2], target, open_kwargs=FULL)
+    serial.netcdf(files, target, open_kwargs=FULL, if_exists="append")
+    assert_has_every_message(target, *files)
+
+
+@pytest.mark.parametrize(
+    ("files", "dims"),
+    [
+        ([[aloft(1, 500)], [aloft(2, 850)]], ()),
+        ([[member(1, 1)], [member(2, 2)]], ()),
+        ([[aloft(s + p, p, step=s)] for s in (0, 6) for p in (500, 850)] + [[t2m(6)]], ("step",)),
+    ],
+)
+def test_a_field_without_levels_or_members_is_given_none(tmp_path, files, dims):
+    assert converted(tmp_path, *files, [t2m(0)])[0].t2m.dims == (*dims, *MAP)
+
+
+def scaled(which, kind, value):
+    keys = {"typeOf": kind, "scaleFactorOf": 0, "scaledValueOf": value}
+    return {f"{key}{which}FixedSurface": own for key, own in keys.items()}
+
+
+def test_a_pressure_level_keeps_its_fraction(tmp_path, target):
+    levels = [message(pa, **scaled("First", 100, pa)) for pa in (85000, 750, 700, 150)]
+    serial.netcdf(write_all(tmp_path, levels), target)
+    assert stored(target).isobaricInhPa.values.tolist() == [850, 7.5, 7, 1.5]
+    assert stored(target).t[:, 0, 0].values.tolist() == [85000, 750, 700, 150]
+
+
+def test_layers_with_one_top_do_not_become_one_series(tmp_path, target):
+    days = (
+        [message(n, dataDate=20200101 + n, **scaled("First", 106, 1), **scaled("Second", 106, m))]
+        for n, m in enumerate((2, 2, 3))
+    )
+    files = write_all(tmp_path, *days)
+    serial.netcdf(files[:2], target)
+    with pytest.raises(SchemaConflict, match="would be taken for one"):
+        serial.netcdf(files, target, if_exists="append")
+    serial.netcdf(files, target, if_exists="replace", missing="fill")
+    assert {
+        name: field[:, 0, 0].fillna(-1).values.tolist() for name, field in stored(target).items()
+    } == {
+        "t_depthBelowLandLayer_1_2": [0, 1, -1],
+        "t_depthBelowLandLayer_1_3": [-1, -1, 2],
+    }
 
 
 def test_an_append_takes_the_names_of_the_store(tmp_path, target):
@@ -255,11 +388,41 @@ def test_an_append_takes_the_names_of_the_store(tmp_path, target):
         serial.netcdf(files[3:], short, if_exists="append", missing="fill")
 
 
-def test_an_append_rounds_finer_messages_to_a_float32_store_with_a_warning(tmp_path, target):
-    fine = 1000 + np.arange(12) / 7
-    days = [[message(fine + n, dataDate=20200100 + n, bitsPerValue=24)] for n in (1, 2, 3)]
-    files = write_all(tmp_path, *days)
-    serial.netcdf(files[:2], target, open_kwargs={"values_dtype": "float32"})
+def ever_finer(folder):
+    values = 1000 + np.arange(12) / 7
+    days = enumerate((12, 12, 24), 20200101)
+    return write_all(folder, *([message(values, dataDate=d, bitsPerValue=n)] for d, n in days))
+
+
+def test_an_append_rounds_finer_messages_only_if_asked_to(tmp_path, target):
+    files = ever_finer(tmp_path)
+    serial.netcdf(files[:2], target)
+    with pytest.raises(SchemaConflict, match="packed more finely"):
+        serial.netcdf(files, target, if_exists="append")
+    serial.netcdf(files, target, if_exists="append", open_kwargs={"values_dtype": "float32"})
+    assert assert_has_every_message(target, *files).t.dtype == "f4"
+
+
+@slow
+def test_a_repository_is_widened_for_finer_messages(tmp_path, target):
+    files = ever_finer(tmp_path)
+    serial.netcdf(files[:2], target, icechunk=True)
+    serial.netcdf(files[2:], target, if_exists="append")
+    assert assert_has_every_message(tip(target), *files).t.dtype == "f8"
+
+
+@slow
+def test_a_store_that_has_always_rounded_goes_on_doing_so(tmp_path, target, monkeypatch):
+    """Earlier releases stored all GRIB in float32, and their manifests lack `exact_grib`."""
+    files = ever_finer(tmp_path)
+    with monkeypatch.context() as patch:
+        replace = structs.replace
+        patch.setattr(
+            structs,
+            "replace",
+            lambda of, **new: replace(of, **{k: v for k, v in new.items() if k != "exact_grib"}),
+        )
+        serial.netcdf(files[:2], target)
     notes = serial.netcdf(files, target, if_exists="append").notes
     assert any("Warning: 't' is rounded to the store's float32" in note for note in notes)
     assert assert_has_every_message(target, *files).t.dtype == "f4"

@@ -39,7 +39,7 @@ def message(value, sample="regular_ll_sfc_grib2", grid=GRID, **keys):
 
 def rain(value, steps, **keys):
     return message(
-        value, productDefinitionTemplateNumber=8, shortName="tp", stepRange=steps, **keys
+        value, productDefinitionTemplateNumber=8, shortName="tp", **keys, stepRange=steps
     )
 
 

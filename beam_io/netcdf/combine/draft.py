@@ -15,6 +15,7 @@ from beam_io.netcdf.combine.axis import Axis
 from beam_io.netcdf.combine.coverage import Cover
 from beam_io.netcdf.combine.dimensions import concat_dims, moving_dims, single_times
 from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.forecasts import are_grib, check_same_run
 from beam_io.netcdf.combine.meanings import stored_meanings
 from beam_io.netcdf.combine.merging_attrs import GRID_NAMES, merge_attrs
 from beam_io.netcdf.combine.older_stores import (
@@ -39,7 +40,7 @@ from beam_io.netcdf.combine.variants import (
     undecoded_times,
     without_empty_variables,
 )
-from beam_io.netcdf.description import DatasetDescription, base_name, distinct_variables
+from beam_io.netcdf.description import GRIB_START, DatasetDescription, base_name, distinct_variables
 from beam_io.netcdf.options import Options
 from beam_io.text import listed, one_slip_apart, unknown_name
 from beam_io.values import JSON
@@ -154,6 +155,7 @@ class DatasetDraft:
             or axis.has_coordinate(held.name)
             or self._may_move_with(held, axis)
             or (is_field and (axis.stacked or self._all_single_steps(held, axis)))
+            or self._starts_periods_of(held, axis)
         ]
 
     def _may_move_with(self, held: Variants, axis: Axis) -> bool:
@@ -161,9 +163,15 @@ class DatasetDraft:
 
         Nothing shows yet that it changes from run to run, and a later job could not store that.
         """
-        is_to_grow = len(self.concat) > 1 or self.options.gaps == "fill"
         is_time = held.is_coordinate and held.first.is_time and not held.first.is_index
-        return is_to_grow and is_time and axis.size == 1 and axis.calendar is not None
+        if not (is_time and axis.size == 1 and axis.calendar is not None):
+            return False
+        return len(self.concat) > 1 or self.options.gaps == "fill" or are_grib(self.files)
+
+    def _starts_periods_of(self, held: Variants, axis: Axis) -> bool:
+        """Whether it says where a GRIB field's periods start, and the axis where they end."""
+        is_start = held.is_coordinate and held.name.endswith(GRIB_START)
+        return is_start and axis.name == "step" and are_grib(self.files)
 
     def _all_single_steps(self, held: Variants, axis: Axis) -> bool:
         """Whether its files lack the dimension that others have, yet each has a place along it."""
@@ -343,6 +351,7 @@ def _choose_dims(draft: DatasetDraft) -> None:
         last = draft.variables.get(draft.concat[-1]) if draft.concat else None
         moving = moving_dims(files) if last and last.first.is_time else set()
     else:
+        check_same_run(files, existing.constants.get("time"), existing.state.concat)
         draft.concat, draft.followers = existing.concat_for(files)
         moving = single_times(files) & (existing.variables.keys() - existing.sizes.keys())
     draft.squeezed = frozenset(dim for dim in moving if base_name(dim) not in draft.concat)

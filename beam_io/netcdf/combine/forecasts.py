@@ -1,9 +1,20 @@
 """The rules for GRIB files that are cut by run, member, lead time or level."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from beam_io.netcdf.description import DatasetDescription, Index, base_name, distinct_variables
+import numpy as np
+
+from beam_io.errors import SchemaConflict
+from beam_io.netcdf.combine.questions import Fingerprint
+from beam_io.netcdf.description import (
+    GRIB_START,
+    DatasetDescription,
+    Index,
+    base_name,
+    distinct_variables,
+)
+from beam_io.text import listed
 
 Files = Sequence[DatasetDescription]
 
@@ -38,6 +49,34 @@ def in_asked_order(dims: tuple[str, ...], files: Files, asked: Sequence[str]) ->
     return tuple(next(ordered) if dim in chosen else dim for dim in dims)
 
 
+def check_same_run(files: Files, run: Fingerprint | None, concat: Sequence[str]) -> None:
+    """Refuses other runs for a store of a single `run`, which has no dimension for them."""
+    if run is None or run.values is None or not are_grib(files):
+        return
+    times = ((file.input.name, file.index("time")) for file in files)
+    stored = run.values.array()
+    if others := [name for name, x in times if x and not np.isin(x.steps.array(), stored).all()]:
+        dims = ["time", *concat]
+        raise SchemaConflict(
+            f"The store grows along {concat[-1]!r}, and has no place for the run of "
+            f'{listed(others, 3)}.\nRebuild it from all its files, with if_exists="replace" and '
+            f"concat_dim={dims} (--if-exists replace --concat-dim {','.join(dims)}). It then takes "
+            "later runs."
+        )
+
+
+def fields_without(files: Files, having: Collection[int]) -> set[int]:
+    """Finds the GRIB files that lack a coordinate, and share no field with those `having` it.
+
+    Surface fields have no level, and fixed ones no member, so they need no place along either.
+    """
+    if not having or len(having) == len(files) or not are_grib(files):
+        return set()
+    fields = _data_names([files[i] for i in having])
+    others = (i for i in range(len(files)) if i not in having)
+    return {i for i in others if fields.isdisjoint(_data_names([files[i]]))}
+
+
 def may_lack(name: str, holders: Files, others: Files, concat: Sequence[str]) -> bool:
     """Whether it is usual that a variable has no message at some places of the store.
 
@@ -48,7 +87,7 @@ def may_lack(name: str, holders: Files, others: Files, concat: Sequence[str]) ->
     if not are_grib([*holders, *others]):
         return False
     fields = (field for file in holders[:1] if file.grib for field in file.grib.variables)
-    if "number" in concat or any(f.extra and name in (f.name, f"{f.name}_start") for f in fields):
+    if "number" in concat or any(f.extra and name in (f.name, f.name + GRIB_START) for f in fields):
         return True
     beside = _data_names(holders)
     return (

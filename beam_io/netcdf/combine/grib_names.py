@@ -44,6 +44,11 @@ def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
             f"The store has cfgrib's names for its fields, which do not tell apart those of "
             f"{listed(full)}.\n{REBUILD}"
         )
+    if short and (layers := _layers_under_one_label(grib)):
+        raise SchemaConflict(
+            f"Under cfgrib's names, the layers {listed(layers)} would be taken for one.\n"
+            + (REBUILD if store is not None else f"Open all files with {_FULL_NAMES}.")
+        )
     if short and (full or GRIB_NAMES.items() <= (store or {}).items()):
         raise SchemaConflict(
             f"The fields have their full names in {listed(full) or 'the store'}, but were loaded "
@@ -52,8 +57,9 @@ def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
     _check_not_contested(grib)
     if any(map(operator.is_not, given, files)):
         _check_renamed_alike(grib)
-    first, *others = files
-    return [replace(first, notes=(*first.notes, *_uneven_periods(grib if short else []))), *others]
+    # An append plans only some of the files, so each carries the notes.
+    notes = tuple(_uneven_periods(grib if short else []))
+    return [replace(file, notes=(*file.notes, *notes)) for file in files] if notes else files
 
 
 def _has_full_names(file: DatasetDescription) -> bool:
@@ -72,7 +78,19 @@ def _short_names_clash(files: Files) -> bool:
                 kinds[field.name].add(field.kind)
                 levels[field.name].update(field.levels)
     by_axis = {(axes[name], frozenset(own)) for name, own in levels.items()}
-    return any(len(own) > 1 for own in kinds.values()) or len(by_axis) > len(dict(by_axis))
+    if any(len(own) > 1 for own in kinds.values()) or len(by_axis) > len(dict(by_axis)):
+        return True
+    return bool(_layers_under_one_label(files))
+
+
+def _layers_under_one_label(files: Files) -> list[str]:
+    """Names layers of one field that begin alike and end elsewhere. cfgrib labels only one end."""
+    layers = collections.defaultdict(set)
+    for field in {v for file in files if file.grib for v in file.grib.variables}:
+        for level in field.levels:
+            kind, *ends = level.split("_")
+            layers[field.name, kind, *ends[:1]].add(level)
+    return sorted({level for own in layers.values() if len(own) > 1 for level in own})
 
 
 def _check_not_contested(files: Files) -> None:

@@ -78,9 +78,10 @@ def place_files(
             axes.append(replace(axis, extents=extents))
             # A group without a coordinate of its own follows the order found so far.
             order.sort(key=axis.start)
+    axes = without_false_overlaps(files, axes, update, findings)
     if update and not any(axis.clashes for axis in axes):
         update.check_nothing_withdrawn(files, axes)
-    return without_false_overlaps(files, axes, update, findings)
+    return axes
 
 
 def _extents(seen: Survey, axis: Axis, outer: Sequence[Axis]) -> Iterator[Extent | None]:

@@ -29,7 +29,7 @@ from beam_io.netcdf.combine.merging_attrs import merge_attrs
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combine.questions import Answers
 from beam_io.netcdf.combine.rules import refuse_calendars
-from beam_io.netcdf.combine.shared_runs import with_shared_steps
+from beam_io.netcdf.combine.shared_runs import with_continued_runs, with_shared_steps
 from beam_io.netcdf.combine.simulations import recorded_simulations
 from beam_io.netcdf.combine.store_attrs import (
     AttrsByName,
@@ -39,6 +39,7 @@ from beam_io.netcdf.combine.store_attrs import (
     variable_attrs,
 )
 from beam_io.netcdf.combine.supply import Supply
+from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE
 from beam_io.netcdf.combine.update.records import layout_without_files, with_sources
 from beam_io.netcdf.combine.variable_dims import Evidence, resolve
 from beam_io.netcdf.combine.variants import Variants
@@ -69,6 +70,8 @@ def make_schema(
     if update is not None:
         findings.raise_conflicts()
         covers, draft.not_overwriting = update.to_write(covers, draft.files)
+        for name, cover in covers.items():
+            covers[name] = with_continued_runs(draft.files, draft.axes, name, cover, update)
     for name, held in draft.variables.items():
         found, dims = covers[name], _dims(draft, held, covers[name])
         dates = dates_at_filled_steps(draft, held, dims, found, evidence)
@@ -78,8 +81,7 @@ def make_schema(
         placed = replace(
             _placed(draft, draft.path(name), dims, coding, found), adjustments=adjusted
         )
-        if draft.options.overlap == "error":
-            placed = with_shared_steps(draft.files, draft.axes, name, placed)
+        placed = with_shared_steps(draft.files, draft.axes, name, placed)
         supplies[name] = Supply(draft, name, placed, found, dates)
     if existing is not None:
         supplies |= {own.name: own for own in _absent_from_append(draft, existing)}
@@ -96,6 +98,7 @@ def make_schema(
         state = DatasetState(
             draft.concat, [], {}, draft.followers, inherited=inherited(draft, attrs, groups)
         )
+        state = structs.replace(state, exact_grib=any(file.grib for file in draft.files))
     else:
         changes, groups, marks = continued_attrs(draft, existing, stored, changes)
         arrays, chunks = new_arrays(draft, new, attrs, {}, None) if new else ([], {})
@@ -177,11 +180,8 @@ def _coding(
         recoded = not all(own.stores_like(coding) for own in held.codings)
         if recoded and coding.lossy and facts.resolution % times.MICROSECOND:
             draft.findings.note(f"{name!r} is stored to the nearest microsecond.")
-        elif recoded and coding.lossy and coding.dtype == "<f4" and are_grib(draft.files):
-            draft.findings.warn(
-                f"{name!r} is rounded to the store's float32, which is coarser than its messages. "
-                "A new store would keep their precision."
-            )
+        elif coding.lossy and coding.dtype == "<f4" and are_grib(draft.files):
+            coding = _fine_enough(draft, held, coding)
     else:
         used = [
             v.coding
@@ -197,6 +197,30 @@ def _coding(
     if holes and (draft.options.missing == "fill" or draft.adds(held) or not found.holes):
         _check_fillable(draft, name, coding)
     return coding
+
+
+def _fine_enough(draft: DatasetDraft, held: Variants, stored: Coding) -> Coding:
+    """Returns the encoding of a stored float32 GRIB field, widened if new messages need that."""
+    name, finer = held.name, [v for v in held.variants if v.coding.dtype == "<f8"]
+    if not finer or (existing := draft.existing) is None:
+        return stored
+    is_asked_for = Coding.from_json(existing.state.variables[name].coding).lossy
+    if is_asked_for or not existing.state.exact_grib:
+        draft.findings.warn(
+            f"{name!r} is rounded to the store's float32, which is coarser than its messages. "
+            "A new store would keep their precision."
+        )
+    elif existing.is_versioned:
+        codings = [stored, *held.codings]
+        return choose_coding(name, codings, times.TimeFacts(), False, draft.findings)
+    else:
+        files = listed(draft.files[i].input.name for v in finer for i in held.variants[v])
+        draft.findings.conflict(
+            f"{name!r} is packed more finely in {files} than the store's float32 can hold.",
+            """To round it, give --open-kwargs '{"values_dtype": "float32"}' and list a stored """
+            f"file too. {OR_REPLACE_STORE}",
+        )
+    return stored
 
 
 def _with_room(draft: DatasetDraft, name: str, stored: Coding) -> Coding:

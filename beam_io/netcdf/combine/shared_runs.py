@@ -1,7 +1,8 @@
 """GRIB files that share a forecast run, but none of its messages.
 
 A month of ERA5's accumulations ends within a run, and the next month has the rest of it. Such files
-do not overlap. The first keeps the step, and the others write just their messages into it.
+do not overlap. The first keeps the step, and the others write just their messages into it. An
+append or update completes a stored run by writing it again, from all the files that have a part.
 """
 
 import collections
@@ -16,10 +17,15 @@ from beam_io.engine.combiner import Findings
 from beam_io.engine.grid import Region
 from beam_io.engine.layout import Piece
 from beam_io.netcdf.combine.axis import Axis, Run
-from beam_io.netcdf.combine.coverage import Part
+from beam_io.netcdf.combine.coverage import Cover, Part
 from beam_io.netcdf.combine.pieces import StoreVariable
-from beam_io.netcdf.combine.update.constraints import REPLACE_STORE, Update
-from beam_io.netcdf.description import DatasetDescription, VariableBlock, base_name
+from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_STORE, Update
+from beam_io.netcdf.description import (
+    DatasetDescription,
+    VariableBlock,
+    base_name,
+    distinct_variables,
+)
 from beam_io.text import listed
 
 Files = Sequence[DatasetDescription]
@@ -32,9 +38,39 @@ def without_false_overlaps(
 ) -> list[Axis]:
     """Returns the axes without the overlaps in which no message is in two files."""
     if update is not None:
-        _check_no_run_is_continued(files, axes, update, findings)
-        return list(axes)
+        _check_runs_are_whole(files, axes, update, findings)
     return [replace(a, clashes=()) if a.clashes and _interlock(files, axes, a) else a for a in axes]
+
+
+def with_continued_runs(
+    files: Files, axes: Sequence[Axis], name: str, cover: Cover, update: Update
+) -> Cover:
+    """Returns the cover with the stored steps to which new files add messages.
+
+    The file that keeps such a step equals the store there, so the others fill only empty places.
+    """
+
+    def differs(i: int, at: int) -> bool:
+        mask = update.differing.get((files[i].input.id, name))
+        return mask is not None and bool(mask[at])
+
+    parts, adding = dict(cover.parts), []
+    for part, ((keeper, first, _), *others) in _divided_steps(files, axes, name, cover.axes):
+        new = [files[i].input for i, at, _ in others if differs(i, at)]
+        new = [one for one in new if one.id not in update.already_recorded]
+        if new and not differs(keeper, first):
+            key = files[keeper].input.id
+            parts[key] = (*parts.get(key, ()), part)
+            adding += [one.name for one in new]
+    if adding and not update.existing.is_versioned:
+        update.findings.conflict(
+            f"The store has the first lead times of a run, and {listed(adding)} the rest. In plain "
+            "Zarr, readers would see that run change before the commit.",
+            f"{REPLACE_STORE}. So that it can grow, give it one axis of hours with "
+            """--open-kwargs '{"engine": "cfgrib", "time_dims": ["valid_time"]}', or write it to """
+            "a new place with icechunk=True (--icechunk).",
+        )
+    return replace(cover, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -72,21 +108,45 @@ def with_shared_steps(
 ) -> StoreVariable:
     """Returns the variable such that each file also supplies its messages of a shared step."""
     along = [axis for dim in placed.axes for axis in axes if axis.dim == dim]
-    if not along or not any(file.grib and name in dict(file.grib.holes) for file in files):
-        return placed
     shared = collections.defaultdict(list)
-    for (_, target), sharers in _shared_steps(files, axes, along[-1], name).items():
-        masks = [_present(files[i], name, along[-1].dim, at, placed.dims) for i, at in sharers]
-        masks[0] = ~np.any(masks[1:], axis=0)
-        for (i, at), mask in zip(sharers, masks, strict=True):
-            sizes = zip(placed.dims, mask.shape, strict=True)
-            dims = [dim for dim, size in sizes if size > 1]
-            places = [
-                dict(zip(dims, own, strict=True)) for own in np.argwhere(mask.squeeze()).tolist()
-            ]
-            part = (*(run for axis in along[:-1] for run in axis.runs[i] or ()), Run(at, target, 1))
-            shared[files[i].input.id].append((part, places))
+    for (*outer, run), shares in _divided_steps(files, axes, name, along, placed.dims):
+        own = placed.parts.get(files[shares[0][0]].input.id, ())
+        if not any(run.target - part[-1].target in range(part[-1].length) for part in own):
+            continue  # The store has the step as it is.
+        for i, at, mask in shares:
+            dims = [dim for dim, size in zip(placed.dims, mask.shape, strict=True) if size > 1]
+            places = [dict(zip(dims, p, strict=True)) for p in np.argwhere(mask.squeeze()).tolist()]
+            shared[files[i].input.id].append(((*outer, run._replace(source=at)), places))
     return _WithSharedSteps(**vars(placed), shared=shared) if shared else placed
+
+
+def _divided_steps(
+    files: Files, axes: Sequence[Axis], name: str, along: Sequence[Axis], dims: Sequence[str] = ()
+) -> Iterator[tuple[Part, list[tuple[int, int, np.ndarray]]]]:
+    """Yields each step in which other files have messages that the file which keeps it lacks.
+
+    A step is given as the keeper's part. With it come the files, the keeper first, each with its
+    position of the step and a mask along `dims` of the places that it supplies.
+    """
+    if not along or not any(file.grib and name in dict(file.grib.holes) for file in files):
+        return
+    axis, dims = along[-1], dims or _dims_of(files, name)
+    for (_, target), ((keeper, first), *others) in _shared_steps(files, axes, axis, name).items():
+        taken, shares = _present(files[keeper], name, axis.dim, first, dims), []
+        for i, at in others if _keeps(axis, keeper, target) else ():
+            if (mask := _present(files[i], name, axis.dim, at, dims) & ~taken).any():
+                shares.append((i, at, mask))
+                taken = taken | mask
+        if shares:
+            rest = ~np.any([mask for *_, mask in shares], axis=0)
+            outer = (run for other in along[:-1] for run in other.runs[keeper] or ())
+            yield (*outer, Run(first, target, 1)), [(keeper, first, rest), *shares]
+
+
+def _dims_of(files: Files, name: str) -> list[str]:
+    """Names the dimensions that a variable has in any file. One with a single run lacks `time`."""
+    having = filter(None, (file.variable(name) for file in files))
+    return list(dict.fromkeys(dim for variable in having for dim in variable.dims))
 
 
 def _interlock(files: Files, axes: Sequence[Axis], axis: Axis) -> bool:
@@ -98,8 +158,8 @@ def _interlock(files: Files, axes: Sequence[Axis], axis: Axis) -> bool:
             return False
         if index is None and axis.runs[i] is not None:
             return False
-    variables = {v.name: v.dims for file in files for v in file.variables if v.role == "data"}
-    for name, dims in variables.items():
+    for name in {v.name for v in distinct_variables(files) if v.role == "data"}:
+        dims = _dims_of(files, name)
         if axis.dim not in dims and axis.name in map(base_name, dims):
             continue  # It has the times of another group.
         for (_, target), sharers in _shared_steps(files, axes, axis, name, least=1).items():
@@ -162,37 +222,42 @@ def _around(run: Run, taken: Sequence[int]) -> Iterator[Run]:
         start = end + 1
 
 
-def _check_no_run_is_continued(
+def _check_runs_are_whole(
     files: Files, axes: Sequence[Axis], update: Update, findings: Findings
 ) -> None:
-    """Refuses a new file with a part of a stored run, as it would blank the rest of that run."""
-    known = {*update.already_recorded, *update.equal, *update.only_later_steps}
-    revised = {old.name for old in update.must_supply}
-    for axis in (axis for axis in axes if base_name(axis.dim) == "time" and axis.steps is not None):
-        stored = np.asarray(axis.steps)[axis.in_store]
-        continuing = [
-            file.input.name
-            for file in files
-            if file.grib and file.input.id not in known and file.input.name not in revised
-            if (index := file.index(axis.dim)) and index.steps.array().flat[0] in stored
-            if _begins_within_a_run(file, axis.dim)
-        ]
-        if continuing:
-            findings.conflict(
-                f"The store has the first lead times of a run, and {listed(continuing)} the rest.",
-                f"An append or update writes whole runs. {REPLACE_STORE}.",
-            )
+    """Refuses a file with a part of a stored run whose other file is not listed.
+
+    Writing the run would blank that other part.
+    """
+    alone = []
+    for axis in (a for a in axes if base_name(a.dim) == "time" and a.steps is not None):
+        for i, file in enumerate(() if update.lists_all else files):
+            for name, at in _partial_runs(file, axis.dim):
+                mask, index = update.differing.get((file.input.id, name)), file.index(axis.dim)
+                if mask is None or index is None or not mask[at]:
+                    continue
+                # Nothing follows the store's last run, so no other file has its end.
+                is_last = (
+                    at and index.steps.array()[at] == np.asarray(axis.steps)[axis.in_store][-1]
+                )
+                sharers = _shared_steps(files, axes, axis, name).values()
+                if not is_last and not any((i, at) in own for own in sharers):
+                    alone.append(file.input.name)
+    if alone:
+        findings.conflict(
+            f"{listed(dict.fromkeys(alone))} has only some lead times of a run that the store has.",
+            f"A run is written whole, so list the file that has the others too. {OR_REPLACE_STORE}",
+        )
 
 
-def _begins_within_a_run(file: DatasetDescription, dim: str) -> bool:
-    """Whether some variable has messages for the file's first time, but not its first lead time."""
-    step = dim.removesuffix("time") + "step"
-    for name, _ in file.grib.holes if file.grib else ():
+def _partial_runs(file: DatasetDescription, dim: str) -> Iterator[tuple[str, int]]:
+    """Yields the variables that begin or end within a run, each with the position of that run."""
+    step, last = dim.removesuffix("time") + "step", (file.size(dim) or 1) - 1
+    for name, holes in file.grib.holes if file.grib else ():
         if (variable := file.variable(name)) and {dim, step} <= set(variable.dims):
-            first, later = (
-                _present(file, name, dim, at, variable.dims).take(0, variable.dims.index(step))
-                for at in (0, min(1, (file.size(dim) or 1) - 1))
-            )
-            if later.any() and not first.any():
-                return True
-    return False
+            axes = [variable.dims.index(own) for own in (dim, step)]
+            mask = np.moveaxis(holes.array(), axes, (0, 1))
+            present = mask.any(axis=tuple(range(2, mask.ndim)))
+            present = present[:, present.any(axis=0)]
+            ends = (0, present[0, :1]), (last, present[last, -1:])
+            yield from ((name, at) for at, there in ends if not there.all())

@@ -9,6 +9,7 @@ import numpy as np
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent
 from beam_io.netcdf.cf import clocks, times
+from beam_io.netcdf.combine.forecasts import fields_without
 from beam_io.netcdf.description import (
     DatasetDescription,
     Variable,
@@ -76,6 +77,8 @@ def survey(files: Sequence[DatasetDescription], dim: str, name: str) -> Survey:
     indexes = [file.index(coordinate.name) if coordinate else None for file in files]
     values = {i: np.atleast_1d(index.steps.array()) for i, index in enumerate(indexes) if index}
     lengths = [1 if n is None and (i in values or stacked) else n for i, n in enumerate(lengths)]
+    if stacked and (placeless := fields_without(files, values)):
+        lengths, stacked = [None if i in placeless else n for i, n in enumerate(lengths)], False
     is_time, calendar = (
         (coordinate.is_time, coordinate.coding.calendar) if coordinate else (False, None)
     )

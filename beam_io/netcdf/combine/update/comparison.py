@@ -29,7 +29,7 @@ from beam_io.netcdf.combine.questions import digests
 from beam_io.netcdf.combine.update.constraints import Update
 from beam_io.netcdf.combine.update.positions import Slot
 from beam_io.netcdf.combine.variants import gather
-from beam_io.netcdf.description import DatasetDescription, VariableBlock
+from beam_io.netcdf.description import DatasetDescription, Variable, VariableBlock
 from beam_io.netcdf.options import Options
 from beam_io.values import Values
 
@@ -284,13 +284,39 @@ class Outcome:
 
     def differing(self, input_id: str, name: str, positions: np.ndarray) -> np.ndarray:
         """Returns a mask of the file's steps whose values are not the store's at the positions."""
-        slot = self._slots.get((input_id, name), ())
-        if (name, slot) not in self._stored:
-            self._stored[name, slot] = self._total(_STORE, name, slot)
-        own, stored = self._total(input_id, name, slot), self._stored[name, slot]
+        own, stored = self._both(input_id, name)
         if own is None or stored is None:
             return np.ones(len(positions), bool)
         return own != stored.take(positions, mode="clip")
+
+    def equal_together(
+        self, steps: Mapping[str, int], variable: Variable, dim: str, position: int
+    ) -> bool:
+        """Whether a stored step has the values of these inputs' steps, each NaN at the others'.
+
+        Digests are sums, so the inputs' add up to the store's and to those of some empty steps.
+        """
+        (first, *others), name = steps, variable.name
+        found = [self._both(input_id, name)[0] for input_id in steps]
+        stored = self._both(first, name)[1]
+        sums = [
+            int(own[at]) for own, at in zip(found, steps.values(), strict=True) if own is not None
+        ]
+        if stored is None or len(sums) < len(steps):
+            return False
+        step = grid.along(self._slots[first, name], variable.dims.index(dim), (0, 1))
+        empty = sum(
+            digests(np.full(grid.shape_of(part), np.nan), variable.dims, part, dim).item()
+            for part in grid.bounded(step, _HASHED_ELEMENTS)
+        )
+        return (sum(sums) - len(others) * empty) % 2**64 == int(stored[position])
+
+    def _both(self, input_id: str, name: str) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Returns the digests of a file's steps, and of the store's in that file's slot."""
+        slot = self._slots.get((input_id, name), ())
+        if (name, slot) not in self._stored:
+            self._stored[name, slot] = self._total(_STORE, name, slot)
+        return self._total(input_id, name, slot), self._stored[name, slot]
 
     def _total(self, input_id: str, name: str, slot: Region) -> np.ndarray | None:
         """Adds up the digests of a variable's regions in a slot, step by step.

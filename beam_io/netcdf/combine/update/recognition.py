@@ -184,7 +184,9 @@ def _draft_changed(matches: Matches, finder: PlaceFinder, store_wins: bool) -> M
 
     def drafted(one: ListedFile) -> ListedFile:
         one = replace(one, drafted=True, earlier=_earlier_versions(one.holding, matches))
-        if store_wins and _continues_the_last_file(one, matches):
+        # A GRIB file may have messages that the store lacks at a step that the store has.
+        has_holes = one.description.grib and one.description.grib.holes
+        if store_wins and not has_holes and _continues_the_last_file(one, matches):
             return replace(one, only_later_steps=True)
         return replace(one, places=finder.candidates(one.holding, one.input.record()))
 

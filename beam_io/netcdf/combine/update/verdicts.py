@@ -12,7 +12,7 @@ from beam_io.manifest.sources import KnownSources, SourceRecord
 from beam_io.netcdf.combine.update.comparison import Answer, Outcome, StoreComparison
 from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE, REPLACE_STORE, Update
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
-from beam_io.netcdf.combine.update.positions import Holding
+from beam_io.netcdf.combine.update.positions import Holding, Slot
 from beam_io.netcdf.combine.update.records import RecordEditor
 from beam_io.netcdf.combine.update.unordered import seems_moved
 from beam_io.text import count, listed
@@ -50,6 +50,7 @@ class Recognised:
 def _judge(matches: Matches, outcome: Outcome) -> Update:
     known, findings = matches.known, matches.findings
     files = [_with_differences(one, matches, outcome) for one in matches.files]
+    files = _with_runs_judged_whole(files, matches, outcome)
     files = _with_unreproduced(files, matches, outcome)
     records, renews_records = RecordEditor(matches), False
     sampled = {sample.input_id for sample in outcome.sampled}
@@ -123,6 +124,31 @@ def _differences(
                 mask &= matches.changed_steps.count(dim, positions) > 0
         if mask.any():
             yield name, mask
+
+
+def _with_runs_judged_whole(
+    files: Sequence[ListedFile], matches: Matches, outcome: Outcome
+) -> list[ListedFile]:
+    """Takes back the differences at the steps that GRIB files give only together."""
+    sharers: dict[tuple[str, str, int, Slot], dict[str, int]] = collections.defaultdict(dict)
+    for one in files:
+        for name, _ in one.description.grib.holes if one.description.grib else ():
+            if name not in one.differing or not one.compared[name]:
+                continue
+            if dim := one.holding.dim_among(matches.existing.variables[name].dims):
+                for at in np.flatnonzero(one.differing[name]).tolist():
+                    position = int(one.holding.positions[dim][at])
+                    sharers[name, dim, position, one.holding.slot][one.input.id] = at
+    masks = {one.input.id: one.differing for one in files}
+    for (name, dim, position, _), steps in sharers.items():
+        variable = matches.existing.variables[name]
+        if len(steps) > 1 and outcome.equal_together(steps, variable, dim, position):
+            for key, at in steps.items():
+                rest = masks[key][name] & (np.arange(len(masks[key][name])) != at)
+                masks[key] = {n: m for n, m in {**masks[key], name: rest}.items() if m.any()}
+    return [
+        replace(o, differing=masks[o.input.id]) if sharers and o.differing else o for o in files
+    ]
 
 
 def _at_equal_place(one: ListedFile, matches: Matches, outcome: Outcome) -> ListedFile | None:

@@ -10,7 +10,7 @@ import xarray as xr
 
 from beam_io.errors import InvalidArgument
 from beam_io.netcdf.cf.coding import Coding
-from beam_io.netcdf.description import GRIB_PARAMETER, GRIB_STATISTIC, base_name
+from beam_io.netcdf.description import GRIB_PARAMETER, GRIB_START, GRIB_STATISTIC, base_name
 from beam_io.netcdf.read.contents import qualified
 from beam_io.netcdf.read.grib.arrays import MessageArray, Messages, PointArray
 from beam_io.netcdf.read.grib.messages import Message
@@ -22,8 +22,6 @@ from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
 Attrs = dict[str, Any]
-START = "_start"
-"""What the name of the coordinate with the start of a variable's periods adds to its own."""
 _TIMES = ("time", "step")
 
 
@@ -238,7 +236,9 @@ def period_start(name: str, variable: xr.Variable) -> dict[str, xr.Variable]:
             hours, _ = low, dims.pop(axis)
     attrs = {"long_name": f"lead time at which the period of {base_name(name)} starts"}
     starts = np.round(hours * 3600).astype("m8[s]").astype("m8[ns]")
-    return {name + START: xr.Variable(dims, starts, attrs, {"units": "hours", "dtype": "float64"})}
+    return {
+        name + GRIB_START: xr.Variable(dims, starts, attrs, {"units": "hours", "dtype": "float64"})
+    }
 
 
 def _producer(fields: Sequence[Field]) -> Attrs:

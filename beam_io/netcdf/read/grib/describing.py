@@ -12,6 +12,7 @@ import xarray as xr
 
 from beam_io.netcdf.description import (
     GRIB_NAMES,
+    GRIB_START,
     DatasetDescription,
     GribFacts,
     GribVariable,
@@ -19,7 +20,7 @@ from beam_io.netcdf.description import (
     as_attrs,
 )
 from beam_io.netcdf.read.grib.arrays import Messages
-from beam_io.netcdf.read.grib.assembly import START, messages_of, period_start
+from beam_io.netcdf.read.grib.assembly import messages_of, period_start
 from beam_io.values import Values
 
 Described = Iterator[VariableBlock | DatasetDescription]
@@ -143,7 +144,7 @@ def _with_more(
     added = {variable.name for variable in more.variables}
     variables = (
         replace(v, coordinates=f"{v.coordinates or ''} {start}")
-        if (start := v.name + START) in added
+        if (start := v.name + GRIB_START) in added
         else v
         for v in (*file.variables, *more.variables)
     )

@@ -27,7 +27,8 @@ _OF_PRODUCT = frozenset(
     """edition centre subCentre paramId shortName cfVarName dataType typeOfLevel stepType number
     level:float topLevel:float bottomLevel:float directionNumber frequencyNumber gridType
     numberOfPoints uvRelativeToGrid md5GridSection jPointsAreConsecutive
-    alternativeRowScanning""".split()  # noqa: SIM905
+    alternativeRowScanning scaledValueOfFirstFixedSurface:int
+    scaleFactorOfFirstFixedSurface:int""".split()  # noqa: SIM905
 )
 """Keys that do not depend on a message's times or values. Some take ecCodes a millisecond."""
 _WHOLE_NUMBERS = (
@@ -150,7 +151,16 @@ class Message(Mapping[str, Any]):
                 known[key] = read_key(handle, key)
         if known[key] is None:
             raise KeyError(key)
-        return known[key]
+        return self._exact_level(known[key]) if key == "level:float" else known[key]
+
+    def _exact_level(self, level: float) -> float:
+        """Restores the fraction of a pressure such as 7.5 hPa, which ecCodes cuts off."""
+        if self["edition"] != 2 or self.get("typeOfLevel") != "isobaricInhPa":
+            return level
+        scaled, factor = (
+            self[f"{p}OfFirstFixedSurface:int"] for p in ("scaledValue", "scaleFactor")
+        )
+        return level if UNSET in (scaled, factor) else float(f"{scaled}e{-factor - 2}")
 
     def __iter__(self) -> Iterator[str]:
         """Names the keys that are coded in the message, in their order there."""
