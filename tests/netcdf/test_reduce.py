@@ -436,3 +436,55 @@ def test_a_climatology_is_not_continued(by, if_exists, tmp_path):
         with pytest.raises(beam_io.SchemaConflict, match='if_exists="replace"'):
             write(listed, target, beam_io.Reduce(by), if_exists=if_exists)
     assert len(repositories.commits(target)) == 1
+
+
+# Steps of a month and longer, steps that are stamped when they end, and steps that are filled
+
+
+@pytest.mark.parametrize("stamp", ["MS", slow("ME")])
+def test_a_quarter_of_two_months_is_incomplete(stamp, tmp_path):
+    whole = maps(4, 4, freq=stamp)
+    with pytest.raises(beam_io.SchemaConflict, match="2 periods"):
+        reduced(whole, tmp_path, "QS")
+    store = reduced(whole, tmp_path, "QS", partial="keep")
+    assert_reduced(store, reduced_by_xarray(whole, "QS"))
+    edges = dates("2000-05-01", "2000-07-01", "2000-09-01")
+    np.testing.assert_array_equal(store.time_bnds, np.c_[edges[:-1], edges[1:]])
+
+
+@pytest.mark.parametrize(
+    ("step", "shift", "by", "closed", "end"),
+    [("D", 12, "MS", None, "2000-02-10"), slow("h", 1, "D", "right", "2000-01-02T16")],
+)
+def test_a_period_ends_with_its_last_step(step, shift, by, closed, end, tmp_path):
+    whole = maps(0, 40, freq=step)
+    whole["time"] = whole.time + np.timedelta64(shift, "h")
+    store = reduced(whole, tmp_path, by, partial="keep", closed=closed)
+    assert store.time_bnds[0, 1] == store.time_bnds[1, 0]
+    assert store.time_bnds[1, 1] == np.datetime64(end)
+
+
+def test_yearly_steps_of_a_small_grid(tmp_path):
+    whole = maps(0, 20, ny=1, nx=1, freq="YS")
+    assert_reduced(reduced(whole, tmp_path, "10YS"), reduced_by_xarray(whole, "10YS"))
+
+
+@pytest.mark.parametrize("by", ["MS", slow("time.month")])
+def test_steps_that_are_stamped_when_they_end_are_warned_of(by, tmp_path):
+    whole = with_bounds(maps(0, 60))
+    late = whole.assign_coords(time=whole.time.copy(data=whole.time_bnds[:, 1]))
+    late.time.encoding["units"] = "hours since 2000-01-01"
+    files, reduce = save_all([late], tmp_path), beam_io.Reduce(by, partial="keep")
+    (warning,) = (n for n in write(files, tmp_path / "late", reduce).notes if "stamped" in n)
+    assert_reduced(stored(tmp_path / "late"), reduced_by_xarray(late, by))
+
+    remedy = beam_io.Apply(lambda ds: eval(warning.rpartition("Reduce: ")[2]))
+    assert not any("stamped" in n for n in write(files, tmp_path / "own", reduce, remedy).notes)
+    assert_reduced(stored(tmp_path / "own"), reduced_by_xarray(whole, by))
+
+
+def test_periods_in_which_a_variable_is_filled_are_named(tmp_path):
+    files = save_all([maps(0, 91), maps(0, 45, names=("pr",))], tmp_path)
+    notes = write(files, tmp_path / "store", beam_io.Reduce("MS", "sum", missing="fill")).notes
+    (warning,) = (note for note in notes if "No file supplies" in note)
+    assert "of 'pr' in 2 periods: 2000-02-01, 2000-03-01." in warning

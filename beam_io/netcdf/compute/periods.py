@@ -24,6 +24,9 @@ Side = Literal["left", "right"] | None
 
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
+_MONTH = 30.4 * _DAY
+_DRIFT_DAYS = 3
+"""How far the day varies on which monthly steps are stamped, as that of a month's middle does."""
 _LABELLED_BY_END = re.compile(r"\d*(B?[MQY]E|W)")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _MONTHS_IN = {"MS": 1, "ME": 1, "QS": 3, "QE": 3, "YS": 12, "YE": 12}
@@ -128,7 +131,8 @@ class Steps:
             return np.zeros(1, bool)
         usual = self.usual_interval()
         gaps = np.flatnonzero(np.diff(ticks) > usual + usual // 2)
-        absent = [ticks[gaps] + usual, ticks[gaps + 1] - usual, ticks[-1:] + usual]
+        before, after = self.neighbours()
+        absent = [after[gaps], before[gaps + 1], after[-1:]]
         more = self.at(np.unique(np.concatenate([ticks, *absent]))).bins(rule)
         room = np.diff(more.edges)[np.searchsorted(more.labels, bins.labels)]
         lacks = room > np.diff(bins.edges)
@@ -138,8 +142,35 @@ class Steps:
             start += _DAY
         elif rule.closed == "right":
             start += 1
-        lacks[0] |= ticks[0] - usual >= start
+        lacks[0] |= before[0] >= start
         return lacks
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns when the step before each would be, and when the step after it.
+
+        Months, seasons and years go by the calendar. Any fixed length would at times skip a month.
+        """
+        ticks, usual = self.ticks, self.usual_interval()
+        if usual >= 28 * _DAY:
+            dates = times.cftime_dates(ticks, self.calendar)
+            if np.ptp([min(date.day, 28) for date in dates]) <= _DRIFT_DAYS:
+                months = round(usual / _MONTH)
+                with quiet():  # cftime warns of the year before the year 1.
+                    return _moved(dates, -months), _moved(dates, months)
+        return ticks - usual, ticks + usual
+
+    def reach(self, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+        """Returns when each step begins and when it ends, for steps that have no bounds.
+
+        A daily or monthly step stands for its day or month, wherever in that it is stamped.
+        """
+        (before, after), usual = self.neighbours(), self.usual_interval()
+        if rule.closed == "right" and not _LABELLED_BY_END.match(rule.frequency):
+            return before, self.ticks
+        if usual == _DAY or 28 * _DAY <= usual <= 31 * _DAY:
+            _, bounds, codes = self.periods(Rule("D" if usual == _DAY else "MS"))
+            return bounds[codes, 0], bounds[codes, 1]
+        return self.ticks, after
 
     def usual_interval(self) -> int:
         """Returns the median interval between steps. For months and years it is the longest one."""
@@ -215,7 +246,7 @@ class Steps:
         date = times.cftime_dates(ticks[0], self.calendar)
         if ticks.size > 1:
             spacing = int(np.median(np.diff(ticks)))
-            months, lengths = [round(spacing / (30.4 * _DAY))], [spacing]
+            months, lengths = [round(spacing / _MONTH)], [spacing]
         else:
             months, lengths = [1, 3, 12], [_DAY, _HOUR]
         if not ticks[0] % _DAY and date.day in (1, date.daysinmonth):
@@ -228,6 +259,17 @@ class Steps:
                 yield f"{weeks if weeks > 1 else ''}W-{_WEEKDAYS[date.dayofwk]}"
             unit, name = next(pair for pair in _UNITS if not length % pair[0])
             yield f"{length // unit if length > unit else ''}{name}"
+
+
+def _moved(dates: np.ndarray, months: int) -> np.ndarray:
+    """Returns the times so many months later. The last day of a month stays the last."""
+    moved = []
+    for date in dates:
+        year, month = divmod(12 * date.year + date.month - 1 + months, 12)
+        first = date.replace(year=year, month=month + 1, day=1)
+        day = first.daysinmonth if date.day == date.daysinmonth else date.day
+        moved.append(first.replace(day=min(day, first.daysinmonth)))
+    return times.ticks(np.array(moved, object)).microseconds()
 
 
 def _may_span(frequency: str, periods: int, span: int) -> bool:
@@ -275,6 +317,23 @@ class Period:
             return not (label - other) % (7 * _DAY * offset.n)
         is_fixed = isinstance(offset, pd.offsets.Tick | pd.offsets.Day)
         return not is_fixed or not (label - other) * times.MICROSECOND % offset.nanos
+
+    def share_a_period(self, first: int, last: int) -> bool:
+        """Returns whether two times lie in one period, if such periods go on from this one."""
+        offset = pd.tseries.frequencies.to_offset(self.frequency)
+        ticks, by_end = np.array([first, last]), bool(_LABELLED_BY_END.match(self.frequency))
+        start = self.label + _DAY * by_end
+        if months := _MONTHS_IN.get(offset.rule_code.partition("-")[0]):
+            dates = times.cftime_dates([start, first, last], self.calendar)
+            start, *own = (12 * date.year + date.month for date in dates)
+            ticks, length = np.array(own), months * offset.n
+        elif isinstance(offset, pd.offsets.Week):
+            length = 7 * _DAY * offset.n
+        elif isinstance(offset, pd.offsets.Tick | pd.offsets.Day):
+            length = max(offset.nanos // times.MICROSECOND, 1)
+        else:
+            return True
+        return not np.ptp((ticks - start) // length)
 
     @property
     def name(self) -> str:

@@ -1,11 +1,15 @@
 """Sorts the steps of the combined archive into the groups that are each reduced to one value."""
 
+import collections
+import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
 from beam_io.cached import cached_property
+from beam_io.engine import grid
 from beam_io.engine.combiner import Findings, Schema
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.cf import times
@@ -71,7 +75,9 @@ def group_steps(schema: Schema[DatasetPlacement], request: Request, findings: Fi
             "times.\nGive it such a coordinate in a step before Reduce."
         )
     if request.rule:
-        return _periods(dims, steps, request.rule, request, findings)
+        grouping = _periods(dims, steps, request.rule, request, findings)
+        _warn_of_filled_steps(schema.placement, grouping, steps.calendar, findings)
+        return grouping
     parts = getattr(xr.DataArray(dates[0]).dt, str(request.cycle)).values
     labels, codes = np.unique(parts, return_inverse=True)
     return Grouping(dims, codes.astype("i4"), labels, steps)
@@ -121,11 +127,11 @@ def _periods(
     lacking[has_steps] = incomplete
 
     # The bounds of a period that lacks its first or last steps must not claim them.
-    cut, reach = lacking & has_steps, steps.usual_interval()
-    first, last = steps.ticks[ranges[cut, 0]], steps.ticks[ranges[cut, 1] - 1]
-    starts, ends = bounds[cut].T
-    bounds[cut, 0] = np.where(first - reach >= starts, first, starts)
-    bounds[cut, 1] = np.minimum(last + reach, ends)
+    if (cut := lacking & has_steps).any():
+        first, last, starts = ranges[cut, 0], ranges[cut, 1] - 1, bounds[cut, 0]
+        (before, _), (begins, ends) = steps.neighbours(), steps.reach(rule)
+        bounds[cut, 0] = np.where(before[first] >= starts, begins[first].clip(starts), starts)
+        bounds[cut, 1] = np.minimum(ends[last], bounds[cut, 1])
 
     def named(chosen: np.ndarray) -> tuple[str, str]:
         which = f"{count(int(chosen.sum()), 'period')} of {rule.frequency!r} along {dims[0]!r}"
@@ -156,6 +162,32 @@ def _periods(
     findings.raise_conflicts()
     codes = np.where(kept, kept.cumsum() - 1, LEFT_OUT).astype("i4")[codes]
     return Grouping(dims, codes, labels[kept], steps, ranges[kept], bounds[kept], lacking[kept])
+
+
+def _warn_of_filled_steps(
+    placement: DatasetPlacement, grouping: Grouping, calendar: str, findings: Findings
+) -> None:
+    """Names the periods in which no file supplies some steps of a variable, or of a member.
+
+    The time axis does not show that, so `partial` passes them, and a sum of nothing is 0.
+    """
+    names: dict[str, list[str]] = collections.defaultdict(list)
+    for name, placed in placement.variables.items():
+        axis = next((at for at, dim in enumerate(placed.dims) if dim in grouping.dims), None)
+        if axis is None or not placed.axes or name in placement.coordinates:
+            continue
+        supplied = np.zeros(grouping.codes.size, np.int64)
+        for region in map(placed.region, itertools.chain.from_iterable(placed.parts.values())):
+            supplied[slice(*region[axis])] += grid.volume(region[:axis] + region[axis + 1 :])
+        filled = supplied < math.prod(placed.shape) // supplied.size
+        if (periods := np.setdiff1d(grouping.codes[filled], LEFT_OUT)).size:
+            where = _described(grouping.labels[periods], calendar)
+            names[f"{count(periods.size, 'period')}: {where}"].append(name)
+    for where, own in names.items():
+        findings.warn(
+            f"No file supplies some steps of {listed(map(repr, own))} in {where}. The statistics "
+            "there are of the remaining steps, and a sum of none is 0."
+        )
 
 
 def _described(labels: np.ndarray, calendar: str) -> str:

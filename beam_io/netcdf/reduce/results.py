@@ -10,7 +10,7 @@ import xarray as xr
 from beam_io.engine import grid
 from beam_io.engine.grid import Region
 from beam_io.engine.inputs import Offsets
-from beam_io.engine.layout import Layout, Piece
+from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.routes.route import check_covered
 from beam_io.netcdf.cf import times
@@ -114,11 +114,40 @@ class Results:
             groups[""]["time_coverage_end"] = last.isoformat()
         dataset = xr.Dataset(variables, attrs=assembling.global_attrs(groups))
         dataset = dataset.set_coords(sorted(self.placement.coordinates.intersection(self.static)))
-        outline = assembling.as_opened(
-            dataset, self.origins[number], self.layout.notes, self.method
-        )
+        notes = list(self.layout.notes)
+        if self._misplaces_steps(number, pieces):
+            notes.append(self._stamp_warning())
+        outline = assembling.as_opened(dataset, self.origins[number], notes, self.method)
         outline.made_from = self.made_from[number]
         return self._key(number), dataset
+
+    def _misplaces_steps(self, number: int, pieces: Mapping[str, list[Piece]]) -> bool:
+        """Whether steps count towards the next group, since they are stamped when they end.
+
+        Of the periods, only the first whole one is looked at.
+        """
+        grouping, rule, cycle = self.grouping, self.request.rule, self.request.cycle
+        dim, steps = grouping.dims[0], grouping.steps
+        first_whole = 0 if grouping.lacking is None else grouping.lacking.argmin()
+        if steps is None or dim not in self.step_bounds or number != first_whole:
+            return False
+        ticks = steps.ticks[slice(*self.steps_of(number))]
+        covered = self._covered(dim, number, pieces)
+        if not ((covered.min(1) < ticks) & (ticks == covered.max(1))).all():
+            return False
+        if rule and grouping.bounds is not None:
+            return rule.closed != "right" and grouping.bounds[number, 0] in ticks
+        return bool(cycle and cycle != "hour" and (_around(steps, cycle)[:, 0] == ticks).any())
+
+    def _stamp_warning(self) -> Note:
+        bounds = self.step_bounds[dim := self.grouping.dims[0]]
+        middles = f"ds[{bounds!r}].mean({self.placement.variables[bounds].dims[1]!r})"
+        return Note(
+            f"{bounds!r} shows that each step is stamped when it ends. As in xarray, one that ends "
+            "with a period counts towards the next. To count it towards its own, put this in "
+            f"Apply before Reduce: ds.assign_coords({dim}=ds[{dim!r}].copy(data={middles}))",
+            warning=True,
+        )
 
     def _key(self, number: int) -> Offsets:
         rule, grouping = self.request.rule, self.grouping

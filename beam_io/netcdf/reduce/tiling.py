@@ -166,7 +166,9 @@ def _span_starts(grouping: Grouping, length: int) -> np.ndarray:
     """
     if grouping.ranges is None or grouping.steps is None:
         return np.arange(0, grouping.codes.size, length)
-    stretches = grouping.labels // max(length * grouping.steps.usual_interval(), 1)
+    # The many yearly steps of a small grid may span more than 64 bits of microseconds.
+    stretch = min(length * grouping.steps.usual_interval(), np.iinfo(np.int64).max)
+    stretches = grouping.labels // max(stretch, 1)
     starts = grouping.ranges[np.flatnonzero(np.diff(stretches)) + 1, 0].tolist()
     for start, stop in grouping.ranges[np.diff(grouping.ranges)[:, 0] > length].tolist():
         parts = grid.ceil_div(stop - start, length)
