@@ -37,6 +37,14 @@ _SUMMARIES = {
     **dict.fromkeys(("min", "chunk_min", "nanmin_skip"), "minimum"),
     **dict.fromkeys(("median", "nanmedian"), "median"),
     **dict.fromkeys(("quantile", "nanquantile", "custom_quantile", "custom_nanquantile"), "other"),
+    # xarray leaves `groupby` and `resample` to flox, if that is installed.
+    **{
+        f"groupby_{skips}{name}": method
+        for name, method in (("mean", "mean"), ("max", "maximum"), ("min", "minimum"))
+        for skips in ("", "nan")
+    },
+    **dict.fromkeys(("groupby_median", "groupby_nanmedian"), "median"),
+    **dict.fromkeys(("groupby_quantile", "groupby_nanquantile"), "other"),
 }
 
 
