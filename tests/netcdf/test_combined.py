@@ -377,3 +377,20 @@ def test_cells_are_pointed_to_what_works_on_them():
     cells = serial.Pipeline().create([("a", anndata.AnnData(np.ones((2, 2))))])
     with pytest.raises(beam_io.InvalidArgument, match=r"keep_cells.*beam\.MapTuple"):
         list(cells | beam_io.Apply(anomaly))
+
+
+@pytest.mark.parametrize(("gaps", "warnings"), [("warn", 1), ("ignore", 0)])
+def test_the_writer_does_not_tell_of_a_gap_again(gaps, warnings, tmp_path):
+    files = climate.save_all([maps(0, 5), maps(8, 5)], tmp_path)
+    archive = opened(files) | beam_io.CombineDatasets(gaps=gaps)
+    (result,) = archive | beam_io.WriteToZarr(tmp_path / "store")
+    assert sum("1 gap" in note for note in result.notes) == warnings
+
+
+@pytest.mark.parametrize(("how", "units"), [("mean", "K"), ("max", "K"), ("std", None)])
+def test_flox_keeps_the_units_that_xarray_alone_keeps(how, units, tmp_path):
+    pytest.importorskip("flox")
+    files = climate.save_all([maps(0, 40), maps(40, 20)], tmp_path)
+    monthly = beam_io.Apply(lambda ds: getattr(ds.resample(time="MS"), how)())
+    list(opened(files) | beam_io.CombineDatasets() | monthly | beam_io.WriteToZarr(tmp_path / "z"))
+    assert stored(tmp_path / "z").tas.attrs.get("units") == units

@@ -102,10 +102,11 @@ def test_one_month_of_several_is_not_bounded_by_them_all(tmp_path, target, way):
 )
 def test_a_step_that_must_carry_on_into_the_next_file(tmp_path, target, step, size):
     files = archive(tmp_path, whole := cf(days=39), [10])
-    with pytest.raises(SchemaConflict, match=r'each dataset on its own(.|\n)*Rechunk\({"time"'):
+    with pytest.raises(SchemaConflict, match=r"each dataset on its own(.|\n)*CombineDatasets"):
         convert(files, target, step)
-    convert(files, target, Rechunk({"time": size}), step)
-    xr.testing.assert_allclose(stored(target).tas, step(whole.tas))
+    for gather in (Rechunk({"time": size}), beam_io.CombineDatasets()):
+        convert(files, target, gather, step, if_exists="replace")
+        xr.testing.assert_allclose(stored(target).tas, step(whole.tas))
 
 
 def test_windows_that_end_with_their_files_need_no_gathering(tmp_path, target):
@@ -237,8 +238,9 @@ def test_periods_that_count_from_the_first_step(
     with pytest.raises(SchemaConflict) as refusal:
         convert(files, target, cut, step)
     if options:
-        assert 'Rechunk({"time": -1}), then Apply' in str(refusal.value)
-        convert(files, target, Rechunk({"time": -1}), step, accept=["per-file-reduction"])
+        assert f'Reduce("{frequency}", how, closed="right")' in str(refusal.value)
+        assert "CombineDatasets()" in str(refusal.value)
+        convert(files, target, beam_io.CombineDatasets(), step)
     else:
         assert "ds.mean('time')" in str(refusal.value)
         convert(files, target, cut, lambda ds: ds.mean("time"))
@@ -293,3 +295,16 @@ def test_whole_years_of_monthly_steps_lack_none(first):
     ).values
     assert Steps.of(dates).lacking(Rule("YS")).tolist() == [False, False]
     assert Steps.of(dates[1:-1]).lacking(Rule("YS")).tolist() == [True, True]
+
+
+@pytest.mark.parametrize("calendar", ["standard", slow("noleap"), slow("360_day")])
+@pytest.mark.parametrize(
+    ("step", "period", "size"), [("MS", "QS", 3), ("ME", "QS", 3), ("QS-DEC", "YS-DEC", 4)]
+)
+def test_months_and_seasons_lack_steps_wherever_they_begin_and_end(calendar, step, period, size):
+    dates = xr.date_range("2000-01-01", periods=22, freq=step, calendar=calendar).values
+    for first in range(12):
+        for own in (dates[first : first + 7], np.delete(dates, [first, first + 1])):
+            counts = xr.DataArray(np.ones(own.size), {"time": own}).resample(time=period).sum()
+            expected = (counts.dropna("time") < size).values.tolist()
+            assert Steps.of(own).lacking(Rule(period)).tolist() == expected

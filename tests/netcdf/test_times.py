@@ -314,16 +314,16 @@ def test_a_single_level_that_differs_is_still_another_grid(tmp_path, target):
 
 
 @pytest.mark.parametrize("materialize", ["staged", "memory"])
-def test_means_taken_per_file_are_pointed_at_rechunk(tmp_path, target, materialize):
+def test_means_taken_per_file_are_pointed_at_reduce(tmp_path, target, materialize):
     def monthly(dataset):
         return dataset.resample(time="MS").mean()
 
     files = save_all([maps(day, 1) for day in range(3)], tmp_path)
-    with pytest.raises(SchemaConflict, match=r'Rechunk\({"time": "MS"}\), then Apply'):
+    with pytest.raises(SchemaConflict, match=r'Reduce\("MS", how\)'):
         serial.netcdf(files, target, monthly, materialize=materialize, overlap="first")
     with pytest.raises(SchemaConflict, match="hold different values of 'tas'") as refusal:
         serial.netcdf(files, target, monthly, materialize=materialize, accept="per-file-reduction")
-    assert 'Rechunk({"time": "MS"}), then Apply' in str(refusal.value)
+    assert 'Reduce("MS") (--reduce MS)' in str(refusal.value)
     assert 'overlap="first"' not in str(refusal.value)
     assert_no_store(target)
 

@@ -21,6 +21,7 @@ from beam_io.netcdf.description import (
 from beam_io.text import count, listed
 
 _WORD = "per-file-reduction"
+_COMBINE = "Put CombineDatasets() before that step (--apply-combined)"
 
 
 def without_untrue_attrs(
@@ -79,6 +80,8 @@ def check_reductions(files: Sequence[DatasetDescription], findings: Findings) ->
             fields = frozenset(v.name for v in file.variables if v.role == "data")
             series[one.dim, one.steps.calendar, fields].setdefault(one, file.input.name)
     for named in series.values():
+        if all(map(_is_its_period, named)):
+            continue  # Rechunk has found these periods on the whole archive.
         ordered = sorted(named, key=lambda one: one.steps.ticks[0])
         for pair in itertools.pairwise(ordered):
             if found := _fault_between(*pair, listed(map(named.__getitem__, pair))):
@@ -109,13 +112,13 @@ def _fault_between(one: Reduction, then: Reduction, names: str) -> tuple[str, st
         return (
             f"A step has resampled {dim!r} more finely in each dataset on its own, which leaves "
             f"out the times between {names}.",
-            f'Gather all steps first: Rechunk({{"{dim}": -1}}), with sizes for other dimensions.',
+            f"{_COMBINE}.",
         )
     if (size := one.steps.window(labels)) and steps.size % size:
         return (
             f"A step has coarsened {dim!r} by {size} in each dataset on its own, which gives other "
             f"windows than in the whole archive: one lies across {names}.",
-            f'Gather whole windows first: Rechunk({{"{dim}": N}}), with N a multiple of {size}.',
+            f'{_COMBINE}, or Rechunk({{"{dim}": N}}) with N a multiple of {size}.',
         )
     return None
 
@@ -140,30 +143,39 @@ def _fault_under(
     """Returns a fault and its remedy, if there is one supposing that the step used this rule."""
     dim, period = (first := next(iter(names))).dim, first.period
     frequency = rule.frequency
-    gather = f'Rechunk({{"{dim}": "{frequency}"}})'
+    sides = {key: side for key in ("closed", "label") if (side := getattr(rule, key))}
+    arguments = "".join(f', {key}="{side}"' for key, side in sides.items())
+    flags = "".join(f" --{key} {side}" for key, side in sides.items())
+    reduce = f'Reduce("{frequency}", how{arguments}) (--reduce {frequency}:HOW{flags})'
     if period and rule == Rule(period.frequency):
         # Rechunk has seen the whole archive, also the periods that it has left out.
         cut = [name for one, name in names.items() if not _is_its_period(one)]
         partial: list[int] = []
-        regather = f"Reduce each piece whole, like ds.mean({dim!r}). It gets its period's label."
+        remedy = (
+            f"Use {reduce} in place of both steps. Or reduce each piece whole, like "
+            f"ds.mean({dim!r}). It gets its period's label."
+        )
     else:
         cut, partial = _cut_and_partial(names, whole, rule)
-        gather = f'Rechunk({{"{dim}": -1}})' if rule.closed else gather
-        regather = f"Use Reduce, or gather whole periods first: {gather}, then Apply."
+        remedy = (
+            f"For a mean, sum, extreme, deviation or count, use {reduce} in place of that step. "
+            "For any other, put CombineDatasets() before it (--apply-combined)."
+        )
     if cut:
         return (
             f"A step has resampled {dim!r} at {frequency!r} in each dataset on its own, which "
             f"gives other periods than in the whole archive: {listed(cut)}.",
-            regather,
+            remedy,
         )
     if partial:
         steps = listed(times.describe_step(label, whole.calendar) for label in partial)
-        drop = f'put {gather[:-1]}, partial="drop") before that step to leave such periods out'
+        gather = f'put Rechunk({{"{dim}": "{frequency}"}}, partial="drop") before it'
         return (
             f"A step has reduced {count(len(set(partial)), 'period')} of {frequency!r} along "
             f"{dim!r} that the files only partly cover: {steps}.",
-            "Add the files that are missing, or "
-            f"{'select whole periods before that step' if rule.closed else drop}.",
+            f"Add the files that are missing. To leave such periods out, use {reduce} with "
+            'partial="drop" (--partial drop) in place of that step, or '
+            f"{'select whole periods before it' if rule.closed else gather}.",
         )
     return None
 

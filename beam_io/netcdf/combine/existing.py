@@ -138,6 +138,8 @@ class ExistingDataset:
             raise SchemaConflict(
                 f"{self.name} was joined along {listed(concat) or 'no dimension'}, so it cannot "
                 f"grow{f' along {listed(sorted(keyed - set(concat)))}' if keyed else ''}.\n"
-                'Rebuild the store from all its files, with if_exists="replace" and a concat_dim.'
+                'Rebuild the store from all its files, with if_exists="replace" (--if-exists '
+                "replace). A climatology, or a statistic of a whole axis, needs no more. Files "
+                "that are to follow each other need a concat_dim too."
             )
         return concat, list(self.state.followers)

@@ -127,6 +127,9 @@ def report_gaps(
     """Warns of or refuses gaps in a regular axis, except among its first `stored` steps."""
     gaps = find_gaps(steps)
     found = [] if gaps is None else [at for at in gaps.tolist() if at + 1 >= stored]
+    if policy != "error" and len(spans) == 1 and spans[0].input.made_from:
+        # The transform that combined the files has told of theirs, as its own `gaps` asked.
+        found = [at for at in found if steps[at] < spans[0].steps[0]]
     if not found:
         return
 
@@ -198,8 +201,8 @@ class OverlapProbe:
             f"{listed(map(repr, sorted(differing)))}.",
             "If they are members of an ensemble, give them a dimension: "
             f'concat_dim=["member", "{self.dim}"] (--concat-dim member,{self.dim}). '
-            "If each file was reduced on its own, as with a monthly mean of daily files, gather "
-            f'whole periods first: Rechunk({{"{self.dim}": "MS"}}), then Apply. Only if one file '
+            "If each file was reduced on its own, as with a monthly mean of daily files, use "
+            'Reduce("MS") (--reduce MS) in place of that step. Only if one file '
             "supersedes the other, choose it with overlap (--overlap).",
         )
 
