@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import apache_beam as beam
+
 from beam_io import events
 from beam_io.engine import skips
 from beam_io.errors import BeamIOError, InvalidArgument
@@ -14,7 +16,7 @@ from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Unpacking
 from beam_io.transforms.check_storage import Pinned, labelled, paired, split_element
 from beam_io.transforms.side_channel import GOOD, Channel, opened, received
-from beam_io.transforms.steps import Batch, Send, add
+from beam_io.transforms.steps import Batch, Send, Step, add, start
 
 Opener = Callable[[Sequence[Source], Access, Channel], Iterator[object]]
 """A function that yields a value for each source. It may work ahead of what it has yielded."""
@@ -44,8 +46,18 @@ def open_group(
     events.advance("Opening", len(group))
 
 
-def judge(_: bytes, channel: Channel, batches: list[Batch]) -> tuple[()]:
-    """Logs the skipped files, or refuses them as a writer would, if no writer listens."""
+class Judge(beam.PTransform):
+    """Logs an opener's skipped files, or refuses them as a writer would, if no writer listens."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def expand(self, bad: beam.PCollection) -> beam.PCollection:
+        return start(bad.pipeline) | "Judge" >> Step(_judge, self._channel, bad)
+
+
+def _judge(_: bytes, channel: Channel, batches: list[Batch]) -> tuple[()]:
     if not channel.listeners:
         bad = received(batches)
         bad_files.check_skippable(bad, others=any(opened(batches)))

@@ -28,7 +28,7 @@ from beam_io.storage.unpacking import Unpacking
 from beam_io.text import check_choice, listed
 from beam_io.transforms import upstream
 from beam_io.transforms.check_storage import PinSources, Place
-from beam_io.transforms.opening import Opener, judge, open_group
+from beam_io.transforms.opening import Judge, Opener, open_group
 from beam_io.transforms.routing import Opened
 from beam_io.transforms.side_channel import Channel
 from beam_io.transforms.steps import Group, Send, Share, Step, items, start
@@ -135,7 +135,7 @@ class Open(beam.PTransform):
         step = Step(open_group, unpacking, self._opener, channel, outputs=("bad",))
         opened = elements | "Check" >> pin | "Open" >> step
         if self._max_skipped:  # Otherwise the first bad file decides, and no count is needed.
-            start(elements.pipeline) | "Judge" >> Step(judge, channel, opened.bad)
+            opened.bad | "Skipped" >> Judge(channel)
         upstream.mark(opened.main, self.opened)
         return channel.offer(opened.main, opened.bad)
 

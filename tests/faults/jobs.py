@@ -53,6 +53,8 @@ def write_sources(folder):
             sample = cells.sample(name, 3, obs={"n": np.arange(3) + 10 * place + more})
             sample.X.data += more
             cells.save(sample, folder / f"{version}.h5ad")
+    for suffix in ("nc", "h5ad"):
+        (folder / f"cut.{suffix}").write_bytes((folder / f"c.{suffix}").read_bytes()[:500])
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Job:
     references: str = ""
     """The suffix of a kerchunk target."""
     shape: str = "series"
+    skips: bool = False
+    """Whether it also lists bad files. It may skip any number, yet no fault may make it do so."""
 
     @property
     def store(self):
@@ -94,6 +98,10 @@ class Job:
         old = (*OLD, PRELIMINARY) if self.if_exists == "update" else OLD
         return (*old, THEIRS[0]) if self.shape == "gaps" and self.icechunk else old
 
+    def bad_urls(self, site):
+        names = ("absent", "cut") if self.skips else ()
+        return [site.url(f"{name}.{self.suffix}", self.over_http) for name in names]
+
     def graph(self, site, pipeline):
         opener, writer = {
             "nc": (beam_io.OpenNetCDF, beam_io.WriteToZarr),
@@ -102,7 +110,8 @@ class Job:
         place = site.place(self)
         suffixes = ["cdf"] if self.references else self.suffixes
         urls = [site.url(f"{n}.{own}", self.over_http) for n in self.sources for own in suffixes]
-        opened = pipeline.create(urls) | opener(staging_dir=site.root / "staging")
+        opening = {"staging_dir": site.root / "staging", "max_skipped": 100 * self.skips}
+        opened = pipeline.create(urls + self.bad_urls(site)) | opener(**opening)
         options = {"if_exists": self.if_exists, "storage_options": place.options}
         if self.references:
             return opened | beam_io.WriteReferences(place.url(self.store), **options)
@@ -111,9 +120,13 @@ class Job:
 
     def run(self, site, tries=1):
         results = self.graph(site, Pipeline(tries))
-        step, key = results.pipeline.steps["Describe"], replace(self, if_exists="fail")
-        step.outputs = None if self.describes else site.memo.get(key)
+        steps = {name: results.pipeline.steps[name] for name in ("Open", "Describe")}
+        key = replace(self, if_exists="fail")
+        for name, step in steps.items():
+            step.outputs = None if self.describes else site.memo.get((key, name))
         (result,) = results
         if not self.describes:
-            site.memo[key] = step.outputs
+            site.memo |= {(key, name): step.outputs for name, step in steps.items()}
+        if (skipped := [file.name for file in result.skipped]) != self.bad_urls(site):
+            raise AssertionError(f"the job skipped {skipped}")
         return result

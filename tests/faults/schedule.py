@@ -73,6 +73,7 @@ class Schedule:
         is_varied = seed // len(KINDS) % 5 == 0 or if_exists == "update"
         if is_varied and job.suffix == "nc" and not job.references:
             job = replace(job, shape=shared.choice(list(SHAPES)))
+        job = replace(job, skips=seed // len(KINDS) % 7 == 5)
         modes = ["fail", "replace", "resume" if job.references else "append", "resume"]
         if kinds == ["stalled write"]:
             mode = more.choice(["replace", *modes[1:]])

@@ -37,6 +37,7 @@ def seeds(kind, if_exists, before, icechunk=False, shape="series"):
     for schedule in map(Schedule.of, range(KINDS.index(kind), 10_000, len(KINDS))):
         job = schedule.job
         cheap = job.suffix == "nc" and not (job.in_bucket or job.over_http or job.references)
+        cheap = cheap and not job.skips
         if (
             cheap
             and (job.icechunk, job.shape) == (icechunk, shape)
@@ -131,6 +132,17 @@ def test_a_growing_archive_survives_faults(site, shape, if_exists, icechunk):
         outcome = play(site, seed := next(seeds(kind, if_exists, "a store", icechunk, shape)))
         assert not outcome.failure, f"make faults SEEDS={seed}\n{outcome.failure}"
     assert outcome.result == "new"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["nc", "h5ad"])
+def test_no_fault_changes_which_files_are_skipped(site, suffix):
+    jobs = (Schedule.of(seed) for seed in range(0, 10_000, len(KINDS)))
+    first = next(s.seed for s in jobs if s.job.skips and s.job.suffix == suffix)
+    outcomes = [play(site, seed) for seed in range(first, first + len(KINDS))]
+    for outcome in outcomes:
+        assert not outcome.failure, f"make faults SEEDS={outcome.schedule.seed}\n{outcome.failure}"
+    assert "new" in {outcome.result for outcome in outcomes}
 
 
 @pytest.mark.slow
