@@ -81,9 +81,9 @@ def check_in_phase(
         labels = index.steps.array().ravel()[:1].tolist() if index and extents[0].calendar else ()
         in_phase = all(period.are_in_phase(label, int(extents[0].first)) for label in labels)
     else:
-        first, own = min(e.reduced_from[0] for e in extents if e.reduced_from), one.steps.ticks[0]
-        from_the_first = one.steps.at(np.unique([first, own]))
-        in_phase = own <= first or from_the_first.bins(period.rule).labels[-1] == period.label
+        # A step may have labelled the store's periods anyhow, but each must still be one period.
+        spans = (e.reduced_from[:2] for e in extents if e.reduced_from and e.first == e.last)
+        in_phase = all(period.share_a_period(*span) for span in spans)
     if not in_phase:
         findings.conflict(
             f"Periods of {period.frequency!r} count from the first step that is listed, and that "
