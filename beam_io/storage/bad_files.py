@@ -96,7 +96,7 @@ def _lies_elsewhere(error: BaseException | None) -> bool:
         return False
     return (
         isinstance(error, MemoryError | ImportError | SourceChanged)
-        or (isinstance(error, Fault) and error.kind != "missing")
+        or (isinstance(error, Fault) and error.kind in ("forbidden", "unavailable"))
         or getattr(error, "errno", None) in _NOT_THE_FILES_FAULT
         or _lies_elsewhere(error.__context__)
     )

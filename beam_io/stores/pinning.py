@@ -2,6 +2,7 @@
 
 import collections
 import importlib.util
+import re
 import threading
 import uuid
 from dataclasses import replace
@@ -19,6 +20,11 @@ from beam_io.stores.store import Store
 from beam_io.targets.repository_files import BEGUN, ROOTS
 from beam_io.targets.zarr.claim import ROOT_KEYS
 
+_UNDECODABLE = re.compile(
+    "icechunk header|magic|flatbuffer|deserializ|decompress|incomplete frame|src size",
+    re.IGNORECASE,
+)
+"""The words in which Icechunk says that one of its own files is not sound."""
 _MOST_OPEN = 64
 _open: collections.OrderedDict[tuple[Location, Pin], Store] = collections.OrderedDict()
 _open_lock = threading.Lock()
@@ -120,7 +126,15 @@ def _open_repository(source: Source, snapshot: str | None) -> Store:
         )
     from beam_io.stores.repository import InSnapshot
 
-    store = _store(source, objects := InSnapshot(location, snapshot))
+    try:
+        store = _store(source, objects := InSnapshot(location, snapshot))
+    except Fault as fault:
+        if fault.kind != "unusable" or not _UNDECODABLE.search(fault.detail):
+            raise
+        raise UnreadableFile(
+            f"{location.name} is a damaged Icechunk repository ({fault.detail}).\n"
+            "Restore the repository, or take it off the list."
+        ) from None
     if (manifest := objects.manifest()) is not None:
         store.checksums = Checksums(location.name, manifest)
     return store

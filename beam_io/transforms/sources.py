@@ -145,7 +145,7 @@ class OpenNetCDF(Open):
     """Turns a URL, or `(key, URL or fsspec file)`, into `(key, xarray.Dataset)`.
 
     Every source is checked and pinned to its current version before any is opened. A zip or a tar
-    gives an element for each of its members.
+    gives an element for each of its members. A writer names all bad files in one refusal.
 
         p | beam.Create(urls) | OpenNetCDF(drop_variables=["qc_flags"])
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import beam_io
-from beam_io.errors import SchemaConflict
 from tests.support import cells, climate, repositories, serial, slow
 from tests.support.spoiling import WAYS, convert, names, spoiled, start, waiting
 
@@ -75,16 +74,10 @@ def test_updates_that_meet_bad_files_end_with_the_whole_archive(seed, tmp_path, 
     held, options = set(), {"if_exists": "update", "icechunk": True, "chunks": {"time": 4}}
     for end in sorted(choose.choices(range(2, len(files) + 1), k=3)):
         with spoiled(bad := some_of(choose, files[:end], least=0)):
-            try:
-                job = start("netcdf", files[:end], target, 3, **options).write()
-            except SchemaConflict:
-                # Steps before the first move all others, which takes all their files.
-                assert min(set(files[:end]) - bad.keys()) < min(held)
-                assert held & bad.keys()
-            else:
-                if not held or choose.random() < 0.7:
-                    assert names(job.commit().skipped) == list(map(str, bad))
-                    held |= set(files[:end]) - bad.keys()
+            job = start("netcdf", files[:end], target, 3, **options).write()
+            if not held or choose.random() < 0.7:
+                assert names(job.commit().skipped) == list(map(str, bad))
+                held |= set(files[:end]) - bad.keys()
         expected = climate.joined(sorted(held)).resample(time="D").asfreq()
         climate.assert_equal(repositories.dataset(target), expected)
     result = convert("netcdf", files, target, **options)

@@ -7,6 +7,10 @@ import beam_io
 from beam_io.transforms.steps import Step
 from tests.support import serial
 
+TRANSFORMS = {
+    "netcdf": (beam_io.OpenNetCDF, beam_io.WriteToZarr),
+    "h5ad": (beam_io.OpenH5AD, beam_io.WriteToAnnDataZarr),
+}
 WAYS = {
     "missing": None,
     "truncated": lambda data: data[: len(data) // 3],
@@ -33,10 +37,7 @@ def user_step(function=lambda value: value):
 
 def start(kind, sources, target, max_skipped=0, steps=(), opening=None, pipeline=None, **options):
     """Plans one pipeline from the opener to the writer."""
-    opener, writer = {
-        "netcdf": (beam_io.OpenNetCDF, beam_io.WriteToZarr),
-        "h5ad": (beam_io.OpenH5AD, beam_io.WriteToAnnDataZarr),
-    }[kind]
+    opener, writer = TRANSFORMS[kind]
     urls = [source if isinstance(source, tuple) else str(source) for source in sources]
     elements = (pipeline or serial.Pipeline()).create(urls)
     for step in (opener(max_skipped=max_skipped, **opening or {}), *steps):

@@ -24,7 +24,7 @@ from beam_io.netcdf.read import opening
 from beam_io.report.page import render
 from beam_io.storage.location import Location
 from tests.support import cells, climate, command, grib, packing, repositories, serial, slow, stores
-from tests.support.spoiling import convert, names, spoiled, start, user_step, waiting
+from tests.support.spoiling import TRANSFORMS, convert, names, spoiled, start, user_step, waiting
 
 
 class OneByOne(serial.Pipeline):
@@ -125,9 +125,9 @@ def test_a_resume_with_other_skipped_files_does_not_mix(kind, files, target, fir
     [
         ("HEAD GET", {"status": 403}, "forbidden"),
         ("GET", {"status": 403}, "forbidden"),
-        ("HEAD GET", {"status": 503}, "unavailable"),
+        slow("HEAD GET", {"status": 503}, "unavailable"),
         ("HEAD GET", {"page": "<html>Please log in</html>"}, "login"),
-        ("GET", {"status": 404}, "changed|missing"),
+        slow("GET", {"status": 404}, "changed|missing"),
     ],
 )
 def test_what_a_server_withholds_is_never_skipped(
@@ -219,6 +219,14 @@ def test_members_archives_and_stores_are_skipped_and_forgotten(days, tmp_path, t
     assert_made_of("netcdf", target, days[:7])
 
 
+@pytest.mark.parametrize("way", ["empty", slow("junk"), slow("truncated")])
+def test_a_damaged_repository_is_skipped(days, tmp_path, target, way):
+    source = stores.commit(climate.maps(1, 1), tmp_path / "repository")
+    with spoiled(dict.fromkeys((source / "snapshots").iterdir(), way)):
+        (skipped,) = convert("netcdf", [days[0], source], target, 1).skipped
+    assert (skipped.name, skipped.kind) == (str(source), "unreadable")
+
+
 def test_a_truncated_grib_file_is_skipped(tmp_path, target):
     messages = ([grib.message(day, dataDate=20200101 + day)] for day in range(3))
     files = grib.write_all(tmp_path, *messages)
@@ -254,7 +262,7 @@ def test_an_append_with_max_skipped_downloads_only_new_samples_and_those_once(
     assert (fetched[:2], fetched[3]) == ([0, 0], 1)
 
 
-@pytest.mark.parametrize("materialize", ["staged", "memory"])
+@pytest.mark.parametrize("materialize", ["staged", slow("memory")])
 def test_a_step_that_reads_samples_never_meets_a_skipped_one(tmp_path, target, materialize):
     files = cells.save_all(map(cells.sample, "abc"), tmp_path / "in")
     steps = [user_step(lambda data: data[data.obs_names[:2]])]
@@ -265,8 +273,7 @@ def test_a_step_that_reads_samples_never_meets_a_skipped_one(tmp_path, target, m
 
 def test_without_a_writer_the_opener_counts_and_logs(kind, files, caplog):
     def opened(listed, allowed):
-        opener = beam_io.OpenNetCDF if kind == "netcdf" else beam_io.OpenH5AD
-        pipeline = OneByOne()
+        opener, pipeline = TRANSFORMS[kind][0], OneByOne()
         keys = [key for key, _ in pipeline.create(map(str, listed)) | opener(max_skipped=allowed)]
         pipeline.steps["Judge"].once()
         return sorted(keys)
@@ -334,6 +341,7 @@ def test_files_skipped_before_a_step_reach_the_result_and_are_gaps(days, target,
     assert names(result.skipped) == waiting(target) == [str(days[6])]
 
 
+@pytest.mark.slow
 def test_the_manifest_forgets_a_file_that_arrives_through_rechunk(days, target):
     with spoiled({days[7]: "missing"}):
         convert("netcdf", days, target, 1, STEPS["rechunk"]())
@@ -365,11 +373,11 @@ def test_an_update_keeps_the_steps_of_a_stored_file_that_is_skipped(days, target
 
 
 @pytest.mark.slow
-def test_an_update_that_moves_all_steps_needs_the_skipped_files_that_have_them(days, target):
+def test_an_update_that_moves_all_steps_keeps_those_of_a_skipped_file(days, target):
     update(days[1:5], target)
-    with spoiled({days[2]: "junk"}), pytest.raises(SchemaConflict, match="2000-01-03"):
+    with spoiled({days[2]: "junk"}):
         update(days, target)
-    climate.assert_equal(repositories.dataset(target), climate.joined(days[1:5]))
+    climate.assert_equal(repositories.dataset(target), climate.joined(days))
 
 
 @pytest.mark.parametrize("step", ["reduce", *map(slow, ["combine", "rechunk", "periods"])])
