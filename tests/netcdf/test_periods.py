@@ -288,6 +288,13 @@ def test_which_periods_lack_steps(calendar, frequency, start, days, absent, lack
     assert Steps.of(dates).lacking(Rule(frequency)).tolist() == lacking
 
 
+@pytest.mark.parametrize("days", [(1, 11, 21), (1, 16)], ids=["dekads", "half months"])
+def test_a_long_month_has_no_room_for_another_dekad(days):
+    dates = np.array([f"2001-{m:02}-{day:02}" for m in range(1, 8) for day in days], "M8[ns]")
+    assert not Steps.of(dates).lacking(Rule("MS")).any()
+    assert Steps.of(dates[1:-1]).lacking(Rule("MS")).tolist() == [1, 0, 0, 0, 0, 0, 1]
+
+
 @pytest.mark.parametrize("first", ["2001-01-01", "2001-01-16T12:00", "2001-01-31"])
 def test_whole_years_of_monthly_steps_lack_none(first):
     dates = pd.DatetimeIndex(

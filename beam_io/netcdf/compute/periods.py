@@ -157,6 +157,13 @@ class Steps:
                 months = round(usual / _MONTH)
                 with quiet():  # cftime warns of the year before the year 1.
                     return _moved(dates, -months), _moved(dates, months)
+        elif 10 * _DAY <= usual <= 16 * _DAY:
+            # Dekads and half months begin on the same days of every month, however long that is.
+            dates = times.cftime_dates(ticks, self.calendar)
+            days, lengths = np.array([(date.day, date.daysinmonth) for date in dates]).T
+            if np.unique(days).size == round(_MONTH / usual) < days.size:
+                to_next_month = (lengths - days + days.min()) * _DAY
+                return ticks - usual, ticks + np.where(days == days.max(), to_next_month, usual)
         return ticks - usual, ticks + usual
 
     def reach(self, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
