@@ -315,3 +315,24 @@ def test_months_and_seasons_lack_steps_wherever_they_begin_and_end(calendar, ste
             counts = xr.DataArray(np.ones(own.size), {"time": own}).resample(time=period).sum()
             expected = (counts.dropna("time") < size).values.tolist()
             assert Steps.of(own).lacking(Rule(period)).tolist() == expected
+
+
+@pytest.mark.parametrize("labelled", [False, slow(True)], ids=["by its period", "by its step"])
+@pytest.mark.parametrize("frequency", ["2ME", slow("2W"), slow("20D")])
+def test_an_append_of_gathered_periods_must_be_in_phase(frequency, labelled, tmp_path, target):
+    def mean(ds):
+        means = ds.mean("time")
+        return means.expand_dims(time=ds.time.values[9:10]) if labelled else means
+
+    def append(files):
+        cut = Rechunk({"time": frequency}, partial="drop")
+        convert(files, target, cut, mean, if_exists="append")
+
+    files = archive(tmp_path, whole := climate.maps(0, 220), [91, 150])
+    append(files[:1])
+    with pytest.raises(SchemaConflict, match="out of phase"):
+        append(files[1:])
+    append(files)
+    periods = whole.tas.resample(time=frequency)
+    is_whole = periods.count().values[:, 0, 0] >= {"2ME": 59, "2W": 14, "20D": 20}[frequency]
+    np.testing.assert_allclose(stored(target).tas, periods.mean()[is_whole], 1e-6)

@@ -47,6 +47,8 @@ def follow_reductions(
             labels = Steps(Values.of(np.array([period.label])), period.calendar)
             attrs = {"bounds": outline.bounds[dim]} if outline and dim in outline.bounds else {}
             dataset.coords[name] = ((), as_dates(labels.ticks, labels.calendar)[0], attrs)
+            if steps:
+                yield Reduction(name, steps, labels.values, period)
         if remade and not finer and outline and steps and labels and dim in outline.bounds:
             at = positions_in(outline.axes[dim], axes[dim])
             _set_bounds(
