@@ -89,6 +89,12 @@ def replace_indexes(dataset: xr.Dataset, indexes: Mapping[Hashable, xr.Index]) -
     dataset._replace(variables, indexes={**dataset._indexes, **indexes}, inplace=True)
 
 
+def with_scalar_coords(dataset: xr.Dataset, scalars: Mapping[str, xr.Variable]) -> xr.Dataset:
+    """Returns a copy with these new scalar coordinates. `assign_coords` would align it first."""
+    variables = {**dataset._variables, **scalars}
+    return dataset._replace(variables, coord_names={*dataset._coord_names, *scalars})
+
+
 def decode_times(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:
     """Decodes times as `open_dataset` does. The public coder decodes twice, to learn the type."""
     return np.asarray(decode_cf_datetime(numbers, units, calendar))

@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from beam_io.limits import LIMITS
 
+_FILES_PER_THREAD = 16
+"""Starting a thread takes longer than flushing a few small files."""
+
 
 def flush(path: str | os.PathLike[str]) -> None:
     """Makes a file's bytes, or a folder's names, outlast a power cut."""
@@ -34,10 +37,17 @@ def sync_tree(root: str) -> None:
     os.stat(root)
     inside = (os.path.join(at, name) for at, _, files in os.walk(root) for name in (*files, ""))
     if len(paths := list(itertools.islice(inside, LIMITS.flushed_files))) < LIMITS.flushed_files:
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(flush, [*paths, os.path.dirname(root)]))
+        paths.append(os.path.dirname(root))
+        threads = min(-(-len(paths) // _FILES_PER_THREAD), 16)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(_flush_all, (paths[at::threads] for at in range(threads))))
     else:
         sync_filesystem(root)
+
+
+def _flush_all(paths: list[str]) -> None:
+    for path in paths:
+        flush(path)
 
 
 def sync_filesystem(root: str) -> None:

@@ -1,10 +1,12 @@
 """The limits of the machine that this process runs on, containers included."""
 
 import contextlib
+import functools
 import math
 import os
 import shutil
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,6 +42,12 @@ def cores() -> int:
 
 
 def memory_limit() -> int:
+    return _memory_limit(OWN_CGROUPS, int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _memory_limit(_cgroups_file: Path, _second: int) -> int:
+    """Reads the limit once a second, since a job with many stores asks for each of them."""
     limits = [psutil.virtual_memory().total]
     for folder in _cgroups("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -58,8 +66,9 @@ def memory_share(processes: int | None = None) -> int:
 
 
 def filesystem_type(path: str) -> str:
-    real = Path(os.path.realpath(path))
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    real = f"{os.path.realpath(path)}/"
+    mounts = psutil.disk_partitions(all=True)
+    mounts = [m for m in mounts if real.startswith(f"{m.mountpoint.rstrip('/')}/")]
     # Of several mounts at one place, the last hides the others.
     return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
 

@@ -1,9 +1,12 @@
 """A store's metadata documents. Readers open a store only once those of its root exist."""
 
 import base64
+import functools
 import json
+import pickle
 import struct
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +21,8 @@ from beam_io.targets.codec import Codec
 from beam_io.targets.zarr.fence import is_placeholder
 from beam_io.values import JSON
 
+_ANY = "array"
+
 
 def documents(
     codec: Codec, groups: Mapping[str, Mapping[str, JSON]], arrays: Iterable[ArraySpec]
@@ -26,6 +31,8 @@ def documents(
 
     The root's files are in the order in which they must be written.
     """
+    from zarr.buffer.cpu import Buffer  # Not in zarr 2, under which this module must import.
+
     objects: dict[str, zarr.abc.buffer.Buffer] = {}
     store, arrays = zarr.storage.MemoryStore(objects), list(arrays)
     # Zarr warns of what has no specification yet, such as fixed-width bytes. xarray writes it too.
@@ -35,14 +42,56 @@ def documents(
                 store, path=path, zarr_format=codec.zarr_format, attributes=dict(attrs)
             )
         for array in arrays:
-            codec.create(store, replace(array, attrs={**array.attrs, **_for_xarray(codec, array)}))
-        zarr.consolidate_metadata(store, zarr_format=codec.zarr_format)
+            attrs = {**array.attrs, **_for_xarray(codec, array)}
+            # The files do not hold the array's path, which only decides on its chunks' keys.
+            own = replace(codec, dotted=frozenset([_ANY] if array.path in codec.dotted else []))
+            files = _array_files(pickle.dumps((own, replace(array, path=_ANY, attrs=attrs))))
+            objects |= {array.path + name: Buffer.from_bytes(data) for name, data in files}
+        for parent in {p for array in arrays for p in _parents(array.path)} - groups.keys():
+            zarr.open_group(store, path=parent, mode="a", zarr_format=codec.zarr_format)
+        if not (is_flat := groups.keys() == {""} and all("/" not in a.path for a in arrays)):
+            zarr.consolidate_metadata(store, zarr_format=codec.zarr_format)
     members = {key: buffer.to_bytes() for key, buffer in sorted(objects.items())}
+    if is_flat:
+        members |= _consolidated(members, [array.path for array in arrays])
     if codec.zarr_format == 2:
         return members, {key: members.pop(key) for key in (".zattrs", ".zmetadata", ".zgroup")}
     for array in (array for array in arrays if array.dtype.names):
         _respell_records(members, array)
     return members, {"zarr.json": members.pop("zarr.json")}
+
+
+@functools.lru_cache(maxsize=64)
+def _array_files(pickled: bytes) -> tuple[tuple[str, bytes], ...]:
+    """Has zarr make an array's files, once for all the stores of a job that have its like."""
+    codec, array = pickle.loads(pickled)
+    objects: dict[str, zarr.abc.buffer.Buffer] = {}
+    codec.create(zarr.storage.MemoryStore(objects), array)
+    own = (key for key in objects if key.startswith(f"{_ANY}/"))
+    return tuple((key.removeprefix(_ANY), objects[key].to_bytes()) for key in own)
+
+
+def _consolidated(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:
+    """Returns the file in which zarr would gather the metadata of a store that has only arrays.
+
+    zarr opens each array for that, which is a tenth of the work on a small store.
+    """
+    names = sorted(names, key=lambda name: (unicodedata.normalize("NFKC", name).casefold(), name))
+    if "zarr.json" in files:
+        arrays = {name: json.loads(files[f"{name}/zarr.json"]) for name in names}
+        inline = {"kind": "inline", "must_understand": False, "metadata": arrays}
+        root = json.loads(files["zarr.json"]) | {"consolidated_metadata": inline}
+        return {"zarr.json": json.dumps(root).encode()}
+    keys = [".zgroup", ".zattrs", *(f"{n}/{key}" for n in names for key in (".zattrs", ".zarray"))]
+    gathered = {key: json.loads(files[key]) for key in keys}
+    return {
+        ".zmetadata": json.dumps({"metadata": gathered, "zarr_consolidated_format": 1}).encode()
+    }
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path:
+        yield (path := path.rpartition("/")[0])
 
 
 def _for_xarray(codec: Codec, array: ArraySpec) -> dict[str, JSON]:

@@ -24,7 +24,7 @@ FAILED = "failed"
 """The batches of a store's causes have this in a tuple as their key, which no other batch has."""
 _LANES = 64
 """The stores are planned and committed in this many groups, which a runner shares out."""
-_THREADS = 8
+_THREADS = 16
 _SMALL_BYTES = 64 * KiB
 """Stores whose batches take less are planned and committed several at a time, so that their waits
 for storage overlap. A larger one has the worker's memory to itself."""

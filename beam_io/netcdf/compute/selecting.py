@@ -18,6 +18,7 @@ from beam_io.netcdf.inheritance.cf_links import NEEDS, named_by
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read.grib.assembly import other_names
+from beam_io.netcdf.xarray_internals import with_scalar_coords
 from beam_io.text import count, listed, unknown_name
 
 
@@ -37,7 +38,10 @@ def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dat
         dims, values = (name, [scalar]) if name in dataset.dims else ((), scalar)
         coordinates[name] = xr.Variable(dims, values)
         VariableProvenance(from_name=True).attach(coordinates[name])
-    named = dataset.drop_vars(list(fields), errors="ignore").assign_coords(coordinates)
+    if any(name in dataset.variables or name in dataset.dims for name in fields):
+        named = dataset.drop_vars(list(fields), errors="ignore").assign_coords(coordinates)
+    else:
+        named = with_scalar_coords(dataset, coordinates)
     named.encoding = dataset.encoding
     return named
 
