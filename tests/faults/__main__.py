@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.faults.process import play
+from tests.faults.process import play, play_with_stores
 from tests.faults.schedule import KINDS, Schedule
 
 RESULTS = ("new", "old", "no store", "WRONG STORE", "HANG", "FAILED")
@@ -30,6 +30,18 @@ def _print(tally):
         print(f"{row:20}{sum(tally[row, r] for r in RESULTS):>7}", *counts, sep="  ")
 
 
+def _with_stores(pool, seeds):
+    struck, failed = collections.Counter(), 0
+    for seed, (kinds, failure) in zip(seeds, pool.map(play_with_stores, seeds), strict=True):
+        struck.update(kinds or ["no fault struck"])
+        if failure:
+            failed += 1
+            print(f"FAILED: seed {seed}\n{failure}", flush=True)
+    print(*(f"{kind:20}{total:>7}" for kind, total in sorted(struck.items())), sep="\n")
+    print(f"{failed} of {len(seeds)} schedules failed.")
+    return bool(failed)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("seeds", help="like 0-9999, or 1234")
@@ -37,6 +49,7 @@ def main():
     parser.add_argument("--icechunk", action="store_true", help="only the seeds that write to it")
     parser.add_argument("--bucket", action="store_true", help="only the seeds that write to one")
     parser.add_argument("--references", action="store_true", help="only those that write them")
+    parser.add_argument("--stores", action="store_true", help="jobs that write several stores")
     arguments = parser.parse_args()
     first, _, last = arguments.seeds.partition("-")
     seeds, tally, failed = range(int(first), int(last or first) + 1), collections.Counter(), False
@@ -45,6 +58,8 @@ def main():
             seeds = [seed for seed in seeds if getattr(Schedule.of(seed).job, field)]
     # Not forked, since importing icechunk has started threads.
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
+        if arguments.stores:
+            return _with_stores(pool, seeds)
         outcomes = pool.map(play, seeds, chunksize=len(KINDS)) if last else [play(seeds[0], print)]
         for outcome in outcomes:
             tally.update((row, outcome.result) for row in _rows(outcome))

@@ -9,7 +9,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 
 import tests.conftest  # noqa: F401  It keeps the libraries from reaching outside hosts.
-from tests.faults import schedule
+from tests.faults import catalogues, schedule
 from tests.faults.site import Site
 
 
@@ -26,3 +26,7 @@ def _site():
 
 def play(seed, show=lambda line: None):
     return schedule.play(_site(), seed, show)
+
+
+def play_with_stores(seed):
+    return catalogues.play(_site(), seed)

@@ -6,6 +6,7 @@ A job is slow to start there, so one pipeline holds all the conversions that sho
 import contextlib
 import functools
 import ipaddress
+import json
 import os
 import shlex
 import subprocess
@@ -27,6 +28,7 @@ from beam_io import recipes
 from beam_io.engine.plan import PROCESS_BYTES, TRANSFER_BYTES
 from beam_io.text import MiB
 from tests.support import ROOT, cells, climate, repositories, runners, serial, services
+from tests.support.catalogues import FROM_NAME, Catalogue
 from tests.support.command import beam_io as command
 from tests.support.formats import Archive
 from tests.support.reducing import assert_reduced, reduced_by_xarray
@@ -154,6 +156,19 @@ def check_refusal(cluster, folder):
     climate.assert_no_store(target)
 
 
+def check_many_stores(cluster, folder):
+    maps = Catalogue.make("netcdf", folder)
+    maps.spoil("b")
+    target = "--from-name", FROM_NAME, "--target", maps.out / "{model}.zarr", "--json"
+    outcome = command("netcdf", *maps.files, *target, "--", *cluster.flags, status=1)
+    stores = json.loads(outcome.out)["stores"]
+    found = {Path(store["target"]).stem: store.get("error") for store in stores}
+    assert found == {"a": None, "c": None, "b": "SchemaConflict"}
+    assert sorted(path.name for path in maps.out.iterdir()) == ["a.zarr", "c.zarr"]
+    maps.assert_stored("a")
+    maps.assert_stored("c")
+
+
 def stall_once(values, last, marker):
     """The first worker to compute the archive's last value says who it is, and waits to die."""
     if (values == last).any() and not marker.exists():
@@ -202,6 +217,7 @@ def test_flink(tmp_path, server):
     with started("flink", tmp_path) as cluster:
         check_conversions(cluster, tmp_path / "conversions", server)
         check_refusal(cluster, tmp_path / "refusal")
+        check_many_stores(cluster, tmp_path / "many")
         check_restart(cluster, tmp_path / "restart", server, "TaskManagerRunner")
 
 
@@ -210,4 +226,5 @@ def test_spark(tmp_path, server):
         # Spark then runs a step again for each reader, as it does by chance on a busy cluster.
         check_conversions(cluster, tmp_path / "conversions", server, "--cache_disabled")
         check_refusal(cluster, tmp_path / "refusal")
+        check_many_stores(cluster, tmp_path / "many")
         check_restart(cluster, tmp_path / "restart", server, "CoarseGrainedExecutorBackend")
