@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import climate
 from tests.support.catalogues import FROM_NAME, Catalogue
-from tests.support.command import beam_io
+from tests.support.command import Command, beam_io
+from tests.test_examples import blocks, commands_in
 
 
 def run(catalogue, *flags, files=None, **options):
@@ -72,6 +73,23 @@ def test_the_outcomes_reach_a_command_that_waits_for_other_workers(tmp_path):
     maps.spoil("b")
     target = "--from-name", FROM_NAME, "--target", maps.out / "{model}.zarr"
     elsewhere = "--runner=FnApiRunner", "--direct_running_mode=multi_processing"
-    outcome = beam_io("netcdf", *maps.files, *target, "--", *elsewhere, status=1)
+    outcome = Command("netcdf", *maps.files, *target, "--", *elsewhere).wait()
+    assert outcome.status == 1
     assert rows(outcome) == [["a.zarr", "committed", "2"], ["b.zarr", "FAILED", "-"]]
     assert [path.name for path in maps.out.iterdir()] == ["a.zarr"]
+
+
+@pytest.mark.slow
+def test_the_page_on_catalogues(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for at in (0, 3):
+        for name, model in (("tas", "CESM2"), ("pr", "CESM2"), ("tas", "MIROC6")):
+            path = tmp_path / f"cmip/{name}_day_{model}_{at}.nc"
+            climate.save(climate.maps(at, names=[name]) + len(model), path)
+    for command in commands_in("".join(blocks("docs/catalogues.md", "sh")[:2])):
+        beam_io(*command)
+    exec(*blocks("docs/catalogues.md", "python"), {})
+    whole = climate.maps(0, 6).tas + len("MIROC6")
+    for store in ("out/MIROC6/tas.zarr", "by_model/miroc6.zarr"):
+        climate.assert_same_values(climate.stored(store).tas, whole)
+    climate.assert_same_values(climate.stored("max/MIROC6/tas.zarr").tas, whole.max("time"))
