@@ -91,7 +91,8 @@ def replace_indexes(dataset: xr.Dataset, indexes: Mapping[Hashable, xr.Index]) -
 
 def with_scalar_coords(dataset: xr.Dataset, scalars: Mapping[str, xr.Variable]) -> xr.Dataset:
     """Returns a copy with these new scalar coordinates. `assign_coords` would align it first."""
-    variables = {**dataset._variables, **scalars}
+    variables = dict(dataset._variables)
+    variables.update(scalars.items())
     return dataset._replace(variables, coord_names={*dataset._coord_names, *scalars})
 
 
