@@ -108,7 +108,7 @@ def plan_as_a_job(batches: list[Batch]) -> Plan:
     """The two steps that plan, with all that they send and the claim on the target."""
     with tempfile.TemporaryDirectory() as folder:
         job = WriteToZarr(f"{folder}/store.zarr", chunks={"time": 8}, max_memory=WORKER)._operation
-        drafts = outputs(Step(graph._draft, job, "launch", batches), [b""])["draft"]
+        drafts = outputs(Step(graph._draft, job, "launch", batches, (), ()), [b""])["draft"]
         return only(outputs(Step(graph._prepare, job, []), drafts)["job"]).plan
 
 

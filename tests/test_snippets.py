@@ -94,7 +94,10 @@ def test_arithmetic_on_a_whole_dataset(cmip5):
 
 def test_the_how_tos_commands(cmip5, samples):
     climate.save_runs(Path("runs"))
-    assert len(run_commands("docs/how-to.md")) == 10
+    for model, at in (("A", 0), ("A", 3), ("B", 0)):
+        climate.save(climate.maps(at), Path(f"cmip/{model}/day/tas_day_{model}_{at}.nc"))
+    assert len(run_commands("docs/how-to.md")) == 11
+    climate.assert_same_values(stored("out/A/tas.zarr").tas, climate.maps(0, 6).tas)
     assert_copy(stored("europe.zarr"), cmip5.sel(lat=slice(35, 70), lon=slice(0, 40)))
     for store in (
         stored("series.zarr"),
