@@ -41,6 +41,8 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """For each variable, the attributes that a step took from it, with their values as JSON."""
     exact_grib: bool = False
     """Whether GRIB fields are as fine as their messages. Earlier stores round all to float32."""
+    grib_fields: list[tuple[str, str, str]] = []
+    """The variable, the kind and the level of each GRIB field that has cfgrib's short name."""
     fills_gaps: bool = False
     """Whether the store was written with gaps="fill", so that later jobs fill gaps too."""
     filled: dict[str, list[tuple[int, int]]] = {}

@@ -129,7 +129,7 @@ class DatasetCombiner:
         if known is None and self.updates and options.gaps is None:
             options = replace(options, gaps="fill")
         update = known.settle(answers) if known else None
-        files = checked_names(files, update.existing.groups[""] if update else None)
+        files = checked_names(files, update.existing if update else None)
         return make_draft(files, options, update)
 
     def schema(self, draft: DatasetDraft, answers: Sequence[Answers]) -> Schema[DatasetPlacement]:

@@ -362,8 +362,9 @@ def test_layers_with_one_top_do_not_become_one_series(tmp_path, target):
     )
     files = write_all(tmp_path, *days)
     serial.netcdf(files[:2], target)
-    with pytest.raises(SchemaConflict, match="would be taken for one"):
-        serial.netcdf(files, target, if_exists="append")
+    for listed in (files, files[2:]):
+        with pytest.raises(SchemaConflict, match="would be taken for one"):
+            serial.netcdf(listed, target, if_exists="append")
     serial.netcdf(files, target, if_exists="replace", missing="fill")
     assert {
         name: field[:, 0, 0].fillna(-1).values.tolist() for name, field in stored(target).items()

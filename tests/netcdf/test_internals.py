@@ -71,6 +71,14 @@ def test_attributes_stay_the_object_that_was_set():
     assert variable.attrs is attrs, XARRAY
 
 
+def test_scalar_coordinates_are_added_as_xarray_would():
+    dataset = xr.Dataset({"v": (("y", "x"), VALUES)}, {"y": [1, 2, 3]}, {"title": "t"})
+    scalars = {"model": xr.Variable((), "a"), "run": xr.Variable((), 1)}
+    found = xarray_internals.with_scalar_coords(dataset, scalars)
+    assert found.identical(dataset.assign_coords(scalars)), XARRAY
+    assert list(dataset.variables) == ["v", "y"], XARRAY
+
+
 def test_an_index_is_replaced_with_its_coordinate():
     def dataset(labels):
         return xr.Dataset({"v": (("y", "x"), VALUES)}, {"y": ("y", labels, {"axis": "Y"})})

@@ -8,11 +8,14 @@ from dataclasses import replace
 from beam_io.engine.layout import Note
 from beam_io.engine.target import REBUILD
 from beam_io.errors import SchemaConflict
+from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.description import GRIB_NAMES, DatasetDescription, as_attrs
 from beam_io.text import listed
 from beam_io.values import JSON
 
 Files = list[DatasetDescription]
+Field = tuple[str, str, str]
+"""The variable, the kind and the level of a field, as `GribVariable` has them."""
 _FULL_NAMES = """open_kwargs={"full_names": True} (--open-kwargs '{"full_names": true}')"""
 
 
@@ -32,8 +35,9 @@ def named_alike(files: Files, store: Mapping[str, JSON] | None) -> Files:
     return [replace(other, input=file.input) if other else file for file, other in others]
 
 
-def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
-    """Returns `named_alike(files, store)`, and refuses a field that would still have two names."""
+def checked_names(files: Files, existing: ExistingDataset | None) -> Files:
+    """Returns the files `named_alike`, and refuses a field that would still have two names."""
+    store = None if existing is None else existing.groups[""]
     given, files = files, named_alike(files, store)
     if not (grib := [file for file in files if file.grib]):
         return files
@@ -44,9 +48,9 @@ def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
             f"The store has cfgrib's names for its fields, which do not tell apart those of "
             f"{listed(full)}.\n{REBUILD}"
         )
-    if short and (layers := _layers_under_one_label(grib)):
+    if short and (fields := _under_one_name(short_named(grib, existing))):
         raise SchemaConflict(
-            f"Under cfgrib's names, the layers {listed(layers)} would be taken for one.\n"
+            f"Under cfgrib's names, {listed(fields)} would be taken for one.\n"
             + (REBUILD if store is not None else f"Open all files with {_FULL_NAMES}.")
         )
     if short and (full or GRIB_NAMES.items() <= (store or {}).items()):
@@ -62,35 +66,42 @@ def checked_names(files: Files, store: Mapping[str, JSON] | None) -> Files:
     return [replace(file, notes=(*file.notes, *notes)) for file in files] if notes else files
 
 
+def short_named(files: Files, existing: ExistingDataset | None = None) -> list[Field]:
+    """Lists the fields that have cfgrib's names in the files, or in the store."""
+    own = (file.grib for file in files if file.grib and not _has_full_names(file))
+    variables = {variable for facts in own for variable in facts.variables}
+    fields = {(v.name, v.kind, level) for v in variables for level in v.levels}
+    return sorted(fields.union(existing.state.grib_fields if existing else ()))
+
+
 def _has_full_names(file: DatasetDescription) -> bool:
     return set(as_attrs(GRIB_NAMES)) <= set(file.attrs)
 
 
 def _short_names_clash(files: Files) -> bool:
     """Whether a short name means different fields, or a vertical coordinate different levels."""
-    kinds: dict[str, set[str]] = collections.defaultdict(set)
     levels: dict[str, set[str]] = collections.defaultdict(set)
     axes: dict[str, object] = {}
     for file in files:
         for field in file.grib.variables if file.grib else ():
             if variable := file.variable(field.name):
                 axes.setdefault(field.name, variable.attr("GRIB_typeOfLevel"))
-                kinds[field.name].add(field.kind)
                 levels[field.name].update(field.levels)
     by_axis = {(axes[name], frozenset(own)) for name, own in levels.items()}
-    if any(len(own) > 1 for own in kinds.values()) or len(by_axis) > len(dict(by_axis)):
-        return True
-    return bool(_layers_under_one_label(files))
+    return len(by_axis) > len(dict(by_axis)) or bool(_under_one_name(short_named(files)))
 
 
-def _layers_under_one_label(files: Files) -> list[str]:
-    """Names layers of one field that begin alike and end elsewhere. cfgrib labels only one end."""
-    layers = collections.defaultdict(set)
-    for field in {v for file in files if file.grib for v in file.grib.variables}:
-        for level in field.levels:
-            kind, *ends = level.split("_")
-            layers[field.name, kind, *ends[:1]].add(level)
-    return sorted({level for own in layers.values() if len(own) > 1 for level in own})
+def _under_one_name(fields: Sequence[Field]) -> list[str]:
+    """Names the kinds of field that share a variable, and the layers that share a label.
+
+    Those are layers that begin alike and end elsewhere, since cfgrib labels only one end.
+    """
+    kinds, layers = collections.defaultdict(set), collections.defaultdict(set)
+    for name, kind, level in fields:
+        kinds[name].add(kind)
+        layers[name, *level.split("_")[:2]].add(level)
+    clashes = (own for own in (*kinds.values(), *layers.values()) if len(own) > 1)
+    return sorted({one for own in clashes for one in own})
 
 
 def _check_not_contested(files: Files) -> None:

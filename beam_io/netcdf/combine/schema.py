@@ -25,6 +25,7 @@ from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.filled_dates import dates_at_filled_steps, lacks_values
 from beam_io.netcdf.combine.filling import filled_gaps
 from beam_io.netcdf.combine.forecasts import are_grib, in_asked_order
+from beam_io.netcdf.combine.grib_names import short_named
 from beam_io.netcdf.combine.merging_attrs import merge_attrs
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combine.questions import Answers
@@ -112,6 +113,7 @@ def make_schema(
     state = _with_arrays(state, draft, stored)
     state = structs.replace(
         state,
+        grib_fields=short_named(draft.files, existing),
         before_steps=draft.before_steps | state.before_steps,
         simulations=recorded_simulations(draft.files, draft.axes, existing) or state.simulations,
         overlap=state.overlap if draft.options.overlap == "error" else draft.options.overlap,
