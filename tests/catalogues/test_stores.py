@@ -3,16 +3,18 @@
 import errno
 import pickle
 
+import fsspec
 import pandas as pd
 import pytest
 import xarray as xr
 
 import beam_io
 from beam_io import errors
+from beam_io.storage.checks import PROBE_PREFIX
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder import intercepting
 from beam_io.transforms.steps import Step
-from tests.support import cells, climate, repositories, serial
+from tests.support import cells, climate, repositories, serial, services
 from tests.support.catalogues import Catalogue, failure, finish
 
 
@@ -210,3 +212,21 @@ def test_a_task_unpickles_only_its_own_stores_plan(maps):
     (receipt,) = step(first, broken, [])
     assert len(jobs) == 3
     assert receipt.item.chunks
+
+
+@pytest.mark.slow
+def test_a_bucket_is_probed_once_for_all_stores(maps):
+    probed = set()
+
+    def noting(call):
+        if call.writes and call.key.startswith(PROBE_PREFIX) and "busy" not in call.key:
+            probed.add(call.location.name)
+        return call.proceed()
+
+    with services.fake_gcs(maps.folder) as options:
+        fsspec.filesystem("gs", **options).mkdir("bucket")
+        with intercepting(noting):
+            maps.write(target="gs://bucket/out/{model}.zarr", storage_options=options)
+        found = xr.open_zarr("gs://bucket/out/b.zarr", storage_options=options).load()
+    climate.assert_equal(found.drop_vars("model"), climate.joined(maps.archives["b"].files))
+    assert probed == {"gs://bucket/out"}
