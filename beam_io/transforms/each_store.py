@@ -105,7 +105,9 @@ class EachStore:
         element = key, data
         if is_failure(key):
             yield from failed(store, items(element), self._outputs)
-        elif not self._causes(own := self._of_store(store, args)):
+        elif causes := self._causes(own := self._of_store(store, args)):
+            yield from failed(store, [min(causes)], self._outputs)
+        else:
             for output in self._run(store, element, own):
                 is_element = store and not isinstance(output, Send)
                 yield keyed_for(store, output) if is_element else output

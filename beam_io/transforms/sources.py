@@ -26,7 +26,7 @@ from beam_io.storage.secrets import scrub
 from beam_io.storage.source import Source
 from beam_io.storage.unpacking import Unpacking
 from beam_io.text import check_choice, listed
-from beam_io.transforms import upstream
+from beam_io.transforms import recomputing, upstream
 from beam_io.transforms.check_storage import PinSources, Place
 from beam_io.transforms.opening import Judge, Opener, open_group
 from beam_io.transforms.routing import Opened
@@ -132,12 +132,14 @@ class Open(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         channel, unpacking = Channel.of(self._max_skipped), self._unpacking
         pin = PinSources(self._access, stages=True, unpacking=unpacking, channel=channel)
-        step = Step(open_group, unpacking, self._opener, channel, outputs=("bad",))
-        opened = elements | "Check" >> pin | "Open" >> step
+        each = recomputing.marking(open_group, elements)
+        step = Step(each, unpacking, self._opener, channel, outputs=("bad",))
+        tried = elements | "Check" >> pin | "Open" >> step
+        opened, bad = recomputing.agreed(tried.main, tried.bad, "Open")
         if self._max_skipped:  # Otherwise the first bad file decides, and no count is needed.
-            opened.bad | "Skipped" >> Judge(channel)
-        upstream.mark(opened.main, self.opened)
-        return channel.offer(opened.main, opened.bad)
+            bad | "Skipped" >> Judge(channel)
+        upstream.mark(opened, self.opened)
+        return channel.offer(opened, bad)
 
 
 @beam.typehints.with_output_types(tuple[Any, xr.Dataset])

@@ -15,7 +15,7 @@ from beam_io.engine.later_writers import Borrowed
 from beam_io.engine.target import Stores
 from beam_io.errors import InvalidArgument
 from beam_io.targets.catalogue import Catalogue
-from beam_io.transforms import catalogue_steps, each_store, side_channel, upstream
+from beam_io.transforms import catalogue_steps, each_store, recomputing, side_channel, upstream
 from beam_io.transforms.describing import Describe
 from beam_io.transforms.each_store import FAILED, EachInLane, EachStore, Isolated
 from beam_io.transforms.routing import LaterRouting, Opened, Router
@@ -62,9 +62,11 @@ def isolated(elements: beam.PCollection, label: str, function: Function, *args: 
     if not fields_before(elements):
         return elements | label >> Step(function, *args)
     later = LaterRouting.new()
-    done = elements | label >> Step(Isolated(function, later), *args, outputs=(FAILED,))
-    upstream.mark(done.main, Separable(later, done.failed))
-    return done.main
+    each = recomputing.marking(Isolated(function, later), elements)
+    done = elements | label >> Step(each, *args, outputs=(FAILED,))
+    results, failed = recomputing.agreed(done.main, done.failed, label)
+    upstream.mark(results, Separable(later, failed))
+    return results
 
 
 def choose(elements: beam.PCollection, operation: Operation) -> "OneStore":
@@ -200,7 +202,8 @@ class ManyStores(OneStore):
         after: Sequence[beam.PCollection] = (),
     ) -> Step:
         args = (*args, *after)
-        return Step(EachStore(function, outputs, _sides(args), len(after)), *args, outputs=outputs)
+        each = EachStore(function, outputs, _sides(args), len(after))
+        return Step(recomputing.marking(each, self.elements), *args, outputs=outputs)
 
     def decision(
         self, function: Function, *args: object, sends: Sequence[str], waits: bool = True
@@ -240,7 +243,9 @@ class ManyStores(OneStore):
         return finished.main
 
     def emitted(self, elements: beam.PCollection) -> beam.PCollection:
-        upstream.mark(elements, Separable(self.later, self.outcomes))
+        if self.catalogue is None:
+            elements, failed = recomputing.agreed(elements, self.outcomes, "Emit")
+            upstream.mark(elements, Separable(self.later, failed))
         return super().emitted(elements)
 
 

@@ -126,8 +126,14 @@ class Pipeline(Collection):
         return list(collection)
 
 
+class SparkRunner:
+    """The transforms know a runner by its name."""
+
+
 class Forgetful(Pipeline):
     """Spark at its worst: it keeps the side inputs, and computes all else anew for each reader."""
+
+    runner = SparkRunner()
 
     def __init__(self):
         super().__init__()
