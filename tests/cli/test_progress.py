@@ -33,7 +33,7 @@ def test_phases_are_shown_in_turn_with_the_time_left(monkeypatch):
 
 def test_progress_goes_to_the_stderr_that_the_command_began_with():
     with contextlib.redirect_stderr(at_start := io.StringIO()):
-        console = Console(argparse.Namespace())
+        console = Console(argparse.Namespace(if_exists=None))
     with contextlib.redirect_stderr(while_running := io.StringIO()):
         console("expect", ("Opening", 8))
     assert (at_start.getvalue(), while_running.getvalue()) == ("Opening 8 files\n", "")

@@ -155,7 +155,7 @@ def by_beam_io(path):
         dataset.isel({dim: slice(64) for dim in dataset.dims}).load()
         found = {}
         with open_file(*serial.pinned([str(path)])) as file:
-            groups = (classic if file.kind == "classic" else netcdf4).read_header(file)
+            groups = (netcdf4 if file.is_hdf5 else classic).read_header(file)
             for at, group in groups.items():
                 found[at] = _attrs(group.attrs)
                 for name, own in group.variables.items():

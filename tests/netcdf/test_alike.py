@@ -13,7 +13,7 @@ import xarray as xr
 
 from beam_io import UnreadableFile
 from beam_io.netcdf.provenance import VariableProvenance
-from beam_io.netcdf.read import netcdf4, opening
+from beam_io.netcdf.read import netcdf4, readers
 from beam_io.netcdf.read.describing import describe
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
 from tests.support import serial, slow
@@ -122,7 +122,7 @@ def test_a_file_that_differs_from_its_neighbours_opens_as_it_does_alone(tmp_path
 
 def test_files_with_one_header_are_read_and_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(netcdf4, "read_groups", read := Mock(wraps=netcdf4.read_groups))
-    monkeypatch.setattr(opening, "decode_contents", decode := Mock(wraps=opening.decode_contents))
+    monkeypatch.setattr(readers, "decode_contents", decode := Mock(wraps=readers.decode_contents))
     paths = [write(tmp_path / f"{n}.nc", n, padding=30, history=f"at {n}") for n in range(8)]
     for path, dataset in zip(paths, opened(paths), strict=True):
         xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))

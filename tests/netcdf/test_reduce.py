@@ -488,3 +488,9 @@ def test_periods_in_which_a_variable_is_filled_are_named(tmp_path):
     notes = write(files, tmp_path / "store", beam_io.Reduce("MS", "sum", missing="fill")).notes
     (warning,) = (note for note in notes if "No file supplies" in note)
     assert "of 'pr' in 2 periods: 2000-02-01, 2000-03-01." in warning
+
+
+@pytest.mark.parametrize("dim", ["y", "t"])
+def test_a_dimension_is_not_taken_for_an_old_spelling_of_a_frequency(tmp_path, dim):
+    whole = maps(0, 6).rename(lat=dim)
+    np.testing.assert_allclose(reduced(whole, tmp_path, dim).tas, whole.tas.mean(dim))

@@ -8,7 +8,12 @@ from tests.support.climate import assert_same_values
 BOUNDS = {"time_bnds", "climatology_time", "climatology_bounds"}
 
 
-def reduced_by_xarray(whole, by, how="mean", **sides):
+def reduced_by_xarray(*args, **options):
+    with xr.set_options(use_flox=False):  # flox counts missing dates.
+        return _reduced(*args, **options)
+
+
+def _reduced(whole, by, how="mean", **sides):
     """Static variables stay as they are, where xarray would repeat them."""
     dim = by.partition(".")[0] if by.partition(".")[0] in whole.dims else "time"
     static = whole.drop_dims(dim)

@@ -1,6 +1,5 @@
 """The arguments of `Reduce`, parsed and checked."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
@@ -9,6 +8,7 @@ import pandas as pd
 
 from beam_io.errors import InvalidArgument
 from beam_io.netcdf.compute.periods import Partial, Rule, Side
+from beam_io.quiet import quiet
 from beam_io.text import check_choice
 from beam_io.values import JSON
 
@@ -82,9 +82,14 @@ FORMS = (
 
 
 def _is_frequency(text: str) -> bool:
-    """Returns whether pandas takes the text as a frequency, other than in a deprecated spelling."""
+    """Returns whether pandas takes the text as a frequency.
+
+    A bare word must be pandas' own name for it. pandas 2 also takes "y" and "t", which are
+    dimensions here.
+    """
     try:
-        with warnings.catch_warnings(action="error"):
-            return pd.tseries.frequencies.to_offset(text).n > 0
-    except (ValueError, Warning):
+        with quiet():
+            offset = pd.tseries.frequencies.to_offset(text)
+    except ValueError:
         return False
+    return offset.n > 0 and (not text.isalpha() or offset.name.partition("-")[0] == text)
