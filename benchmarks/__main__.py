@@ -69,7 +69,7 @@ def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
             yield name, speed.summary([run]) | json.loads(run.output)
     elif part == "scaling":
         yield from ((name, speed.scaling(name, (1, 10))) for name in chosen(speed.COPIES))
-        yield from ((name, everyday.scaling(name, (1, 10))) for name in chosen(everyday.SCALED))
+        yield from ((name, everyday.scaling(name)) for name in chosen(everyday.SCALED))
     else:
         for name in chosen(speed.COPIES if part == "speed" else speed.VARIATIONS):
             print(name, flush=True)

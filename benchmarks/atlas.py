@@ -22,6 +22,12 @@ WHOLE_JOB = [
     *("--x", "raw", "--drop", "obsp", "--qc", "--qc-vars", json.dumps({"mt": MITOCHONDRIAL})),
     *("--keep-cells", KEEP, "--min-cells", MIN_CELLS, "--shuffle", 0),
 ]
+FOR_A_MODEL = [
+    *("--x", "layers/counts,raw,X", "--var-index", "gene_ids,index"),
+    *("--gene-symbols", "feature_name,index", "--qc-vars", json.dumps({"mt": MITOCHONDRIAL})),
+    *("--keep-cells", "abs(mads(log1p_total_counts)) < 5 and pct_counts_mt < 10"),
+    *("--normalize", "1e4", "--log1p", "--n-top-genes", 2000, "--shuffle", 0),
+]
 
 
 def _sample(number: int) -> anndata.AnnData:
@@ -90,6 +96,13 @@ def _check_against_scanpy(whole_job: bool) -> None:
         assert set(found) == set(kept) and list(found) != list(kept) and len(kept) < ROWS
 
 
+def _check_normalised() -> None:
+    group = zarr.open_group(TARGET, mode="r")
+    totals = anndata.io.sparse_dataset(group["X"])[:ROWS].expm1().sum(axis=1)
+    np.testing.assert_allclose(totals, 1e4, rtol=1e-4)
+    assert anndata.io.read_elem(group["var"])["highly_variable"].sum() == 2000
+
+
 def atlas() -> dict[str, Any]:
     if not ((folder := WORK / "atlas-with-raw") / "one.h5ad").exists():
         _make(folder)
@@ -104,4 +117,9 @@ def atlas() -> dict[str, Any]:
             if flags is WHOLE_JOB and sheet == "many.csv":
                 shutil.rmtree(STORE, ignore_errors=True)
                 TARGET.rename(STORE)
+        run = measure(
+            [*BEAM_IO, "h5ad", "--samples", folder / sheet, "--target", TARGET, *FOR_A_MODEL]
+        )
+        _check_normalised()
+        results[f"{name}, for a model"] = {"seconds": run.seconds, "memory": run.memory}
     return results

@@ -16,6 +16,7 @@ MEMORY = 1.5e9
 ATLAS_MEMORY = 2e9
 OVERHEADS = {"start-up": 0.5, "pipeline": 1.15, "icechunk": 1.2}
 SCALING = {"seconds": 10, "memory": 1.25}
+CATALOGUE_SCALING = {"seconds": 12}
 NETWORK = {"downloads": 1.3, "latency": 2}
 PLANNING = {"files": {"planner_seconds": 15}, "million": {"memory": 2e9}}
 
@@ -39,7 +40,7 @@ def _limits(part: str, name: str, found: Any) -> Iterator[tuple[str, float, floa
     if part == "overheads":
         yield "overhead", overhead(name, found), OVERHEADS[name]
     elif part == "scaling":
-        for key, limit in SCALING.items():
+        for key, limit in (CATALOGUE_SCALING if name == "catalogue" else SCALING).items():
             yield f"growth in {key}", found["10"][key] / found["1"][key], limit
     elif part == "network":
         over, under = ("downloaded", "sources") if name == "downloads" else ("with", "without")

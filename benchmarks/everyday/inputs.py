@@ -75,14 +75,20 @@ def maps_store(out: Path, scale: float) -> None:
 
 
 def catalogue(out: Path, scale: float) -> None:
-    """Five small yearly files of monthly maps for each pair of a variable and a model."""
+    """Five small yearly files of monthly maps for each pair of a variable and a model.
+
+    To save time, the values repeat every 50 models.
+    """
     for number in range(round(1000 / 3 * scale)):
         name, model = f"var{number % 20}", f"model{number // 20}"
         random = np.random.default_rng(number)
         for year in range(2001, 2006):
+            path = out / f"{name}_Amon_{model}_{year}.nc"
+            if number >= 1000:
+                shutil.copy(out / f"{name}_Amon_model{number % 1000 // 20}_{year}.nc", path)
+                continue
             months = pd.date_range(str(year), periods=12, freq="MS")
             hours = ((months - pd.Timestamp("2001")) / pd.Timedelta(hours=1)).to_numpy()
-            path = out / f"{name}_Amon_{model}_{year}.nc"
             write_maps(path, name, hours, weather(random, 12, 36, 72), packed=False)
 
 

@@ -65,15 +65,15 @@ JOBS = {
     ),
 }
 
-SCALED = ("monthly", "climatology", "anomaly", "rolling")
-"""The jobs that are also timed at two scales."""
+SCALED = dict.fromkeys(("monthly", "climatology", "anomaly", "rolling"), 1) | {"catalogue": 3}
+"""The jobs that are also timed on ten times the input, with the smaller scale."""
 
 
-def scaling(name: str, scales: tuple[float, float]) -> dict[str, Any]:
+def scaling(name: str) -> dict[str, Any]:
     results = {}
-    for scale in scales:
-        warm(folder := JOBS[name].inputs(scale))
-        results[f"{scale:g}"] = summary([measure(JOBS[name].command(folder))])
+    for times in (1, 10):
+        warm(folder := JOBS[name].inputs(times * SCALED[name]))
+        results[str(times)] = summary([measure(JOBS[name].command(folder))])
     return results
 
 
