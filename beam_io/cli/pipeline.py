@@ -63,7 +63,7 @@ class Conversion:
         """This conversion with the flags that an append or update takes from the existing store."""
         target = settled(self.writer.target, self.opener.opened.names)
         conversion = self
-        if flags := carried_over(self.args, target):
+        if flags := carried_over(self.args, target, self.opener.opened):
             console.carried(flags, many=isinstance(target, Catalogue))
             conversion = self.of(argparse.Namespace(**vars(self.args) | flags))
         if isinstance(target, Catalogue):

@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from beam_io.engine.target import CONTINUING
@@ -21,6 +21,7 @@ from beam_io.targets.store_names import Template
 from beam_io.targets.stored import CommittedStore
 from beam_io.targets.stores import find_store
 from beam_io.text import listed
+from beam_io.transforms.routing import Opened, stores_of
 
 _FLAGS = {
     "netcdf": (
@@ -33,7 +34,9 @@ _SAMPLED = 32
 """The launcher looks at this many of a job's stores. Each worker then checks its own."""
 
 
-def carried_over(args: argparse.Namespace, target: StoreTarget | Catalogue) -> dict[str, Any]:
+def carried_over(
+    args: argparse.Namespace, target: StoreTarget | Catalogue, opened: Opened
+) -> dict[str, Any]:
     """Returns the flags that this job lacks, and that its store has, or most of its stores."""
     if target.if_exists not in CONTINUING:
         return {}
@@ -41,11 +44,37 @@ def carried_over(args: argparse.Namespace, target: StoreTarget | Catalogue) -> d
     if not isinstance(target, Catalogue):
         return _flags_of(find_store(target.location), args.command, absent) or {}
     assert isinstance(target.names, Template)
-    found = []
-    for location in itertools.islice(target.names.existing(), _SAMPLED):
-        with contextlib.suppress(BeamIOError):  # That is for the store's own job to report.
-            found.append(_flags_of(find_store(location), args.command, absent))
+    sampled = itertools.islice(_own_stores(target.names, opened), _SAMPLED)
+    found = [_flags_of(stored, args.command, absent) for stored in sampled]
     return max((flags for flags in found if flags is not None), key=found.count, default={})
+
+
+def _own_stores(template: Template, opened: Opened) -> Iterator[CommittedStore]:
+    """Yields the stores that the template names, and not others whose paths only look alike.
+
+    "out/{model}.zarr" also fits "out/a_monthly.zarr", whose files are those of the model "a".
+    """
+    for location in template.existing():
+        with contextlib.suppress(BeamIOError):  # That is for the store's own job to report.
+            if (stored := find_store(location)) is None:
+                continue
+            records = stored.sources
+            files = (own.made_from[0][0] if own.made_from else own.name for own in records)
+            places = (
+                template.location(store).name
+                for file in files
+                for store in stores_of(template, [opened], file)
+            )
+            if (place := next(places, None)) is not None:
+                is_own = place == location.name
+            else:
+                # A sheet may list only new samples, and a combined dataset has no file's name.
+                patterns = {(own.options or {}).get("from_name") for own in records}
+                is_own = bool(
+                    opened.sheet or (opened.pattern and opened.pattern.pattern in patterns)
+                )
+            if is_own:
+                yield stored
 
 
 def same_flags(args: argparse.Namespace, flags: dict[str, Any]) -> Callable[[CommittedStore], None]:

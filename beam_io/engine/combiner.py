@@ -111,6 +111,9 @@ class Combiner(Protocol[D, K, R]):
     def updating(self) -> Self:
         """Gives a combiner that lets files overwrite what a store has, or raises a refusal."""
 
+    def resuming(self, known: K) -> Self:
+        """Gives the combiner for a resume of a finished store, with the choices that it keeps."""
+
     def settings(self) -> Mapping[str, JSON]:
         """Gives the options, for the manifest. A resume must have the same."""
 

@@ -82,6 +82,11 @@ def job_error(failed: Sequence[FailedStore], others: int) -> BeamIOError:
             'Once that is mended, run the job again with if_exists="resume", or as it was if it '
             "appends or updates. It then does only what is left."
         )
+    if len(failed) + others > 1 and any('"replace"' in store.message for store in failed):
+        lines.append(
+            "To replace a store, list only its files. Otherwise the job replaces the others too, "
+            "and they lose what came from files that are no longer listed."
+        )
     return getattr(errors, _common(store.error for store in failed))("\n".join(lines))
 
 

@@ -58,6 +58,9 @@ class AtlasCombiner:
             'with "append". If one has changed, use "replace", which on Icechunk is one commit.'
         )
 
+    def resuming(self, known: KnownSamples) -> Self:
+        return self
+
     def settings(self) -> Mapping[str, JSON]:
         found = {
             name: getattr(self.options, name) for name in ("join", "chunk_rows", *KEPT_OPTIONS)

@@ -94,6 +94,11 @@ class DatasetCombiner:
     def updating(self) -> Self:
         return replace(self, updates=True)
 
+    def resuming(self, known: Recognised) -> Self:
+        if known.matches and known.matches.existing.state.fills_gaps:
+            return replace(self, options=replace(self.options, gaps="fill"))
+        return self
+
     def settings(self) -> Mapping[str, JSON]:
         """The options as the manifest records them."""
         defaults = asdict(Options())

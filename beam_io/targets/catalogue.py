@@ -11,7 +11,7 @@ import msgspec
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.failures import FailedStore
 from beam_io.engine.target import CONTINUING, IfExists, Proposal, WriteResult
-from beam_io.errors import InvalidArgument
+from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.manifest.sources import SourceRecord
 from beam_io.storage import checks, machine
 from beam_io.storage.checks import PROBE_PREFIX, Mount
@@ -52,6 +52,8 @@ class Catalogue:
     """The boot ID of the launcher's machine."""
     vet: Callable[[CommittedStore], None] | None = None
     """The command's own check of each store that a job continues."""
+    by_sheet: Callable[[str], set[str]] | None = None
+    """A function from a source's name to the stores that this job's sample sheets give it."""
 
     @classmethod
     def or_single(
@@ -205,8 +207,10 @@ class Member:
 
     def existing(self, format: str) -> CommittedStore | None:
         stored = self._found().existing(format)
-        if stored is not None and self.catalogue.vet is not None and self.if_exists in CONTINUING:
-            self.catalogue.vet(stored)
+        if stored is not None and self.if_exists in CONTINUING:
+            if self.catalogue.vet is not None:
+                self.catalogue.vet(stored)
+            self._check_none_moved(stored)
         return stored
 
     def known_sources(self) -> Sequence[SourceRecord]:
@@ -214,6 +218,22 @@ class Member:
 
     def begin(self, proposal: Proposal) -> ChunkTransaction:
         return self._found().begin(proposal)
+
+    def _check_none_moved(self, stored: CommittedStore) -> None:
+        """Refuses to keep samples that the sheet now gives to another store."""
+        if (by_sheet := self.catalogue.by_sheet) is None:
+            return
+        moved = [
+            f"{source.name} ({self.catalogue.names.label(min(stores))})"
+            for source in stored.sources
+            if (stores := by_sheet(source.name)) and self.store not in stores
+        ]
+        if moved:
+            raise SchemaConflict(
+                f"{stored.name} has samples that the sheet now gives to another store: "
+                f"{listed(moved)}.\nAn append removes nothing. Rebuild the store from all its "
+                'files, with if_exists="replace" (--if-exists replace).'
+            )
 
     def _found(self) -> StoreTarget:
         self.catalogue.names.check_inside(self.store)

@@ -184,13 +184,14 @@ def _draft(
         if operation.target is None:
             skips.log(left_out.files)
         version, known, with_store = next(all_items(recognised), (None, None, None))
-        answers = shared(compared)
+        answers, combiner = shared(compared), operation.combiner
         if known and operation.target and operation.target.if_exists == "resume":
+            combiner = combiner.resuming(known)
             begun, known = Begun(name, found_in=version if known.holds_all(answers) else None), None
         else:
             begun = Begun(name, base=version)
         begun = begun._replace(skips=with_store or left_out)
-        draft = operation.combiner.draft(files, known, answers)
+        draft = combiner.draft(files, known, answers)
     yield Send("draft", InParts((begun, draft, notes)))
     wanted = {file.input.id for file in draft.files} if len(draft.files) < len(files) else None
     yield Send("questions", (draft.questions, wanted))

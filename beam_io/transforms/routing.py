@@ -9,7 +9,7 @@ import contextlib
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,19 +78,21 @@ class Router:
         self, template: Template, key: object, value: object, source: str | None
     ) -> Iterator[set[str]]:
         """Yields the stores that the element's source, its own values and its key point to."""
-        yield self._by_name(template, source)
+        yield stores_of(template, self.openers, source)
         held = dict(_constants(value, template.fields))
         yield {template.store(held)} if len(held) == len(template.fields) else set()
         if isinstance(key, str | os.PathLike) and str(key).strip():
-            yield self._by_name(template, Location.of(key).name)
+            yield stores_of(template, self.openers, Location.of(key).name)
 
-    def _by_name(self, template: Template, source: str | None) -> set[str]:
-        stores = set()
-        for opener in self.openers if source else ():
-            with contextlib.suppress(SchemaConflict):
-                if (fields := opener.fields(source or "")).keys() >= set(template.fields):
-                    stores.add(template.store(fields))
-        return stores
+
+def stores_of(template: Template, openers: Iterable[Opened], source: str | None) -> set[str]:
+    """Returns the store that each of the openers would give a source, if it knows that source."""
+    stores = set()
+    for opener in openers if source else ():
+        with contextlib.suppress(SchemaConflict):
+            if (fields := opener.fields(source or "")).keys() >= set(template.fields):
+                stores.add(template.store(fields))
+    return stores
 
 
 @dataclass(eq=False)

@@ -19,11 +19,13 @@ from beam_io.netcdf.options import Encoding, Gaps, Missing, Overlap
 from beam_io.targets.base import StoreTarget
 from beam_io.targets.catalogue import Catalogue, settled
 from beam_io.targets.codec import Compressor, ZarrFormat
+from beam_io.targets.store_names import Template
 from beam_io.targets.stores import choose_target
 from beam_io.targets.version_check import check_stack
 from beam_io.text import optional_size
-from beam_io.transforms import graph, wiring
+from beam_io.transforms import graph, upstream, wiring
 from beam_io.transforms.check_storage import Place
+from beam_io.transforms.routing import Opened, stores_of
 
 Targets = Place | Callable[[Any], Place]
 """A place, perhaps with fields in braces, or a function from an element's key to a place."""
@@ -55,9 +57,17 @@ class Write(beam.PTransform):
         target = settled(self.target, wiring.fields_before(elements))
         exchange = target.exchange(self._scratch).at_launch()
         if isinstance(target, Catalogue):
-            target = replace(target, scratch=exchange)
+            target = replace(target, scratch=exchange, by_sheet=_by_sheet(elements, target))
         operation = replace(self._operation, target=target.checked_at_launch(), exchange=exchange)
         return graph.run(elements, operation).results
+
+
+def _by_sheet(elements: beam.PCollection, target: Catalogue) -> Callable[[str], set[str]] | None:
+    """Returns a function that finds a source's stores, if a sample sheet has a say in that."""
+    openers = [opener for opener in upstream.find(elements, Opened) if opener.sheet]
+    if not openers or not isinstance(target.names, Template):
+        return None
+    return functools.partial(stores_of, target.names, openers)
 
 
 def _targets(

@@ -136,14 +136,24 @@ class Steps:
         more = self.at(np.unique(np.concatenate([ticks, *absent]))).bins(rule)
         room = np.diff(more.edges)[np.searchsorted(more.labels, bins.labels)]
         lacks = room > np.diff(bins.edges)
+        lacks[0] |= self.begins_late(rule)
+        return lacks
+
+    def begins_late(self, rule: Rule) -> bool:
+        """Returns whether the first period has room for a step before the first one."""
+        if self.ticks.size < 2:
+            return False
         # An earlier step cannot simply be added, since periods such as "5D" count from the first.
-        start = self.at(ticks[:1]).bins(rule._replace(label="left")).labels[0]
+        start = self.at(self.ticks[:1]).bins(rule._replace(label="left")).labels[0]
         if _LABELLED_BY_END.match(rule.frequency) and rule.closed != "left":
             start += _DAY
         elif rule.closed == "right":
             start += 1
-        lacks[0] |= before[0] >= start
-        return lacks
+        return bool(self.neighbours()[0][0] >= start)
+
+    def dropped_start(self, rule: Rule, partial: Partial) -> int | None:
+        """Returns the first step, if `partial` drops its period for want of earlier ones."""
+        return int(self.ticks[0]) if partial == "drop" and self.begins_late(rule) else None
 
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns when the step before each would be, and when the step after it.
@@ -309,6 +319,8 @@ class Period:
     lacks_steps: bool
     partial: Partial
     """What the user wants done with it if it lacks steps."""
+    dropped_start: int | None = None
+    """The archive's first step, if that lies part of the way into a period which is dropped."""
 
     @property
     def rule(self) -> Rule:

@@ -110,7 +110,8 @@ class Rechunking:
                 f"xarray cannot resample these times at {frequency!r}: {error}"
             ) from None
         found = zip(labels.tolist(), np.diff(edges).tolist(), lacking.tolist(), strict=True)
-        return [Period(dim, frequency, steps.calendar, *own, self.partial) for own in found]
+        start = steps.dropped_start(rule, self.partial)
+        return [Period(dim, frequency, steps.calendar, *own, self.partial, start) for own in found]
 
     def _plan(self, schema: Schema[DatasetPlacement]) -> Plan:
         """Plans the exchange for loaded output datasets, and refuses any that are too large."""

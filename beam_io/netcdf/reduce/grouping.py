@@ -42,6 +42,8 @@ class Grouping:
     """For periods, when each begins and ends, as far as the archive reaches into it."""
     lacking: np.ndarray | None = None
     """For periods, whether each lacks steps."""
+    dropped_start: int | None = None
+    """For periods, the same as in `Period`."""
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -161,7 +163,8 @@ def _periods(
         )
     findings.raise_conflicts()
     codes = np.where(kept, kept.cumsum() - 1, LEFT_OUT).astype("i4")[codes]
-    return Grouping(dims, codes, labels[kept], steps, ranges[kept], bounds[kept], lacking[kept])
+    periods = ranges[kept], bounds[kept], lacking[kept], steps.dropped_start(rule, request.partial)
+    return Grouping(dims, codes, labels[kept], steps, *periods)
 
 
 def _warn_of_filled_steps(

@@ -156,9 +156,8 @@ class Results:
         steps = grouping.steps.at(grouping.steps.ticks[slice(*self.steps_of(number))])
         label = grouping.labels[number : number + 1]
         facts = int(label[0]), steps.ticks.size, bool(grouping.lacking[number])
-        period = Period(
-            grouping.dims[0], rule.frequency, steps.calendar, *facts, self.request.partial
-        )
+        dropping = self.request.partial, grouping.dropped_start
+        period = Period(grouping.dims[0], rule.frequency, steps.calendar, *facts, *dropping)
         made = Reduction(period.dim, steps, Values.of(label), period, by_reduce=True)
         return ReducedOffsets(tuple((dim, number) for dim in grouping.dims), (made,))
 

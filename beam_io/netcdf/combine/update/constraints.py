@@ -100,7 +100,7 @@ class Update:
                 )
         elif late or moved.size:
             what = f"insert {listed(late)}" if late else "fill other gaps than it has"
-            other = 'With gaps="fill" it takes late files.'
+            other = 'Rebuilt with gaps="fill" (--gaps fill), it takes late files.'
             if not self.existing.is_versioned:
                 other = 'Only an Icechunk repository takes late files, with gaps="fill".'
             self.findings.conflict(

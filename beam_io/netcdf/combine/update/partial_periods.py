@@ -6,6 +6,7 @@ import numpy as np
 
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import Extent, SourceRecord
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.update.constraints import OR_REPLACE_STORE
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.text import count
@@ -61,6 +62,29 @@ def lacks_reduced_steps(
         if fewer:
             return True
     return False
+
+
+def check_join(
+    files: Iterable[DatasetDescription], stored: Sequence[SourceRecord], findings: Findings
+) -> None:
+    """Refuses to pass over a period that is dropped since its first files are not listed.
+
+    An earlier job may have dropped it for want of its end, so that no job would ever store it.
+    """
+    period = next((one.period for file in files for one in file.reductions if one.period), None)
+    ends = [s.extent.reduced_from[1] for s in stored if s.extent and s.extent.reduced_from]
+    if period is None or period.dropped_start is None or not ends:
+        return
+    if period.dropped_start > max(ends):
+        start, end = (
+            times.describe_step(tick, period.calendar) for tick in (period.dropped_start, max(ends))
+        )
+        findings.conflict(
+            f"The store was made from steps up to {end}, and the listed files begin at {start}, "
+            f"within a period of {period.frequency!r}. The store would go on without that period.",
+            f"List also the files that have the steps after {end}.",
+            "per-file-reduction",
+        )
 
 
 def check_in_phase(

@@ -20,7 +20,11 @@ from beam_io.netcdf.combine.older_stores import refuse_misread_times
 from beam_io.netcdf.combine.update.comparison import ComparisonBuilder
 from beam_io.netcdf.combine.update.constraints import REPLACE_STORE
 from beam_io.netcdf.combine.update.matches import ListedFile, Matches
-from beam_io.netcdf.combine.update.partial_periods import check_in_phase, lacks_reduced_steps
+from beam_io.netcdf.combine.update.partial_periods import (
+    check_in_phase,
+    check_join,
+    lacks_reduced_steps,
+)
 from beam_io.netcdf.combine.update.positions import (
     Holding,
     StepCounts,
@@ -179,7 +183,8 @@ def _unchanged_source(
 def _draft_changed(matches: Matches, finder: PlaceFinder, store_wins: bool) -> Matches:
     """Drafts the new and the changed files, and finds where the store may have each."""
     changed = [one for one in matches.files if not one.is_unchanged]
-    check_in_phase((one.description for one in changed), matches.known.records, matches.findings)
+    for check in (check_in_phase, check_join):
+        check((one.description for one in changed), matches.known.records, matches.findings)
     left_out = _reduced_from_fewer_steps(changed, matches)
 
     def drafted(one: ListedFile) -> ListedFile:

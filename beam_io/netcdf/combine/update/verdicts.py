@@ -66,6 +66,9 @@ def _judge(matches: Matches, outcome: Outcome) -> Update:
         records.enter(one)
     records.retire_superseded(drafted)
     _check_same_basis(files, records.kept.values(), findings)
+    lists_all = records.are_all_listed(files)
+    if lists_all and records.must_supply:
+        _check_static_variables(files, records.must_supply, matches)
     differing = {(o.input.id, name): mask for o in drafted for name, mask in o.differing.items()}
     must_supply = records.must_supply
     if matches.overwrites and differing:
@@ -91,7 +94,7 @@ def _judge(matches: Matches, outcome: Outcome) -> Update:
         equal=records.equal,
         renews_records=renews_records,
         reverses_overlap=matches.reverses_overlap,
-        lists_all=records.are_all_listed(files),
+        lists_all=lists_all,
     )
 
 
@@ -287,6 +290,23 @@ def _check_same_basis(
         f"List all the files that the store was made from. {OR_REPLACE_STORE}",
         OTHER_FUNCTION,
     )
+
+
+def _check_static_variables(
+    files: Sequence[ListedFile], reissued: Sequence[Holding], matches: Matches
+) -> None:
+    """Refuses to keep a static variable that none of the store's files has any more.
+
+    The manifest does not say which file gave it, so this needs all of them to be listed.
+    """
+    given = {variable.name for one in files for variable in one.description.variables}
+    if gone := sorted(matches.existing.constants.keys() - given):
+        matches.findings.conflict(
+            f"The store has {listed(map(repr, gone))}, which no file gives any more since the "
+            f"reissue of {listed((old.name for old in reissued), 3)}.",
+            f"An update removes nothing. {REPLACE_STORE}, or take the file off the list to "
+            "keep its steps.",
+        )
 
 
 def _check_order(files: Sequence[ListedFile], findings: Findings) -> None:
