@@ -16,11 +16,14 @@ from beam_io.manifest.sources import KnownSources
 from beam_io.storage import checks, download_meter
 from beam_io.storage.bad_files import BadFile
 from beam_io.storage.source import Origin
+from beam_io.transforms.recomputing import LeftOut
 from beam_io.transforms.steps import Send
 from beam_io.values import digest
 
 PLANNING = "planning"
 """The key of the batches that hold the memory needed to plan each input, which is checked first."""
+LEFT_OUT = "left out"
+"""The key of those that name the files which the same try could not describe."""
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Describe:
         for item in self._operation.combiner.describe(key, data, self._is_known):
             if isinstance(item, BadFile):
                 yield Send("bad", item, light=True)
+                yield Send("descriptions", LeftOut(item.id, item.cause), LEFT_OUT, light=True)
             elif isinstance(item, Block):
                 referenced |= bool(sources := item.values.sources)
                 self._check_apart(source.origin for source in sources)

@@ -29,7 +29,7 @@ from beam_io.manifest.skipped import Skips
 from beam_io.storage import download_meter
 from beam_io.text import count
 from beam_io.transforms import side_channel, upstream, wiring
-from beam_io.transforms.describing import PLANNING, Describe, downloads
+from beam_io.transforms.describing import LEFT_OUT, PLANNING, Describe, downloads
 from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
     Batch,
@@ -135,17 +135,18 @@ def _review(
     """The descriptions in order, the notes on the remarks among them, and what is left out."""
     sizes = list(all_items(batch for batch in descriptions if batch[0] == PLANNING))
     check_room(f"Ordering the steps of {count(len(sizes), 'dataset')}", sum(sizes))
-    reports = shared(batch for batch in descriptions if batch[0] != PLANNING)
+    reports = shared(batch for batch in descriptions if batch[0] is None)
     remarks: dict[type[Remark], list[Remark]] = collections.defaultdict(list)
     for remark in (report for report in reports if isinstance(report, Remark)):
         remarks[type(remark)].append(remark)
     files = [report for report in reports if not isinstance(report, Remark)]
-    left_out = skips.settle(
-        side_channel.received(*bad),
-        [file.input for file in files],
-        store,
-        side_channel.opened(*bad),
-    )
+    bad_files = side_channel.received(*bad)
+    reported = {file.id for file in bad_files}
+    for mark in all_items(batch for batch in descriptions if batch[0] == LEFT_OUT):
+        if mark.name not in reported:
+            raise mark.error()
+    inputs = [file.input for file in files]
+    left_out = skips.settle(bad_files, inputs, store, side_channel.opened(*bad))
     notes = tuple(note for kind, own in remarks.items() for note in kind.review(own))
     return in_order(files), notes, left_out
 

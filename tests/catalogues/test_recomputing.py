@@ -5,8 +5,10 @@ import itertools
 import pytest
 
 import beam_io
+from beam_io.h5ad.combiner import AtlasCombiner
 from beam_io.netcdf.reduce.tasks import ReduceJob
 from beam_io.storage.bad_files import BadFile
+from beam_io.storage.location import Location
 from beam_io.transforms import opening
 from tests.support import serial
 from tests.support.catalogues import Catalogue, failure, finish
@@ -67,6 +69,20 @@ def test_opening(tmp_path, monkeypatch, struck, target):
     with pytest.raises(beam_io.BeamIOError, match="Just this once"):
         finish(opened(made) | made.writer(made.out / target))
     assert not (made.out / "a.zarr" / "zarr.json").exists()
+
+
+def test_describing(tmp_path, monkeypatch):
+    made = Catalogue.make("h5ad", tmp_path, "a", 2)
+    last = made.files[-1]
+    bad = BadFile.of(beam_io.UnreadableFile("Just this once."), Location.of(last))
+    results = opened(made) | made.writer(made.out / "a.zarr")
+    strike(
+        monkeypatch, AtlasCombiner, "describe", 0, lambda *a: a[1] == str(last), lambda *_: [bad]
+    )
+    results.pipeline.side_input(results.pipeline.steps["Describe"].descriptions)
+    with pytest.raises(beam_io.JobFailed, match="Just this once"):
+        list(results)
+    assert not (made.out / "a.zarr").exists()
 
 
 @pytest.mark.slow
