@@ -44,12 +44,17 @@ class _Superblock(NamedTuple):
 
 
 class Traces:
-    """Remembers each kind of reading from the first file, and reuses it for files that match."""
+    """Remembers each kind of reading from the first file, and reuses it for files that match.
+
+    A trace that has been of use gives way to that of the next file which differs, since files of
+    one kind mostly come in a row.
+    """
 
     def __init__(self) -> None:
         self.worthwhile = False
         """Whether to trace at all. The caller sets it once there are files enough to repay that."""
         self._traces: dict[Hashable, tuple[_Trace | None, object]] = {}
+        self._used: set[Hashable] = set()
         self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
 
     def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
@@ -62,9 +67,11 @@ class Traces:
         trace, known = self._traces.get(kind, (None, None))
         if trace and trace.holds_for(file, superblock):
             _ = file.hdf5  # HDF5 judges the superblock, and so whether the file is truncated.
+            self._used.add(kind)
             return cast(T, known)
         result = read(file)
-        if kind not in self._traces:
+        if kind not in self._traces or kind in self._used:
+            self._used.discard(kind)
             self._traces[kind] = _Trace.of(file, superblock, read, pickle.dumps(result)), result
         return result
 

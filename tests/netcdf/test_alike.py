@@ -129,6 +129,15 @@ def test_files_with_one_header_are_read_and_decoded_once(tmp_path, monkeypatch):
     assert (read.call_count, decode.call_count) == (2, 1)  # The second reading is the trace.
 
 
+def test_each_run_of_files_with_one_header_is_read_and_decoded_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(netcdf4, "read_groups", read := Mock(wraps=netcdf4.read_groups))
+    monkeypatch.setattr(readers, "decode_contents", decode := Mock(wraps=readers.decode_contents))
+    paths = [write(tmp_path / f"{n}.nc", n, name=f"v{n // 3}") for n in range(30)]
+    for path, dataset in zip(paths, opened(paths), strict=True):
+        xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))
+    assert (read.call_count, decode.call_count) == (20, 10)
+
+
 @pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "Gregorian"])
 @pytest.mark.parametrize(
     ("epoch", "start"),

@@ -23,7 +23,8 @@ from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
 _MOST_TEMPLATES = 8
-"""The most templates that are made. They are wasted on an archive whose headers all differ."""
+"""The most templates that are held. They are wasted on an archive whose headers all differ, so only
+one that has been of use gives way to a new one."""
 _MOST_STEPS = 2**18
 """The longest axis for which a template is made, since it holds several copies of each."""
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number, pd.Index)
@@ -42,6 +43,7 @@ class Templates:
     def __init__(self, default_times: bool) -> None:
         self._default_times = default_times
         self._templates: dict[tuple[bytes, ...], _Template] = {}
+        self._used: dict[tuple[bytes, ...], None] = {}
 
     def open(
         self, source: Source, contents: Contents, decode: Callable[[], xr.Dataset]
@@ -57,8 +59,11 @@ class Templates:
         )
         template = self._templates.get(header)
         if template and (copy := template.fill(source, contents, self._default_times)) is not None:
+            self._used[header] = None
             return copy
         dataset = decode()
+        if not template and len(self._templates) == _MOST_TEMPLATES and self._used:
+            del self._templates[self._used.popitem()[0]]
         if not template and len(self._templates) < _MOST_TEMPLATES:
             self._templates[header] = _Template.of(dataset, contents)
         return dataset
