@@ -4,6 +4,7 @@ import ctypes
 import errno
 import itertools
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from beam_io.limits import LIMITS
@@ -28,14 +29,14 @@ def flush(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
-def sync_tree(root: str) -> None:
-    """Flushes all that lies under a folder.
+def sync_tree(root: str, without: str | None = None) -> None:
+    """Flushes all that lies under a folder, though it may pass over the subfolder `without`.
 
     A few files are flushed one by one, since syncing the whole filesystem would also write out
     scratch and staged copies.
     """
     os.stat(root)
-    inside = (os.path.join(at, name) for at, _, files in os.walk(root) for name in (*files, ""))
+    inside = _paths_in(root, without)
     if len(paths := list(itertools.islice(inside, LIMITS.flushed_files))) < LIMITS.flushed_files:
         paths.append(os.path.dirname(root))
         threads = min(-(-len(paths) // _FILES_PER_THREAD), 16)
@@ -43,6 +44,13 @@ def sync_tree(root: str) -> None:
             list(pool.map(_flush_all, (paths[at::threads] for at in range(threads))))
     else:
         sync_filesystem(root)
+
+
+def _paths_in(root: str, without: str | None) -> Iterator[str]:
+    for at, folders, files in os.walk(root):
+        if at == root and without in folders:
+            folders.remove(without)
+        yield from (os.path.join(at, name) for name in (*files, ""))
 
 
 def _flush_all(paths: list[str]) -> None:

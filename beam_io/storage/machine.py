@@ -31,7 +31,13 @@ def boot_id() -> str:
 
 def cores() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [usable or 1]
+    return _cores(usable or 1, OWN_CGROUPS, int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _cores(usable: int, _cgroups_file: Path, _second: int) -> int:
+    """Reads the quota once a second, since a job with many stores asks for each of them."""
+    limits = [usable]
     for folder in _cgroups("cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota = quota or _read(folder / "cpu.cfs_quota_us")
@@ -66,11 +72,23 @@ def memory_share(processes: int | None = None) -> int:
 
 
 def filesystem_type(path: str) -> str:
+    try:
+        mounts = _mounts_with(os.stat(path).st_dev, int(time.monotonic()))
+    except OSError:
+        mounts = _mounts()
     real = f"{os.path.realpath(path)}/"
-    mounts = psutil.disk_partitions(all=True)
-    mounts = [m for m in mounts if real.startswith(f"{m.mountpoint.rstrip('/')}/")]
-    # Of several mounts at one place, the last hides the others.
-    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
+    return mounts.get(max(filter(real.startswith, mounts), key=len, default=""), "")
+
+
+def _mounts() -> dict[str, str]:
+    """Returns each mount's type by its folder. Of several at one place, the last hides the rest."""
+    return {f"{m.mountpoint.rstrip('/')}/": m.fstype for m in psutil.disk_partitions(all=True)}
+
+
+@functools.lru_cache(maxsize=1)
+def _mounts_with(_device: int, _second: int) -> dict[str, str]:
+    """Reads the mounts once a second, and again for another device, which may be new."""
+    return _mounts()
 
 
 def is_in_memory(path: str) -> bool:

@@ -17,7 +17,7 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.errors import DamagedStore
 from beam_io.quiet import quiet
 from beam_io.storage.folder import Objects
-from beam_io.targets.codec import Codec
+from beam_io.targets.codec import Codec, ZarrFormat
 from beam_io.targets.zarr.fence import is_placeholder
 from beam_io.values import JSON
 
@@ -38,9 +38,13 @@ def documents(
     # Zarr warns of what has no specification yet, such as fixed-width bytes. xarray writes it too.
     with quiet():
         for path, attrs in sorted(groups.items()):
-            zarr.create_group(
-                store, path=path, zarr_format=codec.zarr_format, attributes=dict(attrs)
-            )
+            if path:
+                zarr.create_group(
+                    store, path=path, zarr_format=codec.zarr_format, attributes=dict(attrs)
+                )
+            else:
+                files = _root_files(codec.zarr_format, pickle.dumps(dict(attrs)))
+                objects |= {key: Buffer.from_bytes(data) for key, data in files}
         for array in arrays:
             attrs = {**array.attrs, **_for_xarray(codec, array)}
             # The files do not hold the array's path, which only decides on its chunks' keys.
@@ -59,6 +63,15 @@ def documents(
     for array in (array for array in arrays if array.dtype.names):
         _respell_records(members, array)
     return members, {"zarr.json": members.pop("zarr.json")}
+
+
+@functools.lru_cache(maxsize=4)
+def _root_files(zarr_format: ZarrFormat, attrs: bytes) -> tuple[tuple[str, bytes], ...]:
+    """Has zarr make a root group's files, once for all stores with these pickled attributes."""
+    objects: dict[str, zarr.abc.buffer.Buffer] = {}
+    store = zarr.storage.MemoryStore(objects)
+    zarr.create_group(store, zarr_format=zarr_format, attributes=pickle.loads(attrs))
+    return tuple((key, buffer.to_bytes()) for key, buffer in objects.items())
 
 
 @functools.lru_cache(maxsize=64)

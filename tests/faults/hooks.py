@@ -213,7 +213,7 @@ def installed(root, target):
         _for_workers(time, "sleep")(lambda _, seconds: current().world.pass_turn()),
         *repository.patches(target, _for_workers, Call),
         # Processes die here, not machines. And a seed must give the same plan on any machine.
-        mock.patch.object(durability, "sync_tree", lambda root: None),
+        mock.patch.object(durability, "sync_tree", lambda *_: None),
         mock.patch.object(durability, "flush", lambda path: None),
         mock.patch.object(machine, "cores", lambda: 2),
         mock.patch.object(machine, "memory_limit", lambda: 2**33),

@@ -1,5 +1,6 @@
 """Reviews a dataset as it reaches the writer, and removes what its steps have made untrue."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import xarray as xr
@@ -15,7 +16,7 @@ from beam_io.netcdf.inheritance.pointers import follow_names
 from beam_io.netcdf.inheritance.reductions import follow_reductions
 from beam_io.netcdf.inheritance.value_attrs import untrue
 from beam_io.netcdf.method import with_method
-from beam_io.netcdf.provenance import DatasetProvenance
+from beam_io.netcdf.provenance import DatasetProvenance, VariableProvenance
 from beam_io.storage.source import Origin
 from beam_io.text import listed
 
@@ -79,11 +80,15 @@ def review(key: object, dataset: xr.Dataset) -> Reviewed:
 def _untouched(dataset: xr.Dataset, outline: Outline) -> bool:
     """Returns whether no step has changed the dataset. Most are so, and then need not be copied."""
     variables, axes = dataset.variables, axes_of(dataset)
+
+    def is_as_opened(name: Hashable, variable: xr.Variable) -> bool:
+        if name not in outline.names and VariableProvenance.of(variable).from_name:
+            return not (outline.depends_on or variable.attrs)  # The opener itself has added it.
+        return name in outline.axes or since_opening(variable) == Level.SAME
+
     return (
         dataset.sizes == outline.sizes
         and outline.names <= {*variables, *outline.sizes}
         and all(axes.get(dim) is labels for dim, labels in outline.axes.items())
-        and all(
-            name in outline.axes or since_opening(v) == Level.SAME for name, v in variables.items()
-        )
+        and all(is_as_opened(name, variable) for name, variable in variables.items())
     )

@@ -139,6 +139,8 @@ class VariableValues:
     def index(self, name: str) -> tuple[Index, Coding]:
         """Returns an inline variable's values as the planner takes them, and their coding."""
         variable = self.given[name]
+        if variable.dtype.kind == "U" and not variable.ndim:
+            return _text_index(name, variable.values.item())
         if found := stored_numbers.file_numbers(variable):
             coding, raw = found
         elif _is_as_stored(variable):
@@ -217,6 +219,14 @@ class VariableValues:
             for name, (found, lazy) in self.lazy.items():
                 if isinstance(found, FileVariable) and found.source == source:
                     self.lazy[name] = replace(found, source=bound_to_its_bytes), lazy
+
+
+@functools.lru_cache(maxsize=256)
+def _text_index(name: str, text: str) -> tuple[Index, Coding]:
+    """Encodes a scalar text, such as a field of a file's name, once for all files that have it."""
+    values = np.array(text)
+    coding, ((_, raw),) = encode_variable(name, xr.Variable((), values))
+    return Index.of(name, np.asarray(raw, coding.dtype), comparable(values, coding)), coding
 
 
 def _read_all(selections: Mapping[str, FileVariable], file: Container) -> dict[str, np.ndarray]:

@@ -107,9 +107,9 @@ class DiskFolder(Folder):
         faults.attempt(self.location / source_key, lambda: os.stat(source))
         self._write(key, b"", lambda new, path: os.replace(shutil.copyfile(source, new), path))
 
-    def sync(self) -> None:
+    def sync(self, without: str | None = None) -> None:
         try:
-            durability.sync_tree(self.location.url)
+            durability.sync_tree(self.location.url, without)
         except OSError as error:
             raise _unwritable(self.location.url, error) from None
 

@@ -77,8 +77,11 @@ class Folder(Objects, marks.Markable, Protocol):
     def copy(self, source_key: str, key: str) -> None:
         """Puts one object's bytes under another key. In a bucket, they stay on the server."""
 
-    def sync(self) -> None:
-        """Makes all that was written, moved or deleted under the folder outlast a power cut."""
+    def sync(self, without: str | None = None) -> None:
+        """Makes all that was written, moved or deleted under the folder outlast a power cut.
+
+        That need not hold for what is in the subfolder `without`.
+        """
 
     def delete(self, key: str) -> None: ...
 

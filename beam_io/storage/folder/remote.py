@@ -48,7 +48,7 @@ class RemoteFolder(Folder):
     def remove_if_empty(self) -> None:
         """Does nothing, since an empty prefix is no object."""
 
-    def sync(self) -> None:
+    def sync(self, without: str | None = None) -> None:
         """Does nothing, since an object is durable once its write returns."""
 
     def _unless_missing(self, key: str, operation: Callable[[], T]) -> T | None:

@@ -139,7 +139,9 @@ def _write_metadata(
             earlier |= {zarr2_lock.KEY: folder.get(zarr2_lock.KEY)} if undoable else {}
             durable.before_publishing(proposal.job).put(zarr2_lock.KEY, zarr2_lock.CLOSED)
         each(folder, lambda key: claimed.publish(prefix + key, members[key]), members)
-        open_folder(folder.location / prefix if prefix else folder.location).sync()
+        # The claim and the job's record were flushed as they were written, and the receipts are
+        # about to be deleted.
+        open_folder(folder.location / prefix if prefix else folder.location).sync(claim.WORK)
         claimed.check()
         for key, data in root.items():
             durable.publish(prefix + key, data)
