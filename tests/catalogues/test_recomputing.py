@@ -90,8 +90,9 @@ def test_reduce(tmp_path, monkeypatch):
     """Once the outcomes of Reduce are collected, its last pass loses a period."""
     made = Catalogue.make("netcdf", tmp_path, "a", 2)
     periods = opened(made) | beam_io.Reduce("3D", "max")
+    outcomes = periods.pipeline.steps["Finish"].outcomes
     results = periods | made.writer()
-    assert len(list(periods)) > 1
+    assert periods.pipeline.side_input(outcomes) == []
     real = ReduceJob.run
 
     def without_last(self, assignments):
