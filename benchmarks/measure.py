@@ -33,7 +33,7 @@ class Measurement:
 
 
 def measure(command: Sequence[Any], time_cap: float = 3600, target: Path = TARGET) -> Measurement:
-    """Runs the command on an empty target, after earlier output has reached the disk."""
+    """Runs the command, after emptying the folder that holds the target and flushing the disk."""
     shutil.rmtree(target.parent, ignore_errors=True)
     target.parent.mkdir(parents=True)
     os.sync()
