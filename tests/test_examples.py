@@ -72,6 +72,7 @@ def test_the_how_to_page(tmp_path, monkeypatch):
     files = cells.save_all([cells.sample(name, 20, genes) for name in "ab"], tmp_path / "samples")
 
     climate.save_runs(tmp_path / "runs")
+    climate.save(whole, tmp_path / "cmip/A/day/tas_day_A_2000.nc")
 
     commands = commands_in("".join(blocks("docs/how-to.md", "sh")))
     for command in commands:
@@ -89,6 +90,7 @@ def test_the_how_to_page(tmp_path, monkeypatch):
         climate.stored("anomalies.zarr").tas, by_month - by_month.mean(), atol=0.01
     )
     assert climate.stored("series.zarr").tas.encoding["chunks"] == (60, 10, 10)
+    climate.assert_same_values(climate.stored("out/A/tas.zarr").tas, whole.tas)
     for name in ("series.zarr", "cluster.zarr"):
         climate.assert_equal(climate.stored(name), whole)
     climate.assert_equal(xr.load_dataset("tas.json", engine="kerchunk"), whole)

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import warnings
@@ -545,3 +546,18 @@ def test_pandas_results_in_uns_keep_their_labels_or_are_listed(target):
     notes = serial.atlas([(0, sample(uns=uns))], target).notes
     assert stored(target).uns["counts"]["count"].to_dict() == {"x": 2, "y": 1}
     assert "Left out uns/sums: it has an index of several levels." in notes
+
+
+def test_a_moved_file_that_a_step_now_changes_is_not_stored_again(tmp_path, target):
+    def loaded(folder, factor):
+        for key, handle in serial.Pipeline().create(map(str, folder.iterdir())) | OpenH5AD():
+            data = handle.to_memory()
+            data.X = data.X * factor
+            yield key, data
+
+    files = save_all([sample("a")], tmp_path / "first")
+    serial.atlas(list(loaded(tmp_path / "first", 1)), target)
+    moved = shutil.copytree(tmp_path / "first", tmp_path / "second", copy_function=shutil.copy)
+    with pytest.raises(BeamIOError, match="earlier version of the sample"):
+        serial.atlas(list(loaded(moved, 2)), target, if_exists="append")
+    np.testing.assert_array_equal(stored(target).X.toarray(), read(files[0]).X.toarray())

@@ -51,8 +51,8 @@ class Same:
 
 @dataclass(frozen=True)
 class Reissued:
-    """The answer that an input is another version of the stored sample that has its key, since
-    `shared` of its cells have the names of that sample's."""
+    """The answer that an input is another version of a stored sample, since `shared` of its cells
+    have the names of that sample's."""
 
     input_id: str
     shared: int
@@ -68,7 +68,7 @@ class Comparison:
     possible: Mapping[str, Sequence[int]]
     """For each input ID, the positions of the samples that it may be, the likeliest first."""
     reused: Mapping[str, Sequence[int]]
-    """For each input ID, the positions of the samples that were stored under its integer key."""
+    """For each input ID, the positions of the samples with its integer key, or of a like file."""
     samples: Sequence[SavedSample]
     jobs: Sequence[int]
     """The store's number of rows after each job, as in `AtlasState.rows_after_job`."""
@@ -126,7 +126,7 @@ class Comparison:
             yield from self._reissued([block for block in blocks if isinstance(block, NamesBlock)])
 
     def _reissued(self, blocks: Sequence[NamesBlock]) -> Iterator[Reissued]:
-        """Yields an answer if the input and a sample with its key share most names of the smaller
+        """Yields an answer if the input and one of those `reused` share most names of the smaller
         one. Names that any two samples would share are no evidence. That shows in their form, or in
         the store's other samples having them too."""
         blocks = sorted(blocks, key=lambda block: block.start)

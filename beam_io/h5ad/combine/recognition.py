@@ -22,6 +22,8 @@ from beam_io.manifest.sources import KnownSources, SourceRecord
 from beam_io.text import count, listed
 
 _OFF_THE_LIST = 'Take it off the list, or rebuild the store with if_exists="replace".'
+_TWINS = 4
+"""The most stored samples of one size and base name that a new file is compared with."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class KnownSamples:
         atlas = ExistingAtlas.load(stored, options.new_genes == "add")
         self = cls(files, stored.sources, atlas)
         self._look_up()
-        possible, reused = self._possible_matches(), self._reused_keys()
+        possible, reused = self._possible_matches(), self._reused_keys() | self._maybe_moved()
         if possible or reused:
             self.questions = Comparison.of(possible, reused, atlas, stored)
         return self
@@ -59,6 +61,25 @@ class KnownSamples:
         known = KnownSources(self.records)
         unknown = (f.input for f in self.files if f.rows and f.input.id not in self.found)
         return {s.id: own for s in unknown if s.anonymous and (own := known.named(s.name))}
+
+    def _maybe_moved(self) -> dict[str, Sequence[int]]:
+        """Returns, by input ID, the unlisted records with an unknown file's size, and with its base
+        name or version. It may be such a file that has moved, and that a step now changes."""
+
+        def traits(record: SourceRecord) -> list[tuple[int, str]]:
+            own = record.name.rpartition("/")[2], record.version
+            return [(record.size, trait) for trait in own if record.size and trait]
+
+        unlisted, taken = collections.defaultdict(list), set(self.found.values())
+        for at, record in enumerate(self.records):
+            for trait in traits(record) if at not in taken else ():
+                unlisted[trait].append(at)
+        found: dict[str, Sequence[int]] = {}
+        for file in (f for f in self.files if f.rows and f.input.id not in self.found):
+            alike = (at for trait in traits(file.input.record()) for at in unlisted[trait][:_TWINS])
+            if own := sorted(set(alike)):
+                found[file.input.id] = own
+        return found
 
     def _look_up(self) -> None:
         """Fills `found` with the files that are unchanged, and then with those that have a record's
@@ -211,10 +232,10 @@ class KnownSamples:
             sources, (f.input for f in files if f.input.options not in shown)
         ):
             findings.refuse(refusal)
+        keyed = " If it is another sample, give it a key of its own."
         by_cells = {cells_of(record.digest): record for record in self.records}
         for source, rows in ((file.input, file.rows) for file in files):
             if (named := sources.named(source.name)) and not source.anonymous:
-                keyed = " If it is another sample, give it a key of its own."
                 findings.conflict(
                     f"The store has cells from {source.name}, and these are not the same: it "
                     f"{_what_differs(self.records[named[-1]], source.record())}.",
@@ -230,7 +251,7 @@ class KnownSamples:
                 findings.conflict(
                     f"The store has an earlier version of the sample under {source.name}: both "
                     f"have {count(shared, 'cell')} of the same names.",
-                    f"{_OFF_THE_LIST} If it is another sample, give it a key of its own.",
+                    _OFF_THE_LIST + keyed * source.anonymous,
                     "same-cells",
                 )
             elif named:
