@@ -44,7 +44,7 @@ def grib(files: list[Path], target: Path) -> None:
 def rezarr(files: list[Path], target: Path) -> None:
     import xarray as xr
 
-    # Larger blocks than the store's make a smaller graph, and the job several times as fast.
+    # Larger blocks than the store's make a smaller graph, which saves about a tenth of the time.
     maps = xr.open_zarr(files[0], chunks={"time": 480})
     _write(maps, target, {"time": -1, "lat": 10, "lon": 10})
 
