@@ -25,7 +25,9 @@ def load(source):
 
 
 def by_scanpy(folder, **options):
-    return scanpy.read_10x_mtx(folder, gex_only=False, make_unique=False, **options)
+    data = scanpy.read_10x_mtx(folder, gex_only=False, make_unique=False, **options)
+    data.var_names = data.var_names.fillna("NA")  # scanpy 1.11 takes that gene for a missing name.
+    return data
 
 
 def assert_same(found, expected):

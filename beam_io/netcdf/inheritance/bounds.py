@@ -42,7 +42,7 @@ def restore_support(
                 yield name, None, _left_out(name)
         elif _coarsened(found, original, owner, variables):
             yield name, None, _left_out(name)
-        elif _computed(owner) or _computed(found):
+        elif _computed(owner) or _computed(found) or _repeated(found, original, owner, outline):
             wraps = is_longitude(owners[old], owner.attrs)
             true = None if _computed(owner) else _as_in_file(original, owner, owners[old], outline)
             if _may_be_bounds(found, owner, wraps, true):
@@ -62,6 +62,17 @@ def restore_support(
 def _computed(variable: xr.Variable) -> bool:
     """Returns whether steps have done more to the variable than select from it."""
     return since_opening(variable) > Level.SELECTED
+
+
+def _repeated(
+    found: xr.Variable, original: xr.Variable, owner: xr.Variable, outline: Outline
+) -> bool:
+    """Returns whether bounds have been broadcast along another of the file's own axes.
+
+    flox does that to all that lacks the axis which it reduces.
+    """
+    gained = set(found.dims) - {*original.dims, *owner.dims}
+    return found.ndim > owner.ndim + 1 and not gained.isdisjoint(outline.axes)
 
 
 def _may_be_bounds(
