@@ -169,6 +169,7 @@ def test_monthly_means(tmp_path, target, monkeypatch):
     xr.testing.assert_allclose(climate.stored(target).speed, speed)
 
 
+@pytest.mark.slow
 def test_anomalies(tmp_path, monkeypatch):
     whole = climate.maps(0, 400)
     climate.save_all([whole.isel(time=slice(at, at + 200)) for at in (0, 200)], tmp_path / "in")

@@ -299,6 +299,7 @@ def test_no_key_leads_outside_the_target(tmp_path, target):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.slow
 def test_a_filter_from_hdf5plugin_is_read(tmp_path, target):
     file = save(sample(rows=500), tmp_path / "a.h5ad", compression=hdf5plugin.FILTERS["zstd"])
 

@@ -246,7 +246,8 @@ class Forecasts:
 
 
 class TestSeveralConcatDimensions:
-    def test_runs_are_added_revised_and_completed(self, archive):
+    @pytest.mark.slow
+def test_runs_are_added_revised_and_completed(self, archive):
         runs = Forecasts(archive)
         runs.put(0)
         archive.update(**DIMS)
