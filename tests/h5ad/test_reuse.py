@@ -12,7 +12,7 @@ from tests.support import ROOT, cells, serial, studies
 from tests.support.studies import convert
 
 METRICS = ["n_cells_by_counts", "mean_counts", "pct_dropout_by_counts", "total_counts"]
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def measured(name):

@@ -247,7 +247,7 @@ class Forecasts:
 
 class TestSeveralConcatDimensions:
     @pytest.mark.slow
-def test_runs_are_added_revised_and_completed(self, archive):
+    def test_runs_are_added_revised_and_completed(self, archive):
         runs = Forecasts(archive)
         runs.put(0)
         archive.update(**DIMS)

@@ -26,6 +26,8 @@ from beam_io.storage.location import Location
 from tests.support import cells, climate, command, grib, packing, repositories, serial, slow, stores
 from tests.support.spoiling import TRANSFORMS, convert, names, spoiled, start, user_step, waiting
 
+pytestmark = pytest.mark.slow
+
 
 class OneByOne(serial.Pipeline):
     """Each element is a bundle of its own, as with many workers, and is tried twice."""
