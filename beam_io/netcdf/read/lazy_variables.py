@@ -125,15 +125,10 @@ def _whole(shape: Shape) -> tuple[tuple[range, ...], tuple[int, ...]]:
 
 
 @dataclass(frozen=True, eq=False)
-class FileVariable(ArraySelection):
-    """A selection from the stored numbers of a variable in a file or a store."""
+class SourceSelection(ArraySelection):
+    """A selection from a variable of one source, which holds none of its values."""
 
     source: Source
-    array: SourceArray
-
-    @classmethod
-    def of(cls, source: Source, array: SourceArray) -> Self:
-        return cls(array.shape, (array.dtype,), *_whole(array.shape), array.chunks, source, array)
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -142,6 +137,17 @@ class FileVariable(ArraySelection):
     @property
     def light(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, eq=False)
+class FileVariable(SourceSelection):
+    """A selection from the stored numbers of a variable in a file or a store."""
+
+    array: SourceArray
+
+    @classmethod
+    def of(cls, source: Source, array: SourceArray) -> Self:
+        return cls(array.shape, (array.dtype,), *_whole(array.shape), array.chunks, source, array)
 
     def _address(self) -> tuple[object, ...]:
         return (self.array.address,)

@@ -17,7 +17,7 @@ from beam_io.errors import InvalidArgument, UnreadableFile
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.cf.epochs import respelled
 from beam_io.netcdf.read.encoding import own_coding, plain_number
-from beam_io.netcdf.read.lazy_variables import ArraySelection, LazyValues
+from beam_io.netcdf.read.lazy_variables import LazyValues, SourceSelection
 from beam_io.storage import copies
 from beam_io.storage.source import Source
 from beam_io.values import native
@@ -55,21 +55,12 @@ def open_with_engine(source: Source, kwargs: Mapping[str, Any], drop: Iterable[s
 
 
 @dataclass(frozen=True, eq=False)
-class _BackendVariable(ArraySelection):
+class _BackendVariable(SourceSelection):
     """A selection from a variable as a backend decodes it. Each read opens the source once."""
 
-    source: Source
     kwargs: bytes
     """The pickled arguments of `xarray.open_dataset`, whose engine may be a class of the user's."""
     name: Hashable
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return (self.source,)
-
-    @property
-    def light(self) -> bool:
-        return True
 
     def _address(self) -> tuple[object, ...]:
         return (self.name,)
