@@ -116,6 +116,15 @@ def test_a_label_does_not_replace_the_samples_of_an_atlas(atlas, target):
     assert set(cells.stored(target).obs["sample"]) == {"atlas"}
 
 
+def test_an_append_does_not_replace_the_samples_of_an_atlas(atlas, tmp_path, target):
+    first = cells.save_all([studies.counts_of("c")], tmp_path / "first")
+    convert(first, target, label="sample", qc=True)
+    with pytest.raises(errors.SchemaConflict, match="tells apart"):
+        convert([atlas], target, if_exists="append")
+    convert([atlas], target, drop="obs/sample", if_exists="append")
+    assert list(cells.stored(target).obs["sample"]) == ["s0"] * 40 + ["atlas"] * 80
+
+
 def test_a_misspelt_category_is_a_warning(atlas, target):
     result = convert([atlas], target, keep_cells="sample not in ['S1', 's0']")
     (note,) = (note for note in result.notes if "which no cell has" in note)

@@ -56,7 +56,7 @@ def make_draft(
     _check_values(draft)
     _choose_frames(draft)
     _choose_extras(draft)
-    check_label_column(draft.files, draft.labels, options.label, bool(existing), findings)
+    check_label_column(draft.files, draft.labels, options.label, findings)
     check_filters(draft.files, options, draft.frames["obs"], draft.matrices.get("X"), findings)
     if existing is None:
         check_categories(options, draft.frames["obs"], draft.labels, findings)

@@ -31,11 +31,10 @@ def check_label_column(
     files: Sequence[SampleDescription],
     labels: Sequence[str],
     name: str | None,
-    appends: bool,
     findings: Findings,
 ) -> None:
     """Refuses a `label` that would replace a column by which a file tells its own samples apart,
-    as an atlas does. An append cannot choose another label, so it only warns.
+    as an atlas does.
 
     A part of a file keeps all categories, and is known by having one of them as its label.
     """
@@ -49,15 +48,11 @@ def check_label_column(
     if not merged:
         return
     where = listed(f"{file} ({own})" for file, own in merged.items())
-    what = f"label={name!r} gives one value to cells that obs[{name!r}] tells apart in {where}."
-    if appends:
-        findings.warn(what)
-    else:
-        findings.conflict(
-            what,
-            "To keep that column, choose another label or none. To replace it, leave it out with "
-            f"drop (--drop obs/{name}).",
-        )
+    findings.conflict(
+        f"label={name!r} gives one value to cells that obs[{name!r}] tells apart in {where}.",
+        "To keep that column, write a new store with another label or none. To replace it, leave "
+        f"it out with drop (--drop obs/{name}).",
+    )
 
 
 def keeps_label(source: Input, label: str, former_name: str) -> bool:
