@@ -30,6 +30,8 @@ class Measurement:
     """Resident bytes summed over processes, so pages that they share count once for each."""
     stopped: str | None = None
     output: str = ""
+    processor: float = 0
+    """User and system seconds of the command, and of the processes that it waited for."""
 
 
 def measure(command: Sequence[Any], time_cap: float = 3600, target: Path = TARGET) -> Measurement:
@@ -39,7 +41,7 @@ def measure(command: Sequence[Any], time_cap: float = 3600, target: Path = TARGE
     os.sync()
     peak, stopped, family = 0, None, []
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        start = time.perf_counter()
+        start, used = time.perf_counter(), _children_seconds()
         process = psutil.Popen(
             list(map(str, command)), stdout=out, stderr=err, start_new_session=True
         )
@@ -64,7 +66,12 @@ def measure(command: Sequence[Any], time_cap: float = 3600, target: Path = TARGE
         err.seek(0)
         if process.returncode and not stopped:
             raise RuntimeError(f"{command[:6]} failed:\n{err.read()[-3000:]}")
-        return Measurement(seconds, peak, stopped, out.read())
+        return Measurement(seconds, peak, stopped, out.read(), _children_seconds() - used)
+
+
+def _children_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

@@ -1,7 +1,6 @@
 """Runs one side of an everyday job once, and prints its processor time. It is for profiling."""
 
 import argparse
-import os
 import shlex
 import sys
 import tempfile
@@ -22,7 +21,5 @@ with tempfile.TemporaryDirectory(dir=WORK) as out:
     peer = [sys.executable, "-m", "benchmarks.everyday.peers", args.job, folder, target]
     command = peer if args.only == "peer" else JOBS[args.job].command(folder, target)
     print(shlex.join(map(str, command)))
-    before = sum(os.times()[2:4])
     run = measure(command, target=target)
-    used = sum(os.times()[2:4]) - before
-print(f"{run.seconds:.1f} s, {used:.1f} s of processor time, {run.memory / 1e9:.2f} GB")
+print(f"{run.seconds:.1f} s, {run.processor:.1f} s of processor time, {run.memory / 1e9:.2f} GB")

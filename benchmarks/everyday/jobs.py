@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from benchmarks.everyday import inputs
+from benchmarks.everyday import maps, samples
 from benchmarks.measure import BEAM_IO, TARGET, WORK, measure, warm
 from benchmarks.speed import OURS, summary, take_turns
 
@@ -38,6 +38,8 @@ class Job:
         return folder
 
     def command(self, folder: Path, target: Path = TARGET) -> list[Any]:
+        if not self.arguments:
+            return [sys.executable, "-m", "benchmarks.everyday.recipe", folder, target]
         words = [*self.arguments.split(), "--zarr-format", "2", "--compressor", "lz4"]
         words += [] if "--target" in words else ["--target", "TARGET"]
         given = (w.replace("SOURCES", str(folder)).replace("TARGET", str(target)) for w in words)
@@ -45,19 +47,28 @@ class Job:
 
 
 JOBS = {
-    "grib": Job(inputs.grib, "netcdf SOURCES --concat-dim time --chunks time=4", 2),
-    "rezarr": Job(inputs.maps_store, "netcdf SOURCES/maps.zarr --chunks lat=10,lon=10", 2),
-    "monthly": Job(inputs.yearly, "netcdf SOURCES --reduce MS:mean --chunks time=120", 2),
+    "grib": Job(maps.grib, "netcdf SOURCES --concat-dim time --chunks time=4", 2),
+    "rezarr": Job(maps.maps_store, "netcdf SOURCES/maps.zarr --chunks lat=10,lon=10", 2),
+    "monthly": Job(maps.yearly, "netcdf SOURCES --reduce MS:mean --chunks time=120", 2),
     "climatology": Job(
-        inputs.yearly, "netcdf SOURCES --reduce time.month:mean,std --chunks month=12", 2
+        maps.yearly, "netcdf SOURCES --reduce time.month:mean,std --chunks month=12", 2
     ),
-    "anomaly": Job(inputs.yearly, f"netcdf SOURCES --apply {_STEPS}:anomaly --chunks time=30", 1.5),
+    "anomaly": Job(maps.yearly, f"netcdf SOURCES --apply {_STEPS}:anomaly --chunks time=30", 1.5),
     "rolling": Job(
-        inputs.yearly, f"netcdf SOURCES --apply-combined {_STEPS}:rolling --chunks time=30", 1.5
+        maps.yearly, f"netcdf SOURCES --apply-combined {_STEPS}:rolling --chunks time=30", 1.5
     ),
-    "lognorm": Job(inputs.ranger, "h5ad SOURCES --normalize 1e4 --log1p", 2.5, "scanpy"),
+    "recipe": Job(maps.yearly, "", 1.3),
+    "classic": Job(maps.classic, "netcdf SOURCES --chunks time=100", 2),
+    "bricks": Job(maps.bricks, "netcdf SOURCES --chunks time=10", 2),
+    "granules": Job(maps.granules, "netcdf SOURCES --chunks time=100", 2),
+    "region": Job(maps.yearly, "netcdf SOURCES --sel lat=35:60,lon=0:30 --chunks time=3650", 2),
+    "wide": Job(maps.wide, "netcdf SOURCES --chunks time=48", 2),
+    "studies": Job(samples.studies, "h5ad SOURCES", 2, "anndata concat"),
+    "wells": Job(samples.wells, "h5ad SOURCES", 2, "anndata concat"),
+    "ranger": Job(samples.ranger, "h5ad SOURCES", 2, "scanpy"),
+    "lognorm": Job(samples.ranger, "h5ad SOURCES --normalize 1e4 --log1p", 2.5, "scanpy"),
     "catalogue": Job(
-        inputs.catalogue,
+        maps.catalogue,
         "netcdf SOURCES --from-name {variable}_{table}_{model}_{}.nc "
         "--target TARGET/{model}/{variable}.zarr",
         3,

@@ -6,6 +6,7 @@ Each function imports only what it needs.
 """
 
 import collections
+import itertools
 import multiprocessing
 import sys
 from pathlib import Path
@@ -23,16 +24,16 @@ _NESTED = {
 }
 
 
-def _open(files: list[Path], **options: Any) -> Any:
+def _open(files: list[Any], **options: Any) -> Any:
     import xarray as xr
 
-    xr.set_options(file_cache_maxsize=len(files) + 1)
+    xr.set_options(file_cache_maxsize=100_000)
     return xr.open_mfdataset(files, **{**_NESTED, "chunks": {"time": -1}, **options})
 
 
-def _write(dataset: Any, target: Path, chunks: dict[str, int] | None) -> None:
+def _write(dataset: Any, target: Path, chunks: dict[str, int] | None, codec: Any = None) -> None:
     dataset = dataset.drop_encoding() if chunks is None else dataset.drop_encoding().chunk(chunks)
-    encoding = {name: {"compressors": [compressor(2)]} for name in dataset.variables}
+    encoding = {name: {"compressors": [codec or compressor(2)]} for name in dataset.variables}
     dataset.to_zarr(target, zarr_format=2, encoding=encoding)
 
 
@@ -86,16 +87,70 @@ def catalogue(files: list[Path], target: Path) -> None:
         pool.starmap(_one_store, [(own, store) for store, own in stores.items()])
 
 
-def lognorm(files: list[Path], target: Path) -> None:
-    import anndata
-    import scanpy
+def recipe(files: list[Path], target: Path) -> None:
+    import numcodecs
 
-    atlas = anndata.concat([scanpy.read_10x_h5(file) for file in files], merge="same")
-    scanpy.pp.normalize_total(atlas, target_sum=1e4)
-    scanpy.pp.log1p(atlas)
+    _write(_open(files) - 273.15, target, {"time": 30}, numcodecs.Blosc("zstd", 1))
+
+
+def classic(files: list[Path], target: Path) -> None:
+    _write(_open(files), target, {"time": 100})
+
+
+def bricks(files: list[Path], target: Path) -> None:
+    by_name = itertools.groupby(files, lambda file: file.name.split("_")[0])
+    nested = [list(own) for _, own in by_name]
+    whole = {"time": 60, "plev": -1, "lat": -1, "lon": -1}
+    _write(_open(nested, concat_dim=[None, "time"], chunks=whole), target, {"time": 10})
+
+
+def granules(files: list[Path], target: Path) -> None:
+    _write(_open(files), target, {"time": 100})
+
+
+def region(files: list[Path], target: Path) -> None:
+    _write(_open(files).sel(lat=slice(35, 60), lon=slice(0, 30)), target, {"time": 3650})
+
+
+def wide(files: list[Path], target: Path) -> None:
+    _write(_open(files), target, {"time": 48})
+
+
+def _write_cells(atlas: Any, target: Path) -> None:
+    import anndata
+
     anndata.settings.auto_shard_zarr_v3 = False
     anndata.settings.zarr_write_format = 2
     atlas.write_zarr(target)
+
+
+def studies(files: list[Path], target: Path) -> None:
+    import anndata
+
+    samples = [anndata.read_h5ad(file) for file in files]
+    _write_cells(anndata.concat(samples, join="outer", merge="same"), target)
+
+
+wells = studies
+
+
+def _stack_ranger(files: list[Path]) -> Any:
+    import anndata
+    import scanpy
+
+    return anndata.concat([scanpy.read_10x_h5(file) for file in files], merge="same")
+
+
+def ranger(files: list[Path], target: Path) -> None:
+    _write_cells(_stack_ranger(files), target)
+
+
+def lognorm(files: list[Path], target: Path) -> None:
+    import scanpy
+
+    scanpy.pp.normalize_total(atlas := _stack_ranger(files), target_sum=1e4)
+    scanpy.pp.log1p(atlas)
+    _write_cells(atlas, target)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the inputs of the everyday jobs. They are seeded and synthetic.
+"""Writes the maps that the everyday jobs read. They are seeded and synthetic.
 
 Each function fills a folder, and `scale` multiplies the number of files or of steps.
 """
@@ -7,7 +7,6 @@ import calendar
 import shutil
 from pathlib import Path
 
-import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
@@ -92,34 +91,69 @@ def catalogue(out: Path, scale: float) -> None:
             write_maps(path, name, hours, weather(random, 12, 36, 72), packed=False)
 
 
-def _counts(random: np.random.Generator, cells: int, genes: int, per_cell: int) -> dict:
-    """Returns the arrays of a CSR matrix of counts, with about `per_cell` genes in each cell."""
-    gaps = random.integers(1, 2 * genes // per_cell, (cells, per_cell * 11 // 10), np.int32)
-    columns = gaps.cumsum(axis=1, dtype=np.int32)
-    kept = columns < genes
-    indptr = np.concatenate([[0], kept.sum(axis=1).cumsum()])
-    data = random.geometric(0.45, indptr[-1]).astype("i4")
-    return {"data": data, "indices": columns[kept].astype("i8"), "indptr": indptr}
+def classic(out: Path, scale: float) -> None:
+    """Monthly netCDF3 files of three record variables, each packed to its own range."""
+    maps = weather(np.random.default_rng(0), 160, 181, 360)
+    for number, month in enumerate(pd.date_range("1990", periods=round(12 * scale), freq="MS")):
+        steps = pd.date_range(month, periods=4 * month.days_in_month, freq="6h")
+        coords = {"time": steps, "lat": np.linspace(90, -90, 181), "lon": np.arange(360.0)}
+        dataset = xr.Dataset(coords=coords)
+        dataset.time.encoding = {"units": "hours since 1900-01-01", "dtype": "i4"}
+        for at, name in enumerate(("t2m", "d2m", "skt")):
+            values = maps[(number + 7 * at) % 30 :][: len(steps)] + np.float32(number / 7)
+            low, high = float(values.min()), float(values.max())
+            packing = {"scale_factor": (high - low) / 65_532, "add_offset": (high + low) / 2}
+            packing |= {"dtype": "i2", "_FillValue": -32767}
+            dataset[name] = xr.Variable(tuple(coords), values, {"units": "K"}, packing)
+        path = out / f"surface_{month:%Y%m}.nc"
+        dataset.to_netcdf(path, format="NETCDF3_64BIT", unlimited_dims="time")
 
 
-def ranger(out: Path, scale: float) -> None:
-    """Cell Ranger's .h5 files, each with 8,000 cells and 36,000 genes."""
-    cells, genes = 8000, 36_000
-    features = {
-        "id": [f"ENSG{gene:011}" for gene in range(genes)],
-        "name": [f"GENE{gene}" for gene in range(genes)],
-        "feature_type": ["Gene Expression"] * genes,
-        "genome": ["GRCh38"] * genes,
-    }
-    for number in range(round(6 * scale)):
-        random = np.random.default_rng(number)
-        letters = random.choice(np.frombuffer(b"ACGT", "u1"), (cells, 16)).view("S16").ravel()
-        with h5py.File(out / f"sample_{number:03}.h5", "w") as file:
-            for name, values in _counts(random, cells, genes, 2000).items():
-                chunk = (min(len(values), 80_000),)
-                packing = {"compression": 1, "shuffle": True, "chunks": chunk}
-                file.create_dataset(f"matrix/{name}", data=values, **packing)
-            file["matrix/barcodes"] = np.char.add(np.sort(letters), b"-1")
-            file["matrix/shape"] = np.array([genes, cells], "i4")
-            for name, values in features.items():
-                file[f"matrix/features/{name}"] = np.array(values, "S")
+def bricks(out: Path, scale: float) -> None:
+    """A file for each variable and year, with 8 levels, in chunks that span 60 steps.
+
+    To save time, the years have the same values.
+    """
+    for number, name in enumerate(("ta", "ua", "va")):
+        values = weather(np.random.default_rng(number), 360 * 8, 96, 144).reshape(360, 8, 96, 144)
+        clock = {"units": "days since 2001-01-01", "calendar": "360_day"}
+        coords = {
+            "time": ("time", np.arange(360.0), clock),
+            "plev": np.linspace(100_000, 30_000, 8),
+            "lat": np.linspace(-90, 90, 96),
+            "lon": 2.5 * np.arange(144),
+        }
+        chunks = {"zlib": True, "complevel": 1, "chunksizes": (60, 2, 48, 72)}
+        first = out / f"{name}_2001.nc"
+        xr.Dataset({name: (tuple(coords), values)}, coords).to_netcdf(
+            first, encoding={name: chunks}
+        )
+        for year in range(1, round(3 * scale)):
+            with netCDF4.Dataset(shutil.copy(first, out / f"{name}_{2001 + year}.nc"), "a") as file:
+                file["time"][:] += 360 * year
+
+
+def granules(out: Path, scale: float) -> None:
+    """A file for each day, with its own epoch and `actual_range`."""
+    for number, day in enumerate(pd.date_range("2005", periods=round(800 * scale))):
+        maps = weather(np.random.default_rng(number), 1, 150, 300)
+        write_maps(path := out / f"sst_{day:%Y%m%d}.nc", "sst", np.array([12]), maps, packed=False)
+        with netCDF4.Dataset(path, "a") as file:
+            file["time"].units = f"hours since {day:%Y-%m-%d}"
+            file["sst"].actual_range = np.array([maps.min(), maps.max()])
+            file.history = f"made on {day:%Y-%m-%d}"
+
+
+def wide(out: Path, scale: float) -> None:
+    """A model's history files, each of one step and 150 variables, without compression."""
+    maps = weather(np.random.default_rng(0), 157, 96, 144)
+    for number in range(round(32 * scale)):
+        with netCDF4.Dataset(out / f"run.h0.{number:04}.nc", "w") as file:
+            for dim, size in (("time", None), ("lat", 96), ("lon", 144)):
+                file.createDimension(dim, size)
+                file.createVariable(dim, "f8", (dim,))[:] = np.arange(size) if size else [number]
+            file["time"].setncatts({"units": "days since 1850-01-01", "calendar": "noleap"})
+            for at in range(150):
+                field = file.createVariable(f"FIELD{at:03}", "f4", ("time", "lat", "lon"))
+                field.setncatts({"units": "K", "long_name": f"Field {at}"})
+                field[0] = maps[(number + at) % 157] + number
