@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from beam_io.text import KiB, MiB
+from beam_io.text import GiB, KiB, MiB
 
 
 @dataclass(slots=True)
@@ -17,6 +17,12 @@ class Limits:
 
     download_bytes: int = 16 * MiB
     """Large files are fetched in ranges of this size, so that a fault repeats little."""
+    excerpt_file_bytes: int = 8 * MiB
+    """A smaller remote file is staged whole, however little of it is needed."""
+    gap_bytes: int = 64 * KiB
+    """Ranges of a remote file that are no further apart than this are fetched in one request."""
+    remote_batch_bytes: int = GiB
+    """A plan with remote files has a batch for this much work, if they can be shared so finely."""
     shuffled_bytes: int = 64 * MiB
     """Each worker sends this much of loaded values through the shuffle, and the rest by scratch."""
     element_bytes: int = 2**31 - 2**27
@@ -55,6 +61,12 @@ class Limits:
     """A manifest up to this size lies whole in the metadata of an Icechunk commit."""
     flushed_files: int = 4000
     """A commit flushes fewer local files than this one by one, and more with their filesystem."""
+    flushed_folders: int = 8
+    """A worker flushes this many small stores one by one, and the rest with their filesystem."""
+    small_store_bytes: int = 16 * MiB
+    """One worker writes all of a new store, if neither its files nor its values take more."""
+    small_store_parts: int = 256
+    """A small store also has no more files, and no more chunks or shards, than this."""
 
     band_elements: int = 2**20
     """The rows of a matrix are read in bands of about this many stored values."""
