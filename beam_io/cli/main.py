@@ -15,6 +15,7 @@ from typing import NoReturn
 from beam_io import events
 from beam_io.cli.arguments import build_parser
 from beam_io.errors import BeamIOError, InvalidArgument, StorageCheckFailed
+from beam_io.local import lean_import
 from beam_io.text import count, format_size
 
 
@@ -83,6 +84,8 @@ def _dispatch(args: argparse.Namespace) -> int:
 
         return demo(args.keep)
     gc.disable()  # Collections find nothing while Beam is imported, and take a fifth of the time.
+    if not any(getattr(args, name, None) for name in ("beam", "apply", "apply_combined")):
+        lean_import.import_beam()
     from beam_io.cli.convert import convert
 
     gc.freeze()
