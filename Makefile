@@ -11,7 +11,7 @@ AZURITE = .tools/azurite/node_modules/.bin
 # Python compiles each module once, when it is first imported. Compiling all of them takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow faults test-pangeo-forge test-oldest test-newest lint bench constraints
+.PHONY: demo test test-slow faults test-pangeo-forge test-oldest test-newest lint bench bench-quick constraints
 
 demo: $(VENV)/.package
 	rm -rf $(VENV)/demo
@@ -68,6 +68,9 @@ bench: $(VENV)/.tests $(OLD_STACK)/.ready $(if $(shell command -v minio),,$(MINI
 	-$(BIN)/python -m compileall -qq -j 0 beam_io $(VENV)/lib
 	-$(OLD_STACK)/bin/python -m compileall -qq -j 0 $(OLD_STACK)/lib
 	$(BIN)/python -m benchmarks --pangeo-forge $(OLD_STACK)/bin/python $(BENCH)
+
+bench-quick:
+	$(MAKE) bench BENCH="--quick $(BENCH)"
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \

@@ -5,76 +5,54 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from benchmarks import (
-    atlas,
-    cells,
-    growing,
-    network,
-    overheads,
-    references,
-    report,
-    reporting,
-    speed,
-)
+from benchmarks import atlas, cells, growing, network, overheads, report, reporting, speed
 from benchmarks.everyday import jobs as everyday
+from benchmarks.jobs import JOBS
 from benchmarks.measure import WORK, measure
+from benchmarks.turns import Effort, summary
 
 PARTS = (
-    "speed",
-    "variations",
-    "everyday",
+    "jobs",
     "overheads",
     "scaling",
     "network",
     "planning",
     "atlas",
-    "cells",
-    "references",
+    "loader",
     "growing",
     "reports",
 )
-JOBS = (*speed.JOBS, *cells.GOALS, *everyday.JOBS)
 
 
-def run_part(part: str, args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
-    def chosen(names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in args.jobs]
-
-    if part == "network":
-        yield "downloads", network.downloads(args.scale)
-        yield "latency", network.latency(args.scale)
-    elif part == "overheads":
-        yield from overheads.overheads(args.scale, args.runs)
-    elif part == "growing":
-        yield from growing.growing(args.scale, args.runs)
-    elif part == "atlas":
-        yield from atlas.atlas().items()
-    elif part == "reports":
-        yield from reporting.reports(atlas.STORE).items()
-    elif part == "references":
-        yield part, references.compare(args.scale, args.runs, args.time_cap)
-    elif part == "cells":
-        for name in chosen(cells.GOALS):
-            yield name, cells.compare(name, args.scale, args.runs, args.time_cap)
-    elif part == "everyday":
-        for name in chosen(everyday.JOBS):
-            print(name, flush=True)
-            yield name, everyday.compare(name, args.scale, args.runs, args.time_cap)
-    elif part == "planning":
-        for name in ("files", "million", "era5", "atlas"):
-            run = measure([sys.executable, "-m", "benchmarks.planning", name])
-            yield name, speed.summary([run]) | json.loads(run.output)
-    elif part == "scaling":
-        yield from ((name, speed.scaling(name, (1, 10))) for name in chosen(speed.COPIES))
-        yield from ((name, everyday.scaling(name)) for name in chosen(everyday.SCALED))
-    else:
-        for name in chosen(speed.COPIES if part == "speed" else speed.VARIATIONS):
-            print(name, flush=True)
-            job = speed.JOBS[name]
-            yield name, speed.compare(job, args.scale, args.runs, args.time_cap, args.pangeo_forge)
+def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple[str, Any]]:
+    match part:
+        case "jobs":
+            for name in jobs:
+                print(name, flush=True)
+                yield name, JOBS[name].run(effort)
+        case "overheads":
+            yield from overheads.overheads(effort)
+        case "scaling":
+            yield from ((n, speed.scaling(n, (1, 10))) for n in speed.COPIES if n in jobs)
+            yield from ((n, everyday.scaling(n)) for n in everyday.SCALED if n in jobs)
+        case "network":
+            yield "downloads", network.downloads(effort.scale)
+            yield "latency", network.latency(effort.scale)
+        case "planning":
+            for name in ("files", "million", "era5", "atlas"):
+                run = measure([sys.executable, "-m", "benchmarks.planning", name])
+                yield name, summary([run]) | json.loads(run.output)
+        case "atlas":
+            yield from atlas.atlas().items()
+        case "loader":
+            yield part, cells.loader(effort)
+        case "growing":
+            yield from growing.growing(effort.scale, effort.runs)
+        case "reports":
+            yield from reporting.reports(atlas.STORE).items()
 
 
 def current_commit() -> str:
@@ -89,28 +67,34 @@ def current_commit() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--scale", type=float, default=3)
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
-        "--time-cap", type=float, default=180, help="seconds before a peer is stopped"
+        "--quick", action="store_true", help="each job once, beside only its fastest peer"
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="all, or with --quick the jobs")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--scale", type=float, default=Effort.scale)
+    parser.add_argument("--runs", type=int, help=f"{Effort.runs}, or with --quick 1")
+    parser.add_argument(
+        "--time-cap", type=float, default=Effort.time_cap, help="seconds before a peer is stopped"
     )
     parser.add_argument("--pangeo-forge", metavar="PYTHON", help="an interpreter that has it")
     args = parser.parse_args()
-    if "speed" in args.parts and args.pangeo_forge is None:
-        parser.error("the part speed needs --pangeo-forge")
-    in_bucket = any(job.in_bucket for name, job in speed.VARIATIONS.items() if name in args.jobs)
-    if "variations" in args.parts and in_bucket and not shutil.which("minio"):
-        parser.error("the part variations needs minio on the PATH")
+    parts = args.parts or (["jobs"] if args.quick else PARTS)
+    runs = args.runs or (1 if args.quick else Effort.runs)
+    effort = Effort(args.scale, runs, args.time_cap, not args.quick, args.pangeo_forge)
+    copies = [speed.JOBS[name] for name in args.jobs if name in speed.JOBS and "jobs" in parts]
+    if not (args.quick or args.pangeo_forge) and any("pangeo-forge" in j.peers for j in copies):
+        parser.error("these jobs need --pangeo-forge or --quick")
+    if any(job.in_bucket for job in copies) and not shutil.which("minio"):
+        parser.error("these jobs need minio on the PATH")
     commit = current_commit()
-    for part in args.parts:
+    for part in parts:
         # Jobs that are not run this time keep their last results, also if a later job fails.
         saved, stamps = WORK / f"{part}.json", WORK / f"{part}.commits.json"
         results, commits = (
             json.loads(f.read_text()) if f.exists() else {} for f in (saved, stamps)
         )
-        for name, result in run_part(part, args):
+        for name, result in run_part(part, args.jobs, effort):
             results[name], commits[name] = result, commit
             saved.write_text(json.dumps(results))
             stamps.write_text(json.dumps(commits))

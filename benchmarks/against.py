@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import inputs, measure, warm
-from benchmarks.speed import JOBS, content_digest, summary
+from benchmarks.speed import JOBS, content_digest
+from benchmarks.turns import summary
 
 ROOT = Path(__file__).parents[1]
 

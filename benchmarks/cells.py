@@ -19,10 +19,11 @@ import xxhash
 import zarr
 
 from benchmarks.measure import BEAM_IO, TARGET, WORK, inputs, measure, warm
-from benchmarks.speed import OURS, take_turns
+from benchmarks.turns import OURS, Effort, take_turns
 
 KEEP, MIN_CELLS = "n_genes_by_counts >= 1300", 3
-GOALS = {"filtered": 3, "shuffled": 1.5, "loader": 0.9}
+GOALS = {"filtered": 3, "shuffled": 1.5}
+LOADER_GOAL = 0.9
 _PEER = [sys.executable, "-m", "benchmarks.cells"]
 _LOADED_CELLS = 200_000
 
@@ -110,23 +111,27 @@ def _commands(name: str, folder: Path) -> dict[str, list[Any]]:
     return {OURS: ours, "anndata + scanpy": [*_PEER, "filter", folder]}
 
 
-def compare(name: str, scale: float, runs: int, time_cap: float) -> dict[str, Any]:
-    commands = _commands(name, folder := inputs("cells", scale))
-    if name != "loader":
-        return take_turns(commands, folder, runs, time_cap, lambda: _digest(name == "filtered"))
+def compare(name: str, effort: Effort) -> dict[str, Any]:
+    commands = _commands(name, folder := inputs("cells", effort.scale))
+    return take_turns(commands, folder, effort, lambda: _digest(name == "filtered"))
+
+
+def loader(effort: Effort) -> dict[str, float]:
+    """Returns the cells that annbatch loads in a second, from each tool's shuffled store."""
+    commands = _commands("shuffled", inputs("cells", effort.scale))
     stores = {tool: WORK / f"shuffled by {tool}.zarr" for tool in commands}
     for tool, store in stores.items():
         measure(commands[tool])
         shutil.rmtree(store, ignore_errors=True)
         TARGET.rename(store)
     rates: dict[str, list[float]] = {tool: [] for tool in stores}
-    for _ in range(runs):
+    for _ in range(effort.runs):
         for tool, store in stores.items():
             warm(store)  # beam-io's writer drops what it writes from the page cache.
             rates[tool].append(float(measure([*_PEER, "load", store]).output))
     for store in stores.values():
         shutil.rmtree(store)
-    return {tool: {"cells_per_second": statistics.median(own)} for tool, own in rates.items()}
+    return {tool: statistics.median(own) for tool, own in rates.items()}
 
 
 if __name__ == "__main__":

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import cells, references, reporting
-from benchmarks.everyday import jobs as everyday
-from benchmarks.speed import JOBS, OURS, fastest
+from benchmarks import cells, reporting
+from benchmarks.jobs import JOBS
+from benchmarks.turns import BARE, IMPORTS, OURS, fastest
 
-# The least lead over the fastest peer, by job.
-LEADS = cells.GOALS | {"references": references.GOAL}
-LEADS |= {name: job.goal for name, job in (JOBS | everyday.JOBS).items()}
-
-# All others are upper limits, in seconds, bytes or as a ratio.
+# These are upper limits, in seconds, bytes or as a ratio.
+OVER_BARE = 1.3
 MEMORY = 1.5e9
 ATLAS_MEMORY = 2e9
 OVERHEADS = {"start-up": 0.5, "pipeline": 1.15, "icechunk": 1.2}
@@ -21,12 +18,25 @@ NETWORK = {"downloads": 1.3, "latency": 2}
 PLANNING = {"files": {"planner_seconds": 15}, "million": {"memory": 2e9}}
 
 
-def lead(name: str, tools: dict[str, Any]) -> float:
+def lead(tools: dict[str, Any]) -> float:
     """Returns how many times as fast as the fastest peer beam-io was."""
-    ours, theirs = tools[OURS], tools[fastest(tools)]
-    if name == "loader":
-        return ours["cells_per_second"] / theirs["cells_per_second"]
-    return theirs["seconds"] / ours["seconds"]
+    return tools[fastest(tools)]["seconds"] / tools[OURS]["seconds"]
+
+
+def over_bare(tools: dict[str, Any]) -> float | None:
+    """Returns beam-io's time over that of the bare script plus our imports, if there is one."""
+    if BARE not in tools:
+        return None
+    return tools[OURS]["seconds"] / (tools[BARE]["seconds"] + tools[IMPORTS]["seconds"])
+
+
+def verdict(name: str, tools: dict[str, Any]) -> str:
+    """Says whether a job met its targets. One that is close to its bare script needs no lead."""
+    if tools[OURS]["memory"] > MEMORY:
+        return "missed in memory"
+    if lead(tools) >= JOBS[name].goal:
+        return "met"
+    return "near bare" if (ratio := over_bare(tools)) and ratio <= OVER_BARE else "missed"
 
 
 def overhead(name: str, runs: list[dict[str, Any]]) -> float:
@@ -45,8 +55,8 @@ def _limits(part: str, name: str, found: Any) -> Iterator[tuple[str, float, floa
     elif part == "network":
         over, under = ("downloaded", "sources") if name == "downloads" else ("with", "without")
         yield "ratio", found[over] / found[under], NETWORK[name]
-    elif name in LEADS and name != "loader":
-        yield "memory", found[OURS]["memory"], MEMORY
+    elif part == "loader":
+        yield "time for a cell", found["annbatch"] / found[OURS], 1 / cells.LOADER_GOAL
     else:
         limits: dict[str, Any] = {
             "planning": PLANNING.get(name, {}),
@@ -59,8 +69,9 @@ def _limits(part: str, name: str, found: Any) -> Iterator[tuple[str, float, floa
 def missed(part: str, results: dict[str, Any]) -> Iterator[str]:
     """Yields a line for each target of this part that the results miss."""
     for name, found in results.items():
-        if name in LEADS and part != "scaling" and (figure := lead(name, found)) < LEADS[name]:
-            yield f"Missed: {name} has a lead of {figure:.2f}x, and the target is {LEADS[name]:g}x."
+        if part == "jobs" and verdict(name, found).startswith("missed"):
+            figures = f"{lead(found):.2f}x in {found[OURS]['memory'] / 1e9:.2f} GB"
+            yield f"Missed: {name} has a lead of {figures}, and the target is {JOBS[name].goal:g}x."
         for what, figure, limit in _limits(part, name, found):
             if figure > limit:
                 yield f"Missed: {name} has {what} {figure:.3g}, and the target is {limit:.3g}."

@@ -11,7 +11,7 @@ import xarray as xr
 
 from benchmarks.inputs import write_day
 from benchmarks.measure import BEAM_IO, WORK, inputs, measure, warm
-from benchmarks.speed import summary
+from benchmarks.turns import summary
 
 FOLDER = WORK / "growing"
 

@@ -1,4 +1,4 @@
-"""The bare limit: two processes that only inflate, rearrange, compress and write the main array.
+"""Bare scripts: two processes that only inflate, rearrange, compress and write the main array.
 
     python benchmarks/limit.py SOURCE_FOLDER TARGET CHUNKS_AS_JSON
 
@@ -21,7 +21,7 @@ numcodecs.blosc.use_threads = False
 Step = tuple[Path, int]
 
 
-def _inflate(dataset: h5py.Dataset, start: tuple[int, ...], out: np.ndarray, shuffle: bool) -> None:
+def inflate(dataset: h5py.Dataset, start: tuple[int, ...], out: np.ndarray, shuffle: bool) -> None:
     data = deflate.zlib_decompress(dataset.id.read_direct_chunk(start)[1], out.nbytes)
     raw, into = np.frombuffer(data, "u1"), out.reshape(-1).view("u1")
     if not shuffle:
@@ -42,7 +42,7 @@ def _read(steps: list[Step], length: int) -> np.ndarray:
             maps = _maps(file)
             out = np.zeros((length, *maps.shape[1:]), maps.dtype) if out is None else out
             for _, step in own:
-                _inflate(maps, (step, 0, 0), out[next(rows)], shuffle=True)
+                inflate(maps, (step, 0, 0), out[next(rows)], shuffle=True)
     return out
 
 
@@ -81,7 +81,7 @@ def _matrix(path: Path, target: Path) -> None:
             (size,), (chunk,) = dataset.shape, dataset.chunks
             values = np.empty((-(-size // chunk), chunk), dataset.dtype)
             for index, out in enumerate(values):
-                _inflate(dataset, (index * chunk,), out, shuffle=False)
+                inflate(dataset, (index * chunk,), out, shuffle=False)
             (target / f"{path.stem}.{name}").write_bytes(LZ4.encode(values.reshape(-1)[:size]))
 
 

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.measure import BEAM_IO, TARGET, WORK, inputs, measure
-
-IMPORTS = "import apache_beam, xarray, zarr, h5py"
+from benchmarks.turns import IMPORTING, OURS, Effort, summary, take_turns
 
 
 def _pipeline(folder: str) -> None:
@@ -27,19 +26,19 @@ def _pipeline(folder: str) -> None:
         )
 
 
-def overheads(scale: float, runs: int) -> Iterator[tuple[str, Any]]:
+def overheads(effort: Effort) -> Iterator[tuple[str, Any]]:
     # Not at the top, where the pipeline would pay for importing the peers' libraries.
-    from benchmarks.speed import JOBS, OURS, content_digest, summary, take_turns
+    from benchmarks.speed import JOBS, content_digest
 
     shutil.rmtree(tiny := WORK / "tiny", ignore_errors=True)
     tiny.mkdir()
-    for file in sorted(inputs("daily", scale).iterdir())[:3]:
+    for file in sorted(inputs("daily", effort.scale).iterdir())[:3]:
         shutil.copy(file, tiny)
-    commands = [sys.executable, "-c", IMPORTS], [*BEAM_IO, "netcdf", tiny, "--target", TARGET]
-    turns = [[measure(command) for command in commands] for _ in range(3 * runs)]
+    commands = IMPORTING, [*BEAM_IO, "netcdf", tiny, "--target", TARGET]
+    turns = [[measure(command) for command in commands] for _ in range(3 * effort.runs)]
     yield "start-up", [summary(list(own)) for own in zip(*turns, strict=True)]
 
-    job, folder = JOBS["blocks, default flags"], inputs("climate", scale)
+    job, folder = JOBS["blocks, default flags"], inputs("climate", effort.scale)
 
     def digest() -> str:
         if not (TARGET / "snapshots").exists():
@@ -53,7 +52,7 @@ def overheads(scale: float, runs: int) -> Iterator[tuple[str, Any]]:
         "pipeline": [sys.executable, "-m", "benchmarks.overheads", folder],
         "icechunk": [*job.command(folder), "--icechunk"],
     }.items():
-        found = take_turns({OURS: job.command(folder), name: other}, folder, runs, 3600, digest)
+        found = take_turns({OURS: job.command(folder), name: other}, folder, effort, digest)
         yield name, list(found.values())
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import BEAM_IO, TARGET, inputs
+from benchmarks.turns import OURS, Effort, take_turns
 
 GOAL = 3
 REFERENCES = TARGET.with_name("references.json")
@@ -100,16 +101,14 @@ def _digest() -> str:
     return state.hexdigest()
 
 
-def compare(scale: float, runs: int, time_cap: float) -> dict[str, Any]:
-    from benchmarks.speed import OURS, take_turns  # Its imports would slow the peers' start.
-
-    folder = inputs("daily", scale)
+def compare(effort: Effort) -> dict[str, Any]:
+    folder = inputs("daily", effort.scale)
     commands = {
         OURS: [*BEAM_IO, "netcdf", folder, "--target", REFERENCES, "--virtual"],
-        "kerchunk": [*_PEER, "kerchunk", folder],
         "VirtualiZarr": [*_PEER, "virtualizarr", folder],
+        "kerchunk": [*_PEER, "kerchunk", folder],
     }
-    return take_turns(commands, folder, runs, time_cap, _digest)
+    return take_turns(commands, folder, effort, _digest)
 
 
 if __name__ == "__main__":

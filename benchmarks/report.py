@@ -1,14 +1,15 @@
 """Writes the results into docs/performance.md, and draws its chart."""
 
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks import goals
-from benchmarks.speed import LIMIT, OURS, fastest
+from benchmarks import cells, goals
+from benchmarks.jobs import JOBS
+from benchmarks.turns import BARE, OURS, fastest, peers_of
 
 DOCS = Path(__file__).parents[1] / "docs"
-MEMORY_GOAL = f"{goals.MEMORY / 1e9:g} GB"
 
 
 def _cell(result: dict[str, Any] | None) -> str:
@@ -23,21 +24,56 @@ def _table(*rows: list[str]) -> str:
     )
 
 
-def speed(jobs: dict[str, Any]) -> str:
-    def entry(result: dict[str, Any] | None) -> str:
-        return _cell(result) + (f" ({result['runs']})" if result and not result["stopped"] else "")
-
-    _chart(jobs)
-    tools = dict.fromkeys(tool for results in jobs.values() for tool in results)
-    tools[LIMIT] = tools.pop(LIMIT)
-    return _table(
-        ["Tool", *jobs],
-        *([tool, *(entry(results.get(tool)) for results in jobs.values())] for tool in tools),
+def jobs(found: dict[str, Any]) -> str:
+    found = {name: found[name] for name in JOBS if name in found}
+    leads = {name: goals.lead(tools) for name, tools in found.items()}
+    rows = [
         [
-            "**Lead over the fastest peer**",
-            *(f"**{goals.lead(name, results):.2f}x**" for name, results in jobs.items()),
+            name,
+            _cell(tools[OURS]),
+            f"{fastest(tools)}: {_cell(tools[fastest(tools)])}",
+            f"**{leads[name]:.2f}x**",
+            f"{JOBS[name].goal:g}x, {goals.verdict(name, tools)}",
+            f"{goals.over_bare(tools):.2f}x ({tools[BARE]['seconds']:.1f} s)"
+            if BARE in tools
+            else "",
+        ]
+        for name, tools in found.items()
+    ]
+    _chart(leads)
+    lowest = min(leads, key=leads.__getitem__)
+    runs = " or ".join(map(str, sorted({tools[OURS]["runs"] for tools in found.values()})))
+    return (
+        _table(["Job", OURS, "Fastest peer", "Lead", "Target", "Over bare"], *rows)
+        + f"\n\nThe median lead is {statistics.median(leads.values()):.2f}, and the lowest is "
+        f"{leads[lowest]:.2f}, on {lowest}. Runs of each job: {runs}."
+    )
+
+
+def tools(found: dict[str, Any]) -> str:
+    """Each peer's time over the fastest one's, for the jobs that have more than two peers."""
+    found = {name: peers_of(own) for name, own in found.items() if len(peers_of(own)) > 2}
+
+    def entry(peers: dict[str, Any], tool: str) -> str:
+        if not (own := peers.get(tool)):
+            return ""
+        ratio = own["seconds"] / peers[fastest(peers)]["seconds"]
+        return own["stopped"] or f"{ratio:.2f}x, {own['memory'] / 1e9:.1f} GB"
+
+    names = dict.fromkeys(tool for peers in found.values() for tool in peers)
+    rows = [[tool, *(entry(peers, tool) for peers in found.values())] for tool in names]
+    return _table(["Tool", *found], *rows) if found else ""
+
+
+def loader(found: dict[str, Any]) -> str:
+    ours, theirs = (found["loader"][tool] for tool in (OURS, "annbatch"))
+    return _table(
+        ["On beam-io's store", "On annbatch's", "Ratio", "Target"],
+        [
+            *(f"{rate:,.0f} cells/s" for rate in (ours, theirs)),
+            f"{ours / theirs:.2f}x",
+            f"{cells.LOADER_GOAL:g}x",
         ],
-        ["Target", *(f"{goals.LEADS[name]:g}x, {MEMORY_GOAL}" for name in jobs)],
     )
 
 
@@ -115,21 +151,6 @@ def reports(found: dict[str, Any]) -> str:
     return _table(["Store", "Time and memory (target 30 s, 1 GB)", "Page (target 10 MB)"], *rows)
 
 
-def against_one_peer(jobs: dict[str, Any]) -> str:
-    rows = []
-    for name, results in jobs.items():
-        ours, theirs = results[OURS], results[peer := fastest(results)]
-        goal = f"{goals.LEADS[name]:g}x"
-        if name == "loader":
-            figures = [f"{r['cells_per_second']:,.0f} cells/s" for r in (ours, theirs)]
-        else:
-            figures = [_cell(ours), _cell(theirs)]
-            goal += f", {MEMORY_GOAL}"
-        ratio = f"{'over ' * bool(theirs.get('stopped'))}{goals.lead(name, results):.2f}x"
-        rows.append([name, figures[0], f"{peer}: {figures[1]}", ratio, goal])
-    return _table(["Job", OURS, "Peer", "Lead", "Target"], *rows)
-
-
 def overheads(found: dict[str, Any]) -> str:
     rows = []
     for name, (title, against, unit) in {
@@ -144,22 +165,18 @@ def overheads(found: dict[str, Any]) -> str:
     return _table(["Job", "Time and memory", "Against", "Result", "Target"], *rows)
 
 
-def _chart(jobs: dict[str, Any]) -> None:
+def _chart(leads: dict[str, float]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    for axes, (name, results) in zip(figure.subplots(2, 2).flat, jobs.items(), strict=False):
-        colours = [
-            {OURS: "#0b6bcb", LIMIT: "#3b4045"}.get(tool, "#e3e5e8" if r["stopped"] else "#9aa2ab")
-            for tool, r in results.items()
-        ]
-        bars = axes.barh(list(results), [r["seconds"] for r in results.values()], color=colours)
-        axes.bar_label(bars, map(_cell, results.values()), padding=4, fontsize=8)
-        axes.set(
-            title=name, xticks=[], xlim=(0, 1.45 * max(r["seconds"] for r in results.values()))
-        )
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    names = sorted(leads, key=leads.__getitem__)
+    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(names, [leads[name] for name in names], color="#0b6bcb")
+    axes.scatter([JOBS[name].goal for name in names], names, c="#e8590c", marker="|", s=120)
+    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    axes.axvline(1, color="#9aa2ab", zorder=0)
+    axes.set(xlabel="Times as fast as the fastest peer. A mark is the job's target", ymargin=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "performance.png", dpi=110)
 
 
@@ -175,19 +192,18 @@ def _measured_at(results: dict[str, Any], commits: dict[str, str]) -> str:
 
 
 def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None:
-    """Rewrites the part's table, and prints it with the targets that it misses."""
-    tables = {
-        table.__name__: table
-        for table in (speed, overheads, scaling, network, planning, atlas, growing, reports)
-    }
-    tables |= dict.fromkeys(("variations", "everyday", "cells", "references"), against_one_peer)
-    table = f"{tables[part](results)}\n\n{_measured_at(results, commits)}"
-    print(table, *goals.missed(part, results), sep="\n")
+    """Rewrites the part's tables, and prints them with the targets that it misses."""
     page = DOCS / "performance.md"
-    page.write_text(
-        re.sub(
-            rf"(?s)(<!-- {part} -->\n).*?(<!-- end -->)",
-            lambda m: f"{m[1]}{table}\n{m[2]}",
-            page.read_text(),
-        )
-    )
+    for table in _TABLES[part]:
+        if text := table(results):
+            print(text := f"{text}\n\n{_measured_at(results, commits)}")
+            old = re.search(rf"(?s)<!-- {table.__name__} -->\n.*?<!-- end -->", page.read_text())
+            new = f"<!-- {table.__name__} -->\n{text}\n<!-- end -->"
+            page.write_text(old.string.replace(old[0], new))
+    print(*goals.missed(part, results), sep="\n")
+
+
+_TABLES = {
+    table.__name__: [table]
+    for table in (overheads, scaling, network, planning, atlas, loader, growing, reports)
+} | {"jobs": [jobs, tools]}

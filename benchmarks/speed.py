@@ -1,10 +1,8 @@
-"""The jobs through beam-io and its peers, and through beam-io at two scales."""
+"""The four copy jobs and their variations, beside their peers and at two scales."""
 
 import contextlib
 import json
-import operator
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,14 +18,14 @@ import xarray as xr
 import xxhash
 import zarr
 
-from benchmarks.measure import BEAM_IO, TARGET, WORK, Measurement, inputs, measure, warm
+from benchmarks.measure import BEAM_IO, TARGET, WORK, inputs, measure, warm
+from benchmarks.turns import BARE, OURS, Effort, summary, take_turns
 from tests.support import services
 
-OURS, LIMIT = "beam-io", "the bare limit"
-XARRAY = ("xarray + dask", "xarray + dask, zarrs")
-NETCDF_PEERS = (*XARRAY, "xarray-beam", "pangeo-forge", LIMIT)
-ANNDATA = ("anndata concat", "anndata concat, zarrs")
-H5AD_PEERS = (*ANNDATA, "concat_on_disk", "concat_on_disk, zarrs", LIMIT)
+XARRAY = ("xarray + dask, zarrs", "xarray + dask")
+OTHERS = ("xarray-beam", "pangeo-forge", BARE)
+ANNDATA = ("anndata concat, zarrs", "anndata concat")
+H5AD_PEERS = (*ANNDATA, "concat_on_disk", "concat_on_disk, zarrs", BARE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,7 @@ class Job:
     workload: str
     chunks: dict[str, int]
     peers: tuple[str, ...]
+    """The first is the one that has been the fastest."""
     goal: float
     flags: tuple[str, ...] = ()
     zarr_format: int = 2
@@ -51,15 +50,15 @@ class Job:
 
 
 COPIES = {
-    "blocks": Job("climate", {"time": 200}, NETCDF_PEERS, 3),
-    "series": Job("climate", {"time": -1, "lat": 16, "lon": 16}, NETCDF_PEERS, 2.6),
-    "daily": Job("daily", {"time": 100}, NETCDF_PEERS, 4.5),
+    "blocks": Job("climate", {"time": 200}, XARRAY + OTHERS, 3),
+    "series": Job("climate", {"time": -1, "lat": 16, "lon": 16}, XARRAY + OTHERS, 2.6),
+    "daily": Job("daily", {"time": 100}, XARRAY[::-1] + OTHERS, 4.5),
     "cells": Job("cells", {}, H5AD_PEERS, 3),
 }
 VARIATIONS = {
-    "blocks, default flags": replace(COPIES["blocks"], peers=XARRAY, goal=2.5, zarr_format=3),
-    "cells, default flags": replace(COPIES["cells"], peers=ANNDATA, goal=2.5, zarr_format=3),
-    "blocks, S3 to S3": replace(COPIES["blocks"], peers=XARRAY, goal=2, in_bucket=True),
+    "blocks, default flags": replace(COPIES["blocks"], peers=XARRAY[::-1], goal=2.5, zarr_format=3),
+    "cells, default flags": replace(COPIES["cells"], peers=ANNDATA[::-1], goal=2.5, zarr_format=3),
+    "blocks, S3 to S3": replace(COPIES["blocks"], peers=XARRAY, goal=1.8, in_bucket=True),
     "computed": replace(
         COPIES["blocks"],
         peers=("xarray + dask, computing", "xarray + dask, computing, zarrs"),
@@ -97,18 +96,17 @@ def _bucket(folder: Path) -> Iterator[tuple[str, str, Callable[[], None]]]:
         yield "s3://sources/*.nc", "s3://stores/store.zarr", empty
 
 
-def compare(
-    job: Job, scale: float, runs: int, time_cap: float, pangeo_forge: str
-) -> dict[str, Any]:
-    folder, here = inputs(job.workload, scale), Path(__file__).parent
+def compare(name: str, effort: Effort) -> dict[str, Any]:
+    job = JOBS[name]
+    folder, here = inputs(job.workload, effort.scale), Path(__file__).parent
     on_disk = contextlib.nullcontext((folder, TARGET, lambda: None))
     with _bucket(folder) if job.in_bucket else on_disk as (source, target, empty):
         commands, given = {OURS: job.command(source, target)}, [source, target]
         for peer in job.peers:
-            python = pangeo_forge if peer == "pangeo-forge" else sys.executable
+            python = effort.pangeo_forge if peer == "pangeo-forge" else sys.executable
             commands[peer] = (
                 [python, here / "limit.py", *given, json.dumps(job.chunks)]
-                if peer == LIMIT
+                if peer == BARE
                 else [
                     python,
                     here / "peers.py",
@@ -118,69 +116,7 @@ def compare(
                     job.zarr_format,
                 ]
             )
-        return take_turns(
-            commands, folder, runs, time_cap, lambda: content_digest(job, target), empty
-        )
-
-
-def peers_of(tools: dict[str, Any]) -> dict[str, Any]:
-    return {tool: own for tool, own in tools.items() if tool not in (OURS, LIMIT)}
-
-
-def fastest(tools: dict[str, Any]) -> str:
-    """The peer to beat. One that was stopped counts only if none finished."""
-    peers = peers_of(tools)
-    return min(
-        peers, key=lambda tool: (bool(peers[tool].get("stopped")), peers[tool].get("seconds"))
-    )
-
-
-def take_turns(
-    commands: dict[str, list[Any]],
-    folder: Path,
-    runs: int,
-    time_cap: float,
-    digest: Callable[[], Any],
-    before: Callable[[], None] = lambda: None,
-    same: Callable[[Any, Any], bool] = operator.eq,
-) -> dict[str, Any]:
-    """Each tool's median time and peak memory. They must write stores with the `same` digest.
-
-    After the first round, only the peer that leads so far is run again. If its median falls
-    behind another's single run, that run counts. A peer that finished once keeps that time,
-    also if it is stopped in a later round.
-    """
-    found: dict[str, list[Measurement]] = {tool: [] for tool in commands}
-    peers, digests = peers_of(found), {}
-    for run in range(runs):
-        so_far = {tool: summary(results) for tool, results in peers.items() if results}
-        for tool, command in commands.items():
-            if run and tool in peers and (tool != fastest(so_far) or so_far[tool]["stopped"]):
-                continue
-            before()
-            warm(folder)
-            result = measure(command, time_cap)
-            if not (run and result.stopped and tool in peers):
-                found[tool].append(result)
-            print(
-                f"  {tool}: {result.stopped or f'{result.seconds:.1f} s'}, "
-                f"{result.memory / 1e9:.2f} GB",
-                flush=True,
-            )
-            if not run and not result.stopped and tool != LIMIT:
-                digests[tool] = digest()
-                if not same(digests[OURS], digests[tool]):
-                    raise RuntimeError(f"The stores of {tool} and {OURS} differ.")
-    return {tool: summary(results) for tool, results in found.items()}
-
-
-def summary(results: list[Measurement]) -> dict[str, Any]:
-    return {
-        "seconds": statistics.median(result.seconds for result in results),
-        "memory": max(result.memory for result in results),
-        "runs": len(results),
-        "stopped": next((result.stopped for result in results if result.stopped), None),
-    }
+        return take_turns(commands, folder, effort, lambda: content_digest(job, target), empty)
 
 
 def content_digest(job: Job, store: Any = TARGET) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 
 import anndata
 import numpy as np
+import pandas as pd
 import xarray as xr
 import zarr
 
-from benchmarks.everyday import maps, samples
+from benchmarks.everyday import bare, maps, samples
 from benchmarks.measure import BEAM_IO, TARGET, WORK, measure, warm
-from benchmarks.speed import OURS, summary, take_turns
+from benchmarks.turns import BARE, OURS, Effort, summary, take_turns
 
 _STEPS = "benchmarks.everyday.steps"
 
@@ -23,9 +24,11 @@ _STEPS = "benchmarks.everyday.steps"
 class Job:
     make_inputs: Callable[[Path, float], None]
     arguments: str
-    """Those of the command, with SOURCES for the folder of inputs, and TARGET."""
+    """The command's, with SOURCES for the folder of inputs, and TARGET. A recipe has none."""
     goal: float
     peer: str = "xarray + dask"
+    zarrs_helps: bool = True
+    """Whether the peer is faster with the zarrs codecs. It is not where it writes little."""
 
     def inputs(self, scale: float) -> Path:
         """Returns the folder of inputs, which is written on first use."""
@@ -49,9 +52,14 @@ class Job:
 JOBS = {
     "grib": Job(maps.grib, "netcdf SOURCES --concat-dim time --chunks time=4", 2),
     "rezarr": Job(maps.maps_store, "netcdf SOURCES/maps.zarr --chunks lat=10,lon=10", 2),
-    "monthly": Job(maps.yearly, "netcdf SOURCES --reduce MS:mean --chunks time=120", 2),
+    "monthly": Job(
+        maps.yearly, "netcdf SOURCES --reduce MS:mean --chunks time=120", 2, zarrs_helps=False
+    ),
     "climatology": Job(
-        maps.yearly, "netcdf SOURCES --reduce time.month:mean,std --chunks month=12", 2
+        maps.yearly,
+        "netcdf SOURCES --reduce time.month:mean,std --chunks month=12",
+        2,
+        zarrs_helps=False,
     ),
     "anomaly": Job(maps.yearly, f"netcdf SOURCES --apply {_STEPS}:anomaly --chunks time=30", 1.5),
     "rolling": Job(
@@ -73,6 +81,7 @@ JOBS = {
         "--target TARGET/{model}/{variable}.zarr",
         3,
         "xarray",
+        zarrs_helps=False,
     ),
 }
 
@@ -88,22 +97,33 @@ def scaling(name: str) -> dict[str, Any]:
     return results
 
 
-def compare(name: str, scale: float, runs: int, time_cap: float) -> dict[str, Any]:
-    """Times the job through the command and through its peer, with and without zarrs."""
+def compare(name: str, effort: Effort) -> dict[str, Any]:
+    """Times the job through beam-io, and through its peer with and without zarrs."""
     job = JOBS[name]
-    folder = job.inputs(scale)
+    folder = job.inputs(effort.scale)
     peer = [sys.executable, "-m", "benchmarks.everyday.peers", name, folder, TARGET]
-    commands = {OURS: job.command(folder), job.peer: peer, f"{job.peer}, zarrs": [*peer, "zarrs"]}
-    return take_turns(commands, folder, runs, time_cap, _sample, same=_close)
+    peers = [(f"{job.peer}, zarrs", [*peer, "zarrs"]), (job.peer, peer)]
+    commands = {OURS: job.command(folder)} | dict(peers if job.zarrs_helps else peers[::-1])
+    if name in bare.SCRIPTS:
+        commands[BARE] = [sys.executable, "-m", bare.__name__, name, folder, TARGET]
+    sample = _sample_cells if job.arguments.startswith("h5ad") else _sample_maps
+    return take_turns(commands, folder, effort, sample, same=_close)
 
 
-def _sample() -> dict[str, np.ndarray]:
-    """Returns some values from all over each store in the target, and sums of the rest."""
-    if (TARGET / "X").exists():
-        matrix = anndata.io.sparse_dataset(zarr.open_group(TARGET, mode="r")["X"])
-        weights = np.random.default_rng(0).random(matrix.shape[1])
+def _sample_cells() -> dict[str, np.ndarray]:
+    """Returns a weighted sum for each cell of each matrix. A gene's weight comes from its name."""
+    root = zarr.open_group(TARGET, mode="r")
+    genes = anndata.io.read_elem(root["var"]).index.to_numpy(object)
+    weights, found = pd.util.hash_array(genes) / 2**64, {}
+    for path in ("X", *(f"layers/{name}" for name in root.get("layers") or ())):
+        matrix = anndata.io.sparse_dataset(root[path])
         rows = range(0, matrix.shape[0], 10_000)
-        return {"X": np.concatenate([matrix[at : at + 10_000] @ weights for at in rows])}
+        found[path] = np.concatenate([matrix[at : at + 10_000] @ weights for at in rows])
+    return found
+
+
+def _sample_maps() -> dict[str, np.ndarray]:
+    """Returns some values from all over each store in the target, and the mean of each map."""
     found = {}
     for store in sorted(TARGET.glob("*/*.zarr")) or [TARGET]:
         with xr.open_zarr(store, consolidated=False, decode_coords="all") as dataset:
