@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.measure import BEAM_IO, TARGET, WORK, inputs, measure
-from benchmarks.turns import IMPORTING, OURS, Effort, summary, take_turns
+from benchmarks.turns import OURS, Effort, summary, take_turns
+
+IMPORTS = "import apache_beam, xarray, zarr, h5py"
 
 
 def _pipeline(folder: str) -> None:
@@ -34,7 +36,7 @@ def overheads(effort: Effort) -> Iterator[tuple[str, Any]]:
     tiny.mkdir()
     for file in sorted(inputs("daily", effort.scale).iterdir())[:3]:
         shutil.copy(file, tiny)
-    commands = IMPORTING, [*BEAM_IO, "netcdf", tiny, "--target", TARGET]
+    commands = [sys.executable, "-c", IMPORTS], [*BEAM_IO, "netcdf", tiny, "--target", TARGET]
     turns = [[measure(command) for command in commands] for _ in range(3 * effort.runs)]
     yield "start-up", [summary(list(own)) for own in zip(*turns, strict=True)]
 

@@ -11,7 +11,14 @@ from typing import Any
 from benchmarks.measure import Measurement, measure, warm
 
 OURS, BARE, IMPORTS = "beam-io", "a bare script", "our imports"
-IMPORTING = [sys.executable, "-c", "import apache_beam, xarray, zarr, h5py"]
+_IMPORTING = """
+import gc, os
+gc.disable()
+from beam_io.local.lean_import import import_beam
+import_beam()
+import beam_io.cli.convert
+os._exit(0)
+"""
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,9 @@ def take_turns(
     also if it is stopped in a later round. Beside a bare script, our imports are timed too.
     """
     left_out = [] if effort.all_peers else list(peers_of(commands))[1:]
-    commands = commands | ({IMPORTS: IMPORTING} if BARE in commands else {})
+    commands = commands | (
+        {IMPORTS: [sys.executable, "-c", _IMPORTING]} if BARE in commands else {}
+    )
     found: dict[str, list[Measurement]] = {tool: [] for tool in commands if tool not in left_out}
     peers, digests = peers_of(found), {}
     for run in range(effort.runs):
