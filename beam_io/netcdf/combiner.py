@@ -27,7 +27,7 @@ from beam_io.netcdf.combine.update.verdicts import Recognised
 from beam_io.netcdf.description import DatasetDescription
 from beam_io.netcdf.options import Acceptable, Encoding, Options
 from beam_io.netcdf.read.describing import describe, to_json
-from beam_io.netcdf.read.grib.describing import describe_with_messages
+from beam_io.netcdf.read.readers import describe_by_kind
 from beam_io.values import JSON
 
 _ALWAYS_RECORDED = (
@@ -118,7 +118,7 @@ class DatasetCombiner:
         self, key: object, value: object, is_known: Callable[[Input], bool]
     ) -> Iterator[Block | DatasetDescription]:
         named = self.options.concat_dims
-        for item in describe_with_messages(lambda own: describe(key, own, named), value):
+        for item in describe_by_kind(value, lambda own: describe(key, own, named)):
             yield item if isinstance(item, Block) else with_planning_bytes(item, named)
 
     def recognise(

@@ -1,7 +1,7 @@
 """The kinds of source that become datasets. `READERS` is the one place that lists them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -12,10 +12,12 @@ from beam_io.engine.layout import Note
 from beam_io.errors import InvalidArgument
 from beam_io.hdf5.files import File, peek_file
 from beam_io.hdf5.traces import Traces
+from beam_io.netcdf.description import DatasetDescription, VariableBlock
 from beam_io.netcdf.read import classic, netcdf4, zarr_stores
 from beam_io.netcdf.read.contents import Contents, contents_of
 from beam_io.netcdf.read.decoding import DECODERS, as_opened, decode_contents
 from beam_io.netcdf.read.grib import open_grib
+from beam_io.netcdf.read.grib.describing import describe_with_messages
 from beam_io.netcdf.read.header import Group
 from beam_io.netcdf.read.other_backends import open_with_engine
 from beam_io.netcdf.read.templates import Templates
@@ -27,6 +29,9 @@ GRIB_KWARGS = ("filter_by_keys", "full_names", "values_dtype")
 """The `open_kwargs` for GRIB that need no engine named beside them."""
 Opened = tuple[xr.Dataset, tuple[Note, ...]]
 """A lazy dataset, and what the job's result should say about it."""
+Described = Iterator[VariableBlock | DatasetDescription]
+Describe = Callable[[object], Described]
+"""A function that describes any dataset to the planner, whatever its source."""
 
 
 class Reading:
@@ -62,6 +67,16 @@ class Reader:
 
     def open(self, source: Source, contents: Contents | None) -> Opened:
         """Returns a dataset that holds no path and no open file, so that any worker can read it."""
+        raise NotImplementedError
+
+    @staticmethod
+    def has_more_to_say(dataset: xr.Dataset) -> bool:
+        """Says whether the dataset is of this reader's kind, and needs its `describe`."""
+        return False
+
+    @staticmethod
+    def describe(dataset: xr.Dataset, plainly: Describe) -> Described:
+        """Yields what `plainly` does, with what else the planner must know of this kind."""
         raise NotImplementedError
 
 
@@ -137,6 +152,14 @@ class GRIB(Reader):
         dataset, notes = open_grib(source, self.reading.kwargs, self.reading.drop)
         return as_opened(dataset), notes
 
+    @staticmethod
+    def has_more_to_say(dataset: xr.Dataset) -> bool:
+        return any("encode_cf" in variable.encoding for variable in dataset.variables.values())
+
+    @staticmethod
+    def describe(dataset: xr.Dataset, plainly: Describe) -> Described:
+        return describe_with_messages(plainly, dataset)
+
 
 class OtherBackend(Reader):
     """Whichever of xarray's engines the user names."""
@@ -181,3 +204,12 @@ def recognise(source: Source, reading: Reading) -> Recognised:
         source, by_content, is_known=lambda file: any(own.recognises(file) for own in readers)
     )
     return Recognised(bound, *found)
+
+
+def describe_by_kind(dataset: object, plainly: Describe) -> Described:
+    """Describes a dataset through the reader that has more to say of it, or else `plainly`."""
+    if isinstance(dataset, xr.Dataset):
+        for kind in READERS:
+            if kind.has_more_to_say(dataset):
+                return kind.describe(dataset, plainly)
+    return plainly(dataset)
