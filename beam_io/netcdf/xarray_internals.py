@@ -4,7 +4,9 @@ xarray has no public way to ask what a lazy variable would read, and its public 
 load the values or take longer than all else in opening a small file.
 """
 
-from collections.abc import Hashable, Mapping
+import copy
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +42,102 @@ class OuterIndexedArray(BackendArray):
         return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(self.as_lazy_data()))
 
 
+class UnreadResult(indexing.ExplicitlyIndexedNDArrayMixin):
+    """Lazy data that stands in for the NumPy array which arithmetic would have made.
+
+    Copies and selections of an opened variable each load their own values. Those of a NumPy array
+    share its memory, so a change to one shows in the others. Here they are all loaded together.
+    """
+
+    def __init__(self, array: Any, base: "UnreadResult | None" = None) -> None:
+        self.array, self._base = array, base
+        self._views: weakref.WeakKeyDictionary[UnreadResult, Callable[[Any], Any]]
+        self._views = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return UnreadResult, (self.array,)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "UnreadResult":
+        return UnreadResult(copy.deepcopy(self.array, memo) if self._is_loaded else self.array)
+
+    @property
+    def _is_loaded(self) -> bool:
+        return isinstance(self.array, indexing.NumpyIndexingAdapter)
+
+    def _loaded(self) -> Any:
+        if self._base is not None:
+            self._base._loaded()
+        elif not self._is_loaded:
+            self._hold(self.array.get_duck_array())
+        return self.array
+
+    def _hold(self, values: np.ndarray) -> None:
+        self.array, self._base = indexing.NumpyIndexingAdapter(np.asarray(values)), None
+        while self._views:
+            view, take = self._views.popitem()
+            view._hold(take(self.array))
+
+    def _view(self, take: Callable[[Any], Any]) -> Any:
+        if self._is_loaded:
+            return take(self.array)
+        self._views[view := UnreadResult(take(self.array), self)] = take
+        return view
+
+    def get_duck_array(self) -> Any:
+        return self._loaded().get_duck_array()
+
+    def transpose(self, order: Any) -> Any:
+        return self._view(lambda array: array.transpose(order))
+
+    def __getitem__(self, indexer: Any) -> Any:
+        return self._view(lambda array: array[indexer])
+
+    def _oindex_get(self, indexer: Any) -> Any:
+        return self._view(lambda array: array.oindex[indexer])
+
+    def _vindex_get(self, indexer: Any) -> Any:
+        return self._view(lambda array: array.vindex[indexer])
+
+    def __setitem__(self, indexer: Any, value: Any) -> None:
+        self._loaded()[indexer] = value
+
+    def _oindex_set(self, indexer: Any, value: Any) -> None:
+        self._loaded().oindex[indexer] = value
+
+    def _vindex_set(self, indexer: Any, value: Any) -> None:
+        self._loaded().vindex[indexer] = value
+
+
+def overwrite_unread(variable: xr.Variable, values: OuterIndexedArray) -> bool:
+    """Gives an unread variable these values, as an operator like `-=` would.
+
+    It returns False, and does nothing, if the variable shares only some of its data with another.
+    """
+    data: Any = variable._data
+    cache = data if type(data) is indexing.MemoryCachedArray else None
+    if isinstance(result := cache.array if cache is not None else data, UnreadResult):
+        if result._base is not None or result._views:
+            return False
+        result.array = values.as_lazy_data()
+    elif cache is not None:
+        cache.array = UnreadResult(values.as_lazy_data())
+    else:
+        variable.data = UnreadResult(values.as_lazy_data())
+    return True
+
+
+def read_in_parts(variable: xr.Variable) -> None:
+    """Lets each selection from an `UnreadResult` load alone, once no step is left to change it."""
+    data: Any = variable._data
+    while type(data) in _HOLDERS:
+        data = data.array
+    variable.data = data
+
+
+_HOLDERS = (indexing.MemoryCachedArray, indexing.CopyOnWriteArray, UnreadResult)
+"""The wrappers that only keep what another array loads."""
+
+
 class PendingRead(NamedTuple):
     """The indexing that xarray will apply to an array once a lazy variable is loaded."""
 
@@ -52,7 +150,7 @@ class PendingRead(NamedTuple):
 def pending_read(variable: xr.Variable) -> PendingRead | None:
     """Returns what the variable would read, or None if it is loaded or does more than index."""
     data: Any = variable._data
-    while type(data) in (indexing.MemoryCachedArray, indexing.CopyOnWriteArray):
+    while type(data) in _HOLDERS:
         data = data.array
     vectorized = type(data) is indexing.LazilyVectorizedIndexedArray
     if vectorized or type(data) is indexing.LazilyIndexedArray:
