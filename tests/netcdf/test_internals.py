@@ -41,6 +41,31 @@ def test_opened_data_keeps_what_it_loads_and_can_be_changed():
     assert (variable.values[0, 0], variable.values[0, 1], array.reads) == (7, 1, 1), XARRAY
 
 
+def test_an_unread_result_shares_its_memory_as_a_numpy_array_does():
+    def changed(data):
+        whole = xr.Variable(("y", "x"), data)
+        others = whole.copy(deep=False), whole.copy(), whole[1:].T, whole[[2, 0]], whole[0, 0]
+        whole[1].values[...] = -1
+        whole[[0, 2], 0] = -2
+        whole[xr.Variable("p", [0, 2]), xr.Variable("p", [1, 3])] = -3
+        return [variable.values.tolist() for variable in (whole, *others)]
+
+    unread = xarray_internals.UnreadResult(Counted().as_lazy_data())
+    assert changed(unread) == changed(VALUES.copy()), XARRAY
+
+
+def test_an_unread_variable_is_overwritten_unless_a_selection_shares_its_data(lazy):
+    _, variable = lazy
+    assert xarray_internals.overwrite_unread(variable, Counted()), XARRAY
+    twin, last = variable.copy(deep=False), Counted()
+    assert xarray_internals.overwrite_unread(variable, last), XARRAY
+    assert xarray_internals.pending_read(twin).array is last, XARRAY
+    row = variable[0]
+    assert not any(xarray_internals.overwrite_unread(v, Counted()) for v in (variable, row)), XARRAY
+    xarray_internals.read_in_parts(row)
+    assert row.values.tolist() == [0, 1, 2, 3] and xarray_internals.pending_read(variable), XARRAY
+
+
 def test_what_a_selection_would_read_is_found_unread(lazy):
     array, variable = lazy
     assert xarray_internals.pending_read(variable[1, 1:3]) == (

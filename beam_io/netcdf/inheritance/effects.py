@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from beam_io.netcdf.cf import times
+from beam_io.netcdf.compute.formulas import formula_of
 from beam_io.netcdf.compute.label_ranges import is_longitude
 from beam_io.netcdf.inheritance.lineage import AxisLabels, Lineage, lineage_of
 from beam_io.netcdf.provenance import VariableProvenance
@@ -65,7 +66,8 @@ def effect_on(variable: xr.Variable, lineage: Lineage, traced: str | None = None
         return _on_axis(variable, lineage.name or "", np.asarray(lineage.labels), kept_encoding)
     selected = Effect(Level.SAME if variable.size == lineage.size else Level.SELECTED)
     if find_selection(variable):
-        return CHANGED if kept_encoding and sample_of(variable) is not lineage.seen else selected
+        has_others = kept_encoding or formula_of(variable)
+        return CHANGED if has_others and sample_of(variable) is not lineage.seen else selected
     if variable.chunks is not None:
         if not (traced or kept_encoding or lineage.seen.blank):
             return CHANGED  # The graph may begin at loaded values that had been changed already.

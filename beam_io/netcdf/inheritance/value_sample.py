@@ -42,6 +42,10 @@ class ValueSample:
         """Whether no array has been added yet."""
         return self._sample is None
 
+    def mark_as_read(self) -> None:
+        """Records that a formula has made other values from these, though none were loaded."""
+        self.add(np.empty(0, np.float32))
+
     def add(self, values: np.ndarray) -> None:
         with _lock:
             sample = np.empty(0, np.float32) if self._sample is None else self._sample
