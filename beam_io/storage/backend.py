@@ -43,6 +43,9 @@ class Pin:
     """A random stand-in for a missing version, so that no job trusts an earlier job's copy."""
     stamp: int | None = field(default=None, compare=False)
     """A hash of the inode and change time of a file on a disk. Machines may see different ones."""
+    of_parts: tuple[str, str, int] | None = None
+    """For a file that was uploaded in parts and has no `checksum`: the algorithm, the hex digest of
+    its parts' digests, and the number of parts."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +214,10 @@ class Backend:
             yield from iter(lambda: file.read(16 * MiB), b"")
         self.check_unchanged(pin)
 
+    def part_sizes(self, pin: Pin) -> Iterator[list[int]]:
+        """Yields the likely sizes of the parts that `pin.of_parts` covers, then the true ones."""
+        raise NotImplementedError
+
     def check_unchanged(self, pin: Pin) -> None:
         """Checks the size and modification time, for stores that cannot pin a request."""
         now = faults.unless_missing(lambda: faults.attempt(self.location, self.stat))
@@ -219,6 +226,11 @@ class Backend:
         # Azure quotes an ETag in its answer for one blob, and not in a listing.
         if (now.size, now.version.replace('"', "")) != (pin.size, pin.version.replace('"', "")):
             raise changed(self.location, "its size or modification time is new")
+
+    def get(self, path: str, span: Span) -> bytes:
+        """Returns the bytes of a path in this filesystem, whichever version is there."""
+        start, end = span or (None, None)
+        return self.fs.cat_file(path, start=start, end=end)
 
     def write(self, path: str, data: bytes, mode: Mode) -> None:
         self.make_parent(path)

@@ -9,14 +9,15 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import sync
 
-from beam_io.storage import faults, http, service_errors
+from beam_io.storage import checksums, faults, http, s3_checksums, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
@@ -30,9 +31,12 @@ from beam_io.storage.backend import (
     timeout,
 )
 from beam_io.storage.faults import Fault
+from beam_io.text import KiB
 
 PAGE = 1000
 _RENEWAL_SECONDS = 60
+_CONNECTIONS = 64
+"""botocore's default of 10 would queue the requests of the threads that share a filesystem."""
 _ARCHIVES = ("GLACIER", "DEEP_ARCHIVE", "ARCHIVE_ACCESS", "DEEP_ARCHIVE_ACCESS")
 """The storage classes in which S3 answers HEAD for an object, but not GET."""
 _connecting = threading.RLock()
@@ -145,13 +149,26 @@ class GCS(Bucket):
 
     def stat(self) -> Pin:
         fs, path = self.open()
-        if (info := fs.info(path))["type"] == "directory":
-            raise self._is_a_folder()
+        bucket, key, _ = fs.split_path(path := path.rstrip("/"))
+        try:
+            info = self._resource(path)
+        except FileNotFoundError:
+            inside = self._page(bucket, f"{key}/".lstrip("/"), "/", None)
+            if inside.objects or inside.prefixes:
+                raise self._is_a_folder() from None
+            raise
         if info.get("contentEncoding") == "gzip":
             # GCS inflates such objects on the way, so their size and checksum do not apply.
             return Pin(None, str(info["generation"]), ranges=False)
-        crc32c = base64.b64decode(info.get("crc32c") or "").hex()
-        return Pin(info["size"], str(info["generation"]), ("crc32c", crc32c) if crc32c else None)
+        checksum = checksums.cheapest([("crc32c", info.get("crc32c") or "")])
+        return Pin(int(info["size"]), str(info["generation"]), checksum)
+
+    def _resource(self, path: str) -> dict[str, Any]:
+        """Asks for an object's metadata. gcsfs's `info` would also list it as a folder."""
+        bucket, key, generation = (fs := self.fs).split_path(path)
+        if not key:
+            raise FileNotFoundError(path)
+        return fs.call("GET", "b/{}/o/{}", bucket, key, json_out=True, generation=generation)
 
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
         fs, path = self.open()
@@ -180,8 +197,15 @@ class GCS(Bucket):
         return ClientSettings(endpoint, anonymous=self.fs.credentials.credentials is None)
 
     def write(self, path: str, data: bytes, mode: Mode) -> None:
-        # gcsfs checks an upload only when asked. botocore always does.
-        self.fs.pipe_file(path, data, mode=mode, consistency="md5")
+        # gcsfs's own check takes MD5, or a CRC-32C that is as slow.
+        answer = self.fs.pipe_file(path, data, mode=mode)
+        if answer is None:
+            return  # It went by gRPC, as to a zonal bucket, where each message has a checksum.
+        # Only an upload in one request is answered with the object's metadata.
+        kept = answer if isinstance(answer, dict) else self._resource(path)
+        if kept["crc32c"] != checksums.in_base64("crc32c", data):
+            detail = "the bytes that it received do not match their crc32c checksum"
+            raise Fault.at(self.at(path), "unavailable", detail)
 
     def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> _Page:
         query = {"prefix": prefix, "delimiter": delimiter or None, "pageToken": token}
@@ -211,16 +235,16 @@ class S3(Bucket):
     package = "beam-io's s3 extra"
 
     def options(self) -> Options:
-        config = self._with_defaults(
-            "config_kwargs", connect_timeout=timeout(), read_timeout=timeout()
-        )
+        limits = {"connect_timeout": timeout(), "read_timeout": timeout()}
+        config = self._with_defaults("config_kwargs", max_pool_connections=_CONNECTIONS, **limits)
         return {"use_listings_cache": False, **super().options(), **config}
 
     def stat(self) -> Pin:
         fs, path = self.open()
         request = self._request(fs, path)
+        asked = {"ChecksumMode": "ENABLED"} if s3_checksums.are_taken(fs) else {}
         try:
-            head = fs.call_s3("head_object", **request)
+            head = fs.call_s3("head_object", **request, **asked)
         except OSError as error:
             if faults.status_of(error) in (400, 403):
                 # The answer to HEAD has no body, and so no reason. This one raises with it.
@@ -230,24 +254,55 @@ class S3(Bucket):
         if tier in _ARCHIVES and 'ongoing-request="false"' not in head.get("Restore", ""):
             detail = f"it is archived in {tier}"
             raise Fault.at(self.location, "unusable", detail, remedy=service_errors.ARCHIVED)
-        # An ETag is no MD5 after an upload in parts, under a key, or in a directory bucket.
-        keyed = "kms" in head.get("ServerSideEncryption", "") or "SSECustomerAlgorithm" in head
-        opaque = keyed or request["Bucket"].endswith("--x-s3")
-        md5 = None if opaque else re.fullmatch(r'"([0-9a-f]{32})"', head["ETag"])
-        return Pin(head["ContentLength"], head["ETag"], ("md5", md5[1]) if md5 else None)
+        whole, of_parts = s3_checksums.of_object(head, request["Bucket"])
+        return Pin(head["ContentLength"], head["ETag"], whole, of_parts=of_parts)
 
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
-        fs, path = self.open()
-        request = self._request(fs, path) | http.range_header(span)
+        if span is None and pin.checksum and pin.size:
+            # The caller checks these bytes. botocore would do so too, unless they are a range.
+            span = 0, pin.size
+        loop = self.fs.loop
+        body = self._pinned("get_object", pin, **http.range_header(span))["Body"]
+        read = functools.partial(body.read, 256 * KiB)
         try:
-            answer = fs.call_s3("get_object", IfMatch=pin.version, **request)
+            yield from http.streamed(loop, read, sync(loop, http.next_blocks, read))
+        finally:
+            loop.call_soon_threadsafe(body.close)
+
+    def part_sizes(self, pin: Pin) -> Iterator[list[int]]:
+        assert pin.of_parts is not None and pin.size is not None
+
+        def size_of(part: int) -> int:
+            head = functools.partial(self._pinned, "head_object", pin, PartNumber=part)
+            return faults.with_retries(self.location, head)["ContentLength"]
+
+        count = pin.of_parts[2]
+        # Most tools make all parts alike but the last.
+        usual = [size_of(1)] * (count - 1)
+        yield [*usual, pin.size - sum(usual)]
+        with ThreadPoolExecutor(self.threads) as pool:
+            yield list(pool.map(size_of, range(1, count + 1)))
+
+    def _pinned(self, method: str, pin: Pin, **more: object) -> Any:
+        """Makes a request that only the pinned version may answer."""
+        fs, path = self.open()
+        try:
+            answer = fs.call_s3(method, IfMatch=pin.version, **self._request(fs, path), **more)
         except Exception as error:
             if faults.status_of(error) == 412:
                 raise changed(self.location, f"it is no longer version {pin.version}") from None
             raise
         if answer["ETag"] != pin.version:
             raise changed(self.location, f"version {pin.version} became {answer['ETag']}")
-        yield sync(fs.loop, answer["Body"].read)
+        return answer
+
+    def get(self, path: str, span: Span) -> bytes:
+        # Without this option, s3fs first asks for the object's size.
+        start, end = span or (None, None)
+        return self.fs.cat_file(path, start=start, end=end, max_concurrency=1)
+
+    def write(self, path: str, data: bytes, mode: Mode) -> None:
+        s3_checksums.upload(self.fs, path, data, mode)
 
     def client_settings(self) -> ClientSettings:
         fs, path = self.open()

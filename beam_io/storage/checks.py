@@ -61,7 +61,8 @@ def pin_sources(
             return store
         if not (found := described.pin).version:
             found = replace(found, nonce=uuid.uuid4().hex)
-        verified_by = found.checksum[0] if found.checksum else "size" if found.size else "nothing"
+        checksum = found.checksum or found.of_parts
+        verified_by = checksum[0] if checksum else "size" if found.size else "nothing"
         facts = found.version, found.size, verified_by, location.remote, max_concurrency
         return Source(location, found, Origin(location.name, *facts, found.stamp), staging)
 

@@ -1,24 +1,27 @@
 """Turning a pinned source into a verified file on this machine."""
 
 import contextlib
-import hashlib
+import itertools
 import os
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import google_crc32c
 import xxhash
 
 from beam_io.errors import UnreadableFile
 from beam_io.limits import LIMITS
-from beam_io.storage import compressed, download_meter, faults, page_cache, staging
+from beam_io.storage import checksums, compressed, download_meter, faults, page_cache, staging
 from beam_io.storage.backend import NoRanges, Pin, Span, changed
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source
 from beam_io.storage.staging import Copy, NewCopy
+from beam_io.text import MiB
 from beam_io.values import digest
+
+_RANGES_AT_ONCE = 3
 
 
 @contextlib.contextmanager
@@ -152,12 +155,15 @@ def read(location: Location, pin: Pin, span: Span) -> Iterator[bytes]:
 
 def read_range(location: Location, pin: Pin, start: int, stop: int) -> bytes:
     """Returns exactly these bytes of the pinned version, with retries. It may raise `NoRanges`."""
+    return b"".join(_range_blocks(location, pin, start, stop))
 
-    def once() -> bytes:
-        data = b"".join(read(location, pin, (start, stop)))
-        if len(data) != stop - start:
-            raise Fault.at(location, "unavailable", f"sent {len(data):,} of {stop - start:,} bytes")
-        return data
+
+def _range_blocks(location: Location, pin: Pin, start: int, stop: int) -> list[bytes]:
+    def once() -> list[bytes]:
+        blocks = list(read(location, pin, (start, stop)))
+        if (size := sum(map(len, blocks))) != stop - start:
+            raise Fault.at(location, "unavailable", f"sent {size:,} of {stop - start:,} bytes")
+        return blocks
 
     return faults.retrying(once)
 
@@ -167,29 +173,25 @@ def _download(source: Source, copy: NewCopy) -> None:
     location, pin = source.location, source.pin
     copy.expect(pin.size or 0)
 
-    def fetch(blocks: Iterator[bytes]) -> None:
-        copy.restart()
-        checksum = _hasher(pin.checksum[0]) if pin.checksum else None
+    def written(blocks: Iterator[bytes]) -> Iterator[bytes]:
         for block in blocks:
             copy.write(block)
-            if checksum:
-                checksum.update(block)
+            yield block
+
+    def fetch(blocks: Iterator[bytes]) -> None:
+        copy.restart()
+        matches = checksums.matches(pin.checksum, written(blocks))
         if pin.size is not None and copy.size != pin.size:
             raise Fault.at(location, "unavailable", f"sent {copy.size:,} of {pin.size:,} bytes")
-        if checksum and pin.checksum and checksum.digest().hex() != pin.checksum[1]:
-            detail = f"the bytes it sends do not match its {pin.checksum[0]} checksum"
+        if (checksum := pin.checksum or pin.of_parts) and not (
+            matches and _parts_match(source, copy)
+        ):
+            detail = f"the bytes it sends do not match its {checksum[0]} checksum"
             raise Fault.at(location, "unavailable", detail)
 
-    def windows(size: int) -> Iterator[bytes]:
-        for start in range(0, size, LIMITS.download_bytes):
-            try:
-                yield read_range(location, pin, start, min(start + LIMITS.download_bytes, size))
-            except Fault as fault:
-                raise _Exhausted(fault) from None
-
-    if pin.ranges and (size := pin.size or 0) > LIMITS.download_bytes:
+    if pin.ranges and (pin.size or 0) > LIMITS.download_bytes:
         try:
-            return faults.retrying(lambda: fetch(windows(size)))
+            return faults.retrying(lambda: fetch(_in_ranges(source)))
         except _Exhausted as error:
             raise error.args[0] from None
         except NoRanges:
@@ -197,14 +199,40 @@ def _download(source: Source, copy: NewCopy) -> None:
     return faults.retrying(lambda: fetch(read(location, pin, None)))
 
 
+def _in_ranges(source: Source) -> Iterator[bytes]:
+    """Yields a large file's bytes in order, and fetches a few ranges of it at a time."""
+    size, step = source.pin.size or 0, LIMITS.download_bytes
+    at_once = 1 if source.origin.max_concurrency else _RANGES_AT_ONCE
+
+    def fetch(start: int) -> list[bytes]:
+        try:
+            return _range_blocks(source.location, source.pin, start, min(start + step, size))
+        except Fault as fault:
+            raise _Exhausted(fault) from None
+
+    starts = range(0, size, step)
+    with ThreadPoolExecutor(at_once) as pool:
+        for first in range(0, len(starts), at_once):
+            yield from itertools.chain.from_iterable(pool.map(fetch, starts[first:][:at_once]))
+
+
 class _Exhausted(Exception):
     """Carries a fault that has had its retries past the retries of the whole download."""
 
 
-def _hasher(algorithm: str) -> "google_crc32c.Checksum | hashlib._Hash":
-    if algorithm == "crc32c":
-        return google_crc32c.Checksum()
-    return hashlib.md5(usedforsecurity=False) if algorithm == "md5" else hashlib.sha256()
+def _parts_match(source: Source, copy: NewCopy) -> bool:
+    """Says whether the copy has the checksum of the parts that it was uploaded in, if any."""
+    if source.pin.of_parts is None:
+        return True
+    algorithm, expected, _ = source.pin.of_parts
+
+    def digests(sizes: list[int]) -> Iterator[bytes]:
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            blocks = (copy.read(at, min(MiB, stop - at)) for at in range(start, stop, MiB))
+            yield checksums.digest(algorithm, blocks)
+
+    cuts = source.location.backend.part_sizes(source.pin)
+    return any(checksums.matches((algorithm, expected), digests(sizes)) for sizes in cuts)
 
 
 def inflated_head(source: Source) -> bytes:

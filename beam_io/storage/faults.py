@@ -84,6 +84,8 @@ def refusal(location: BaseLocation, status: int, reason: str, pause: float = 0) 
     # A bucket answers 409 to one of two writes that race, and asks for it to be sent again.
     raced = status == 409 and location.backend.is_bucket
     detail = f"HTTP {status}, {_shown(reason, location)}" if reason else f"HTTP {status}"
+    if service_errors.is_damaged_upload(reason):
+        return Fault.at(location, "unavailable", detail, pause)
     kind = "unavailable" if raced else kind_of_status(status)
     return Fault.at(location, kind, detail, pause, service_errors.remedy_for(reason))
 

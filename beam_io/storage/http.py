@@ -3,14 +3,14 @@
 fsspec's own HTTP file pins no version and takes a whole file for the range it asked for.
 """
 
-import base64
+import asyncio
 import calendar
 import contextlib
 import email.utils
 import glob
 import re
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -18,7 +18,7 @@ import aiohttp
 from fsspec.asyn import sync
 from yarl import URL
 
-from beam_io.storage import faults, index_pages, service_errors
+from beam_io.storage import checksums, faults, index_pages, service_errors
 from beam_io.storage.backend import (
     Backend,
     Child,
@@ -37,7 +37,7 @@ from beam_io.text import KiB, MiB
 _BLOCK = 4 * MiB
 _REASON_BYTES = 8 * KiB
 _MODIFIED = "modified "
-_DIGESTS = {"crc32c": ("crc32c", 4), "md5": ("md5", 16), "sha-256": ("sha256", 32)}
+_DIGESTS = {"crc32c": "crc32c", "md5": "md5", "sha-256": "sha256"}
 
 
 def limits() -> aiohttp.ClientTimeout:
@@ -47,6 +47,24 @@ def limits() -> aiohttp.ClientTimeout:
 
 def range_header(span: Span) -> dict[str, str]:
     return {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+
+
+async def next_blocks(read: Callable[[], Awaitable[bytes]]) -> list[bytes]:
+    """Reads a few MiB of a body, or less at its end. They stay in the blocks that they came in."""
+    blocks, size = [], 0
+    while size < _BLOCK and (block := await read()):
+        blocks.append(block)
+        size += len(block)
+    return blocks
+
+
+def streamed(
+    loop: asyncio.AbstractEventLoop, read: Callable[[], Awaitable[bytes]], blocks: list[bytes]
+) -> Iterator[bytes]:
+    """Yields a body that is read on fsspec's loop, given what `next_blocks` first read of it."""
+    yield from blocks
+    while sum(map(len, blocks)) >= _BLOCK:
+        yield from (blocks := sync(loop, next_blocks, read))
 
 
 class _Request(aiohttp.ClientRequest):
@@ -195,7 +213,8 @@ class _Response:
     def __init__(self, http: HTTP, method: str, headers: dict[str, str], read: bool):
         self._location = http.location
         self._fs, url = http.open()
-        self._first = b""
+        self._first: list[bytes] = []
+        self._reason = b""
         self._response = sync(self._fs.loop, self._request, method, url, headers, read)
         self.url = str(self._response.url)
         self.status: int = self._response.status
@@ -221,30 +240,18 @@ class _Response:
         if read and response.status == (206 if "Range" in headers else 200):
             # Saves a small file a second trip to the event loop.
             try:
-                self._first = await self._read(response)
+                self._first = await next_blocks(response.content.readany)
             except BaseException:
                 response.close()
                 raise
         elif response.status >= 400 and "Content-Encoding" not in response.headers:
             # The status stands, whether or not its explanation arrives.
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                self._first = await response.content.read(_REASON_BYTES)
+                self._reason = await response.content.read(_REASON_BYTES)
         return response
 
-    @staticmethod
-    async def _read(response: aiohttp.ClientResponse) -> bytes:
-        parts, size = [], 0
-        while size < _BLOCK and (part := await response.content.readany()):
-            parts.append(part)
-            size += len(part)
-        return b"".join(parts)
-
     def _blocks(self) -> Iterator[bytes]:
-        block = self._first
-        while block:
-            yield block
-            ended = len(block) < _BLOCK
-            block = b"" if ended else sync(self._fs.loop, self._read, self._response)
+        return streamed(self._fs.loop, self._response.content.readany, self._first)
 
     def body(self) -> Iterator[bytes]:
         return self._inflated() if self.encoded else self._blocks()
@@ -275,7 +282,7 @@ class _Response:
         """Returns this response, or raises the fault that its status stands for."""
         if self.status not in (200, 206):
             wait = self.headers.get("Retry-After", "")
-            reason = service_errors.of_page(self._first.decode(errors="replace"))
+            reason = service_errors.of_page(self._reason.decode(errors="replace"))
             pause = int(wait) if wait.isdigit() else 0
             raise faults.refusal(self._location, self.status, reason, pause)
         return self
@@ -303,9 +310,5 @@ class _Response:
         fields = [value for name in names for value in self._response.headers.getall(name, [])]
         if not partial and "Content-MD5" in self.headers:
             fields.append("md5=" + self.headers["Content-MD5"])
-        for name, value in re.findall(r"([\w-]+)=:?([\w+/=]+)", ",".join(fields)):
-            algorithm, length = _DIGESTS.get(name.lower(), ("", -1))
-            with contextlib.suppress(ValueError):
-                if len(raw := base64.b64decode(value)) == length:
-                    return algorithm, raw.hex()
-        return None
+        found = re.findall(r"([\w-]+)=:?([\w+/=]+)", ",".join(fields))
+        return checksums.cheapest((_DIGESTS.get(name.lower(), ""), text) for name, text in found)

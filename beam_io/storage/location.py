@@ -1,5 +1,6 @@
 """A place that fsspec can reach, and the filesystem that reaches it."""
 
+import contextlib
 import functools
 import os
 import pkgutil
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from urllib.parse import urlencode
 
+import fsspec
 from fsspec import AbstractFileSystem
 
 from beam_io.errors import InvalidArgument
@@ -26,8 +28,15 @@ _BACKENDS = {
 
 @functools.cache
 def _backend_of(scheme: str) -> type[Backend]:
-    """Imports a scheme's backend on first use, so that a job on local files never loads aiohttp."""
-    return pkgutil.resolve_name("beam_io.storage." + _BACKENDS.get(scheme, "backend:Backend"))
+    """Imports a scheme's backend on first use, so that a job on local files never loads aiohttp.
+
+    A bucket's library comes with it, so that workers which are forked later need not import it.
+    """
+    backend = pkgutil.resolve_name("beam_io.storage." + _BACKENDS.get(scheme, "backend:Backend"))
+    if backend.is_bucket:
+        with contextlib.suppress(ImportError):  # `Backend.open` says what to install.
+            fsspec.get_filesystem_class(scheme)
+    return backend
 
 
 class Location(BaseLocation):

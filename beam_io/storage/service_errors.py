@@ -32,6 +32,11 @@ def remedy_for(reason: str) -> str | None:
     return next((r for signs, r in _REMEDIES.items() if re.search(signs, reason, re.I)), None)
 
 
+def is_damaged_upload(reason: str) -> bool:
+    """Says whether the service received other bytes than those that the checksum was made of."""
+    return reason.startswith(("BadDigest", "XAmzContentChecksumMismatch"))
+
+
 def of_errors(chain: Iterable[BaseException]) -> str:
     """Returns the service's own words from a library's error or its causes, if it gave any."""
     for error in chain:

@@ -81,7 +81,7 @@ def test_the_main_job_runs_from_bucket_to_bucket(kind, tmp_path, bucket):
     keys = bucket.fs.find(bucket.url)
     assert not [key for key in keys if ".beam_io" in key or "scratch" in key]
     manifest = bucket.fs.cat_file(next(key for key in keys if "manifest" in key)).decode()
-    assert manifest.count(f'"verified_by": "{"crc32c" if bucket.scheme == "gs" else "md5"}"') == 3
+    assert manifest.count(f'"verified_by": "{"crc32c" if bucket.scheme == "gs" else "crc32"}"') == 3
     assert "minio-secret" not in manifest
 
 
@@ -111,14 +111,14 @@ def test_a_replaced_object_is_never_mixed_in(tmp_path, bucket, monkeypatch, wind
         Archive.make("netcdf", tmp_path / str(seed), 1, large=True, seed=seed) for seed in (0, 1)
     )
     (source,) = serial.pinned(bucket.upload(old.files), storage_options=bucket.options)
-    read_range = copies.read_range
+    read = copies.read
 
-    def swapping(location, pin, start, stop):
-        if start == window * 2**20:
+    def swapping(location, pin, span):
+        if span[0] == window * 2**20:
             bucket.upload(new.files)
-        return read_range(location, pin, start, stop)
+        return read(location, pin, span)
 
-    monkeypatch.setattr(copies, "read_range", swapping)
+    monkeypatch.setattr(copies, "read", swapping)
     with pytest.raises(SourceChanged), copies.local_path(source):
         pass
 

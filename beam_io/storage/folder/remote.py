@@ -56,10 +56,7 @@ class RemoteFolder(Folder):
 
     @interceptable
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
-        start, end = span or (None, None)
-        return self._unless_missing(
-            key, lambda: self._backend.fs.cat_file(self._path(key), start=start, end=end)
-        )
+        return self._unless_missing(key, lambda: self._backend.get(self._path(key), span))
 
     @interceptable
     def put(self, key: str, data: Buffer) -> None:
