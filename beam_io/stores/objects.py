@@ -5,17 +5,14 @@ says so, and as far as it can tell, it was absent when the store was pinned too.
 """
 
 import functools
-import hashlib
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from urllib.parse import quote
 
-import google_crc32c
-
 from beam_io.cached import cached_property
 from beam_io.errors import SourceChanged
-from beam_io.storage import copies, faults
+from beam_io.storage import checksums, copies, faults
 from beam_io.storage.backend import Description, NoRanges, Pin
 from beam_io.storage.faults import Fault
 from beam_io.storage.folder.protocol import checked_key
@@ -70,7 +67,7 @@ class Objects(ABC):
 
         def whole() -> bytes:
             data = b"".join(copies.read(location, pin, None))
-            if pin.size not in (None, len(data)) or not _matches(data, pin):
+            if pin.size not in (None, len(data)) or not checksums.matches(pin.checksum, [data]):
                 raise Fault.at(location, "unavailable", "it sends other bytes than it has")
             return data
 
@@ -83,15 +80,6 @@ class Objects(ABC):
             return copies.read_range(location, pin, start, stop) if start < stop else b""
         except SourceChanged:
             raise changed(self.location, f"{key} was replaced or deleted") from None
-
-
-def _matches(data: bytes, pin: Pin) -> bool:
-    if pin.checksum is None:
-        return True
-    algorithm, expected = pin.checksum
-    if algorithm == "crc32c":
-        return google_crc32c.value(data) == int(expected, 16)
-    return hashlib.new(algorithm, data, usedforsecurity=False).hexdigest() == expected
 
 
 class Unlisted(Objects):
