@@ -23,9 +23,12 @@ import hypothesis
 import pytest
 from apache_beam.runners.portability import prism_runner
 
+from beam_io.limits import LIMITS
 from tests.support import ROOT, require
 from tests.support.server import Server
 
+# Or tiny inputs would no longer take the way of large ones. See tests/support/small_stores.py.
+LIMITS.small_store_bytes = 0
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Made now, or the fork server's socket would lie in the first test's temporary folder.

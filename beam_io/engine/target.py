@@ -5,12 +5,15 @@
     put      workers put chunks through `Transaction.writer`, and return receipts
     commit   one step hands all receipts to `Transaction.commit`
 
+A small store in a vacant place needs less. One worker puts all its chunks in the `Aside` that
+`Target.begin_aside` gives and commits there, and the last step only publishes the store.
+
 A transaction that is never committed leaves no store, and a later one may resume it. What only the
 launcher and the command need, such as dry runs, is in `targets.base.StoreTarget`.
 """
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -187,6 +190,16 @@ class Transaction(Protocol):
         """Publishes the store if it is whole. It is safe to run twice."""
 
 
+class Aside(Transaction, Protocol):
+    """A transaction of one worker alone, which commits to a place where no reader looks."""
+
+    def building(self) -> AbstractContextManager[None]:
+        """Gives the context of the writes and the commit. An error in it leaves nothing behind."""
+
+    def publication(self) -> Callable[[], None]:
+        """Gives the function by which any worker then publishes the store. It may run twice."""
+
+
 class Destination(Protocol):
     """What a writer is given, which is one `Target` or names many."""
 
@@ -229,3 +242,12 @@ class Target(Destination, Protocol):
 
     def begin(self, proposal: Proposal) -> Transaction:
         """Makes the first change to the target. It is safe to run twice."""
+
+    def is_vacant(self) -> bool:
+        """Says whether nothing is there, and a store that was built aside could be put there."""
+
+    def begin_aside(self, proposal: Proposal) -> Aside | None:
+        """Begins a new store in a vacant place, or gives None if the job must use `begin`.
+
+        Each try gets a transaction of its own.
+        """

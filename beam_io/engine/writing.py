@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from beam_io import events
@@ -13,7 +13,7 @@ from beam_io.engine.combiner import Combiner, Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.layout import Layout, Note, Piece
-from beam_io.engine.plan import Task, make_plan, memory_budget
+from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
 from beam_io.engine.target import (
     Proposal,
     Receipt,
@@ -38,6 +38,8 @@ class Writing:
     max_memory: int | None
     is_alone: bool = True
     """Whether no other store keeps the workers busy, so that even a small one is shared out."""
+    small_bytes: int = field(default_factory=lambda: LIMITS.small_store_bytes)
+    """The launcher's limit for a small store, which holds on the workers of any runner."""
 
     def check(self) -> None:
         self.target.check()
@@ -52,19 +54,32 @@ class Writing:
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         """Plans the job, and changes the target only once the plan has passed its checks."""
         assert not isinstance(self.target, Stores)
-        self.target.check()
-        layout, location = schema.layout, self.target.location
-        budget = memory_budget(self.max_memory)
-        plan = make_plan(layout, budget, machine.cores() if self.is_alone else 1, location.remote)
-        plan.check_fits(budget)
+        plan, proposal = self.plan(schema.layout), self.proposal(begun, schema.layout)
         if plan.needs_scratch:
             self.exchange.check_room(plan.scratch_bytes)
-        name, settings = self.combiner.name, self.combiner.settings()
-        proposal = Proposal(begun.id, name, settings, layout, begun.base, begun.found_in)
         transaction = self.target.begin(proposal)
-
         exchange = replace(self.exchange, job=transaction.fingerprint)
         job, kept = WriteJob(schema.placement, plan, exchange, transaction).resumed()
+        result = self.announce(job, schema.layout)
+        second = (Assignment(*pair) for pair in enumerate(filter(job.is_pending, plan.tasks(2))))
+        ending = transaction, exchange, plan.needs_scratch, proposal, kept, result
+        return job, second, functools.partial(_commit, *ending)
+
+    def plan(self, layout: Layout) -> Plan:
+        """Checks the target, and makes a plan that fits in memory."""
+        self.target.check()
+        budget, cores = memory_budget(self.max_memory), machine.cores() if self.is_alone else 1
+        plan = make_plan(layout, budget, cores, self.target.location.remote)
+        plan.check_fits(budget)
+        return plan
+
+    def proposal(self, begun: Begun, layout: Layout) -> Proposal:
+        name, settings = self.combiner.name, self.combiner.settings()
+        return Proposal(begun.id, name, settings, layout, begun.base, begun.found_in)
+
+    def announce(self, job: "WriteJob", layout: Layout) -> WriteResult:
+        """Reports the plan and its notes, and gives the result as far as it is known."""
+        plan, transaction, target = job.plan, job.transaction, self.target.location.name
         skipped = layout.skips.files
         advice = [*skips.notes(skipped), *_much_loaded(layout, self.combiner.stay_lazy)]
         notes = (*map(str, (*layout.notes, *advice)), *transaction.notes)
@@ -74,20 +89,15 @@ class Writing:
         for note in (*layout.notes, *advice):
             note.log()
         summary = plan.summary(layout, transaction.commit_bytes) | {
-            "target": location.name,
+            "target": target,
             "zarr_format": transaction.zarr_format,
-            "max_memory": budget,
+            "max_memory": memory_budget(self.max_memory),
             "notes": notes,
             "work_bytes": 0 if transaction.idle else plan.work_bytes(without=job.done),
         }
         events.emit("plan", summary)
-        second = (Assignment(*pair) for pair in enumerate(filter(job.is_pending, plan.tasks(2))))
         files = len(layout.files)
-        result = WriteResult(
-            location.name, files, 0, 0, 0, notes, filled=layout.filled, skipped=skipped
-        )
-        ending = transaction, exchange, plan.needs_scratch, proposal, kept, result
-        return job, second, functools.partial(_commit, *ending)
+        return WriteResult(target, files, 0, 0, 0, notes, filled=layout.filled, skipped=skipped)
 
 
 def _much_loaded(layout: Layout, remedy: str) -> Iterator[Note]:
@@ -110,20 +120,32 @@ def _commit(
 ) -> Iterator[WriteResult]:
     """Commits the store and tidies up. `kept` is the receipt for what a resumed job skipped."""
     done = Receipt.total(itertools.chain([kept], receipts))
-    result = replace(
-        result, bytes_downloaded=done.downloaded, bytes_written=done.written, chunks=done.chunks
-    )
-    outcome = transaction.commit(proposal, done, result)
-    result = replace(result, snapshot=outcome.snapshot)
+    outcome = transaction.commit(proposal, done, result := counted(result, done))
     if outcome.tidy:
-        # An earlier job may have left some, but this one was promised no access to the place.
-        with contextlib.nullcontext() if needed_scratch else contextlib.suppress(BeamIOError):
-            exchange.remove()
+        remove_scratch(exchange, needed_scratch)
     elif transaction.idle:
         exchange.remove_loaded()
+    yield concluded(replace(result, snapshot=outcome.snapshot))
+
+
+def counted(result: WriteResult, done: Receipt) -> WriteResult:
+    """Completes a result with the total of the job's receipts."""
+    return replace(
+        result, bytes_downloaded=done.downloaded, bytes_written=done.written, chunks=done.chunks
+    )
+
+
+def remove_scratch(exchange: Exchange, needed: bool) -> None:
+    # An earlier job may have left some, but this one was promised no access to the place.
+    with contextlib.nullcontext() if needed else contextlib.suppress(BeamIOError):
+        exchange.remove()
+
+
+def concluded(result: WriteResult) -> WriteResult:
+    """Drops the job's staged copies, and reports its result."""
     staging.clear_temporary()
     events.emit("result", result)
-    yield result
+    return result
 
 
 @dataclass(frozen=True)

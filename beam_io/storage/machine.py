@@ -80,6 +80,19 @@ def filesystem_type(path: str) -> str:
     return mounts.get(max(filter(real.startswith, mounts), key=len, default=""), "")
 
 
+def is_own_disk(path: str) -> bool:
+    """Says whether a folder, which need not exist yet, is on a disk of just this machine."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return _type_of_folder(path, int(time.monotonic())) in OWN_DISKS
+
+
+@functools.lru_cache(maxsize=256)
+def _type_of_folder(path: str, _second: int) -> str:
+    """Looks once a second, since a job with many stores asks for each of them."""
+    return filesystem_type(path)
+
+
 def _mounts() -> dict[str, str]:
     """Returns each mount's type by its folder. Of several at one place, the last hides the rest."""
     return {f"{m.mountpoint.rstrip('/')}/": m.fstype for m in psutil.disk_partitions(all=True)}

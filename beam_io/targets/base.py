@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 from beam_io.engine.exchange import Exchange
-from beam_io.engine.target import CONTINUING, IfExists, Proposal, WriteResult
+from beam_io.engine.target import CONTINUING, Aside, IfExists, Proposal, WriteResult
 from beam_io.errors import BeamIOError, DamagedStore, TargetConflict
 from beam_io.manifest.schema import Recipe
 from beam_io.manifest.sources import SourceRecord
@@ -134,6 +134,12 @@ class StoreTarget(ABC):
         transaction = self._begin(replace(proposal, job=self.watcher + proposal.job))
         report = IdleReport(self.folder, self.watcher) if self.watcher else None
         return replace(transaction, idle_report=report)
+
+    def is_vacant(self) -> bool:
+        return False
+
+    def begin_aside(self, proposal: Proposal) -> Aside | None:
+        return None
 
     # For each kind of target
 

@@ -10,7 +10,7 @@ import msgspec
 
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.failures import FailedStore
-from beam_io.engine.target import CONTINUING, IfExists, Proposal, WriteResult
+from beam_io.engine.target import CONTINUING, Aside, IfExists, Proposal, WriteResult
 from beam_io.errors import InvalidArgument, SchemaConflict
 from beam_io.manifest.sources import SourceRecord
 from beam_io.storage import checks, machine
@@ -218,6 +218,13 @@ class Member:
 
     def begin(self, proposal: Proposal) -> ChunkTransaction:
         return self._found().begin(proposal)
+
+    def is_vacant(self) -> bool:
+        return self.target.is_vacant()
+
+    def begin_aside(self, proposal: Proposal) -> Aside | None:
+        self.catalogue.names.check_inside(self.store)
+        return self.target.begin_aside(proposal)
 
     def _check_none_moved(self, stored: CommittedStore) -> None:
         """Refuses to keep samples that the sheet now gives to another store."""

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -59,16 +59,16 @@ class ChunkTransaction(ABC):
         return self.codec.zarr_format
 
     @property
-    @abstractmethod
     def receipts(self) -> str:
-        """The folder in the target where tasks save their receipts."""
+        """The folder in the target where tasks save their receipts, if a resume can use any."""
+        return ""
 
     def key(self, array: ArraySpec, index: ChunkIndex) -> str:
         return self.codec.key(array, index)
 
-    @abstractmethod
     def finished(self) -> Receipt:
         """Returns what earlier tries have written and this job need not write again."""
+        return Receipt()
 
     def commit(self, proposal: Proposal, done: Receipt, result: WriteResult) -> Outcome:
         # The target has put its watcher's name before that of the job.
@@ -138,12 +138,17 @@ def check_complete(
     groups = (group for group in proposal.layout.to_write if not group.arrays[0].virtual)
     planned = (key(*each) for g in groups for each in g.objects())
     if lost := [name for name in planned if name not in there]:
-        how = "as it was" if proposal.base else 'with if_exists="resume"'
-        raise DamagedStore(
-            f"{count(len(lost), 'object')} of {location.name} did not arrive as written: "
-            f"{listed(lost, 10)}.\nNothing was published. Check the storage, and run the job "
-            f"again {how}."
-        )
+        raise not_arrived(location, lost, continues=bool(proposal.base))
+
+
+def not_arrived(location: Location, lost: Sequence[str], continues: bool = False) -> DamagedStore:
+    """Returns the error for objects that the storage has lost or altered."""
+    how = "as it was" if continues else 'with if_exists="resume"'
+    return DamagedStore(
+        f"{count(len(lost), 'object')} of {location.name} did not arrive as written: "
+        f"{listed(lost, 10)}.\nNothing was published. Check the storage, and run the job "
+        f"again {how}."
+    )
 
 
 @dataclass(frozen=True)
@@ -172,13 +177,13 @@ class ObjectWriter(ABC):
     def _begin_task(self) -> Sink:
         """Returns the sink for a new task, or raises if the job can no longer commit."""
 
-    @abstractmethod
     def _committed(self) -> Objects:
-        """Returns the objects of the store that an append continues."""
+        """Returns the objects of the store that an append continues, if the target takes any."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _save(self, key: str, data: bytes) -> None:
-        """Writes a file, such as a receipt, into the target's folder."""
+        """Writes a receipt into the target's folder, if the transaction has `receipts`."""
+        raise NotImplementedError
 
     @cached_property
     def _sink(self) -> Sink:
@@ -220,7 +225,8 @@ class ObjectWriter(ABC):
             if changes := sink.changes():
                 self._changes.extend(changes)
                 receipt["changes"] = [base64.b64encode(data).decode() for data in changes]
-            self._save(f"{self._transaction.receipts}/{name}.json", json.dumps(receipt).encode())
+            if folder := self._transaction.receipts:
+                self._save(f"{folder}/{name}.json", json.dumps(receipt).encode())
 
         self._upload(save, 0)
         self._objects |= objects

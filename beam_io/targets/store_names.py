@@ -223,7 +223,7 @@ def clashes(
     for store, path in paths.items():
         folder, _, name = path.rpartition("/")
         aside = f"{folder}/.{name}.beam_io"
-        for place in (path, f"{path}.scratch", aside, f"{aside}-old"):
+        for place in (path, f"{path}.scratch", aside, f"{aside}-old", f"{aside}-new"):
             owners[place].append(store)
     others = collections.defaultdict(list)
     for store, path in paths.items():

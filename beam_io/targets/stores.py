@@ -95,6 +95,9 @@ class EitherTarget(ZarrTarget):
         check_repository(self.location, self.repository_format)
         return replace(self, icechunk=True)
 
+    def is_vacant(self) -> bool:
+        return not self.icechunk and super().is_vacant()
+
     def _as_found(self) -> StoreTarget:
         if not self.icechunk and not is_repository(open_folder(self.location)):
             return super()._as_found()

@@ -22,6 +22,8 @@ from beam_io.transforms.steps import Batch, Grouped, Send, all_items, items
 
 FAILED = "failed"
 """The batches of a store's causes have this in a tuple as their key, which no other batch has."""
+GATHERED = ("gathered",)
+"""The key of the batches that bring a small store's blocks to its planner."""
 _LANES = 64
 """The stores are planned and committed in this many groups, which a runner shares out."""
 _THREADS = 16
@@ -138,7 +140,10 @@ def _for_store(argument: Any, store: str) -> object:
 
 
 class EachInLane(EachStore):
-    """A step that runs just once for each store. Its element is a lane, with a batch for each."""
+    """A step that runs just once for each store. Its element is a lane, with a batch for each.
+
+    A store's `GATHERED` batches are a further argument. Its step then computes rather than waits.
+    """
 
     def __init__(self, *args: Any, waits: bool) -> None:
         super().__init__(*args)
@@ -153,6 +158,9 @@ class EachInLane(EachStore):
             )
             if causes := causes_in(batches) + self._causes(own):
                 yield from failed(store, causes, self._outputs)
+            elif gathered := [batch for batch in batches if batch[0] == GATHERED]:
+                (draft,) = (batch for batch in batches if batch[0] != GATHERED)
+                yield from self._run(store, draft, [*own, gathered])
             elif store and self._waits and size < _SMALL_BYTES:
                 small.append(self._run(store, batches[0], own))
             else:

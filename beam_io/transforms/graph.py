@@ -8,21 +8,22 @@ Each is written for one store, and `wiring.py` runs it for each of many.
 import collections
 import contextlib
 import uuid
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 
 from beam_io import events
-from beam_io.engine import later_writers, skips
+from beam_io.engine import later_writers, skips, small_stores
 from beam_io.engine.budget import Budget, check_room
-from beam_io.engine.combiner import Block
+from beam_io.engine.combiner import Block, Questions
 from beam_io.engine.inputs import Description, in_order
 from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
 from beam_io.engine.later_writers import Borrowed, LaterWriters
 from beam_io.engine.layout import Note
 from beam_io.engine.target import CONTINUING, ExistingStore, Receipt, Stores, name_job
+from beam_io.engine.writing import Writing
 from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
 from beam_io.manifest.skipped import Skips
@@ -30,6 +31,7 @@ from beam_io.storage import download_meter
 from beam_io.text import count
 from beam_io.transforms import side_channel, upstream, wiring
 from beam_io.transforms.describing import LEFT_OUT, PLANNING, Describe, downloads
+from beam_io.transforms.each_store import GATHERED
 from beam_io.transforms.planner_memory import InParts
 from beam_io.transforms.steps import (
     Batch,
@@ -60,6 +62,16 @@ class Outputs(NamedTuple):
     """The results that the last step emits."""
 
 
+class _Asked(NamedTuple):
+    """What the planner wants of the blocks."""
+
+    questions: Questions[Any] | None
+    inputs: set[str] | None = None
+    """The ids of the inputs that the job will write, unless that is all of them."""
+    gathers: bool = False
+    """Whether the store may be small, so that the planner gets the blocks themselves too."""
+
+
 def display_data(operation: Operation) -> dict[str, str]:
     """The options that are set, for a runner's page about the job."""
     return {name: str(value) for name, value in operation.combiner.settings().items() if value}
@@ -81,12 +93,15 @@ def run(elements: beam.PCollection, operation: Operation, passes: int = 2) -> Ou
         compared = known.known, steps[-1].answers
     reported, sends = (described.descriptions, *compared, *bad), ("draft", "questions")
     draft = wire.decision(_draft, operation, launch, *reported, sends=sends, waits=False)
-    drafted = begin | "ShareDraft" >> Share(stores | "Draft" >> draft, *sends)
+    # FnApiRunner would make the drafts wait for SharePlan, if that had the same start.
+    again = elements.pipeline | "StartDraft" >> beam.Impulse()
+    drafted = again | "ShareDraft" >> Share(stores | "Draft" >> draft, *sends)
     answered = _ask_and_answer(wire, described.blocks, drafted.questions)
     names = _PASSES[:passes]
-    prepare = wire.decision(_prepare, operation, answered.answers, sends=("job", "finish", *names))
-    plan = wire.spread(drafted.draft, "Drafts") | "Prepare" >> prepare
-    prepared = begin | "SharePlan" >> Share(plan, "job", "finish", *names)
+    so_far = [step.receipts for step in (*steps, answered)]
+    args, outputs = (operation, answered.answers, *so_far), ("job", "finish", *names)
+    plan = wire.prepare(drafted.draft, answered.gathered, _prepare, *args, sends=outputs)
+    prepared = begin | "SharePlan" >> Share(plan, *outputs)
     job = prepared.job
     place = wire.step(_place, job, drafted.questions, outputs=(*names, "blocks"))
     placed = described.blocks | "Place" >> place
@@ -111,7 +126,7 @@ def _ask_and_answer(
 ) -> Any:
     """Wires the steps in which workers read blocks to answer the planner's questions."""
     asked = blocks | f"Ask{name}" >> wire.step(_ask, questions, outputs=("blocks",))
-    answer = wire.step(_answer, questions, outputs=("answers", "blocks", "receipts"))
+    answer = wire.step(_answer, questions, outputs=("answers", "blocks", "gathered", "receipts"))
     return wire.group(f"GroupAsked{name}", asked.blocks) | f"Answer{name}" >> answer
 
 
@@ -165,7 +180,7 @@ def _recognise(
             files, _notes, left_out = _review(descriptions, bad, store)
             known = combiner.recognise(files, existing, continues)
     yield Send("known", InParts((existing and existing.version, known, left_out)))
-    yield Send("questions", (known and known.questions, None))
+    yield Send("questions", _Asked(known.questions if known else None))
 
 
 def _draft(
@@ -195,19 +210,26 @@ def _draft(
         draft = combiner.draft(files, known, answers)
     yield Send("draft", InParts((begun, draft, notes)))
     wanted = {file.input.id for file in draft.files} if len(draft.files) < len(files) else None
-    yield Send("questions", (draft.questions, wanted))
+    gathers = small_stores.may_be_small(operation, draft.files)
+    yield Send("questions", _Asked(draft.questions, wanted, gathers))
 
 
 def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
-    """Sends on the parts of blocks that the planner asked about, grouped by topic."""
-    (questions, wanted), parts = only(asked), 0
+    """Sends on the parts of blocks that the planner asked about, grouped by topic.
+
+    The batches of a store that may be small also go to the planner, by way of Answer.
+    """
+    (questions, wanted, gathers), parts = only(asked), 0
+    if gathers:
+        yield Send("blocks", batch, GATHERED)
     for block in items(batch) if questions else ():
         for topic, part in (
             questions.ask(block) if wanted is None or block.input_id in wanted else ()
         ):
             yield Send("blocks", (topic, part), _reading_key(topic, part))
             parts += 1
-    events.expect("Reading", parts)
+    if parts:
+        events.expect("Reading", parts)
 
 
 def _reading_key(topic: str, block: Block) -> Hashable:
@@ -225,30 +247,63 @@ def _to_rest(block: Block) -> Send:
 
 def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
     """Reads the blocks of each topic, and sends the answers and any blocks that result."""
+    if group[0] == GATHERED:
+        yield from (Send("gathered", batch, GATHERED, light=True) for batch in items(group))
+        return
     topics: dict[str, list[Block]] = collections.defaultdict(list)
     for topic, block in items(group):
         topics[topic].append(block)
+    questions, _, gathers = only(asked)
     for blocks in topics.values():
-        for item in only(asked)[0].answer(blocks):
+        for item in questions.answer(blocks):
             yield _to_rest(item) if isinstance(item, Block) else Send("answers", item, share=True)
+            if gathers and isinstance(item, Block):
+                yield Send("gathered", item, GATHERED, light=item.values.light)
         events.advance("Reading", len(blocks))
     yield from downloads()
 
 
-def _prepare(batch: Batch, operation: Operation, answers: list[Batch]) -> Iterator[Send]:
-    """Makes the schema from the draft and the answers, plans the tasks, and claims the target."""
+def _prepare(
+    batch: Batch, operation: Operation, answers: list[Batch], *further: list[Batch]
+) -> Iterator[Send]:
+    """Makes the schema from the draft and the answers, plans the tasks, and claims the target.
+
+    A small store it writes at once, from the receipts and gathered blocks in `further`. It then
+    sends no job, and the steps before Finish have nothing to do.
+    """
+    batches = [batch for own in further for batch in own]
     with _planning(operation):
         ((begun, draft, notes),) = items(batch)
         schema = operation.combiner.schema(draft, shared(answers))
         layout = replace(schema.layout, notes=notes + schema.layout.notes, skips=begun.skips)
         schema = replace(schema, layout=layout, constants=list(schema.constants))
+        questions = draft.questions
         del draft  # Its descriptions are most of this step's memory.
+        if gathered := [batch for batch in batches if batch[0] == GATHERED]:
+            assert isinstance(operation, Writing)
+            earlier = all_items(batch for batch in batches if batch[0] != GATHERED)
+            blocks = _gathered_blocks(gathered, questions)
+            if written := small_stores.write(operation, begun, schema, blocks, earlier):
+                _count(written[0])
+                yield Send("finish", written[1])
+                return
         job, tasks, finish = operation.prepare(begun, schema)
     yield Send("job", InParts(replace(job, takes_turns=operation.max_memory is None)))
     yield Send("finish", InParts(finish))
     yield from map(_to_pass, tasks)
     for piece in schema.constants:
         yield from map(_to_pass, job.assign(piece))
+
+
+def _gathered_blocks(gathered: list[Batch], questions: Questions[Any] | None) -> Iterator[Block]:
+    """Yields the blocks that Place and PlaceRest would get: Ask's batches, and Answer's blocks."""
+    for item in all_items(gathered):
+        yield from [item] if isinstance(item, Block) else _unasked(items(item), questions)
+
+
+def _unasked(blocks: Iterable[Block], questions: Questions[Any] | None) -> Iterator[Block]:
+    """Leaves out the blocks that were asked about, since those come from the Answer step."""
+    return (own for own in blocks if not questions or next(questions.ask(own), None) is None)
 
 
 def _to_pass(assignment: Assignment) -> Send:
@@ -260,14 +315,12 @@ def _to_pass(assignment: Assignment) -> Send:
 def _place(batch: Batch, jobs: list[Batch], asked: list[Batch]) -> Iterator[Send]:
     """Cuts blocks into pieces, and sends each piece to its tasks.
 
-    It leaves out the blocks that were asked about, since those come from the Answer step. Blocks
-    whose tasks share values go on to PlaceRest, to be spread over the workers.
+    Blocks whose tasks share values go on to PlaceRest, to be spread over the workers.
     """
+    if not jobs:
+        return
     job: Job = only(jobs)
-    questions = only(asked)[0]
-    for block in items(batch):
-        if questions and next(questions.ask(block), None) is not None:
-            continue
+    for block in _unasked(items(batch), only(asked).questions):
         if block.values.workspace and block.values.shares:
             yield _to_rest(block)
             continue
@@ -277,6 +330,8 @@ def _place(batch: Batch, jobs: list[Batch], asked: list[Batch]) -> Iterator[Send
 
 def _place_rest(group: Grouped, jobs: list[Batch]) -> Iterator[Send]:
     """Places blocks like `_place`, once it has computed the values that their tasks share."""
+    if not jobs:
+        return
     job: Job = only(jobs)
     for block in items(group):
         for piece in job.placement.pieces(block):
@@ -290,12 +345,16 @@ def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
     """Runs a batch of tasks, and sends on their receipts and their pieces for a later pass."""
     for output in only(jobs).run(items(group)):
         if isinstance(output, Receipt):
-            add("bytes_written", output.written)
-            add("chunks", output.chunks)
+            _count(output)
             yield Send("receipts", output)
         else:
             yield _to_pass(output) if isinstance(output, Assignment) else output
     yield from downloads()
+
+
+def _count(receipt: Receipt) -> None:
+    add("bytes_written", receipt.written)
+    add("chunks", receipt.chunks)
 
 
 def _finish(batch: Batch, borrowed: Borrowed, *receipts: Sequence[Batch]) -> Iterator[object]:

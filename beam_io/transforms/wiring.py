@@ -142,9 +142,16 @@ class OneStore:
         """Makes a step that runs once for a store, for a `Share`. It mostly `waits` for storage."""
         return Step(function, *args)
 
-    def spread(self, batches: beam.PCollection, name: str) -> beam.PCollection:
-        """Turns a batch for each store into the elements of a `decision`."""
-        return batches
+    def prepare(
+        self,
+        drafts: beam.PCollection,
+        gathered: beam.PCollection,
+        function: Function,
+        *args: object,
+        sends: Sequence[str],
+    ) -> beam.PCollection:
+        """Wires the `decision` on each draft. Its last argument holds the `gathered` batches."""
+        return drafts | "Prepare" >> Step(function, *args, gathered)
 
     def group(self, name: str, first: beam.PCollection, *others: beam.PCollection) -> Any:
         """Groups batches for a step that reads sources."""
@@ -211,9 +218,27 @@ class ManyStores(OneStore):
         each = EachInLane(function, sends, _sides(args), waits=waits)
         return Step(each, *args, setup=self.operation.check if waits else None)
 
-    def spread(self, batches: beam.PCollection, name: str) -> beam.PCollection:
-        sent = batches | f"Address{name}" >> Step(each_store.to_lane, outputs=("lanes",))
-        return sent.lanes | f"Spread{name}" >> Group()
+    def prepare(
+        self,
+        drafts: beam.PCollection,
+        gathered: beam.PCollection,
+        function: Function,
+        *args: object,
+        sends: Sequence[str],
+    ) -> beam.PCollection:
+        # As a side input, every worker would get the blocks of all stores.
+        lanes = self.spread(drafts, "Drafts", gathered)
+        return lanes | "Prepare" >> self.decision(function, *args, sends=sends)
+
+    def spread(
+        self, batches: beam.PCollection, name: str, *further: beam.PCollection
+    ) -> beam.PCollection:
+        """Turns a batch for each store, and any further ones, into the elements of a `decision`."""
+        first, *others = (
+            (own | f"Address{name}{at or ''}" >> Step(each_store.to_lane, outputs=("lanes",))).lanes
+            for at, own in enumerate((batches, *further))
+        )
+        return first | f"Spread{name}" >> Group(*others)
 
     def group(self, name: str, first: beam.PCollection, *others: beam.PCollection) -> Any:
         groups = super().group(name, first, *others)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import climate
+from tests.support import climate, small_stores
 from tests.support.catalogues import FROM_NAME, Catalogue
 from tests.support.command import Command, beam_io
 from tests.test_examples import blocks, commands_in
@@ -24,7 +24,8 @@ def rows(outcome):
 def test_a_table_has_a_row_for_each_store_and_the_status_says_that_one_failed(tmp_path):
     maps = Catalogue.make("netcdf", tmp_path)
     maps.spoil("a")
-    outcome = run(maps, status=1)
+    with small_stores.allowed():
+        outcome = run(maps, status=1)
     assert rows(outcome) == [
         ["b.zarr", "committed", "3"],
         ["c.zarr", "committed", "3"],

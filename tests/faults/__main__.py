@@ -10,7 +10,12 @@ from tests.faults.process import play, play_with_stores
 from tests.faults.schedule import KINDS, Schedule
 
 RESULTS = ("new", "old", "no store", "WRONG STORE", "HANG", "FAILED")
-_ONLY = {"icechunk": "icechunk", "bucket": "in_bucket", "references": "references"}
+_ONLY = {
+    "icechunk": "icechunk",
+    "bucket": "in_bucket",
+    "references": "references",
+    "small": "small",
+}
 
 
 def _rows(outcome):
@@ -19,6 +24,7 @@ def _rows(outcome):
     yield from (f"job: {job.variant}", f"zarr_format: {job.zarr_format}")
     yield from (f"if_exists: {job.if_exists}", "in a bucket" if job.in_bucket else "on a disk")
     yield "in Icechunk" if job.icechunk else f"in {job.references or 'plain Zarr'}"
+    yield from ["may be small"] * job.small
     yield "all schedules"
 
 
@@ -49,6 +55,7 @@ def main():
     parser.add_argument("--icechunk", action="store_true", help="only the seeds that write to it")
     parser.add_argument("--bucket", action="store_true", help="only the seeds that write to one")
     parser.add_argument("--references", action="store_true", help="only those that write them")
+    parser.add_argument("--small", action="store_true", help="only those with a small store")
     parser.add_argument("--stores", action="store_true", help="jobs that write several stores")
     arguments = parser.parse_args()
     first, _, last = arguments.seeds.partition("-")

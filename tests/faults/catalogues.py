@@ -15,6 +15,7 @@ from tests.faults.jobs import OLD, OURS, THEIRS, VARIANTS, Job
 from tests.faults.judge import Judge, Wrong
 from tests.faults.schedule import KINDS
 from tests.faults.workers import Killed, Pipeline, Process, World, turns
+from tests.support import small_stores
 from tests.support.formats import Archive
 
 STORES = {"one": OURS, "two": OURS, "three": THEIRS}
@@ -31,7 +32,8 @@ class ManyStores(Job):
             urls += [site.url(f"{store}_{name}.{self.suffix}", self.over_http) for name in sources]
         opener = archive.opener(staging_dir=site.root / "staging", from_name="{store}_{}")
         options = {"if_exists": self.if_exists, "zarr_format": self.zarr_format, **self.options}
-        writer = archive.writer(site.place(self).url("{store}.zarr"), **options)
+        with small_stores.allowed(self.small):
+            writer = archive.writer(site.place(self).url("{store}.zarr"), **options)
         results = Pipeline(tries).create(urls) | opener | writer
         site.reported += [result.target.rpartition("/")[2] for result in results]
         results.pipeline.steps["Conclude"].once()
@@ -67,6 +69,7 @@ class _Game:
         self.kind, choice = _KINDS[seed % len(_KINDS)], self.random.choice
         mode, over_http = choice(["fail", "replace", "append"]), "download" in self.kind
         self.job = ManyStores(choice(list(VARIANTS)), choice([2, 3]), mode, (), False, over_http, 1)
+        self.job = replace(self.job, small=seed // len(_KINDS) % 2 == 1)
         earlier = {store: own[:1] if mode == "append" else OLD for store, own in STORES.items()}
         self.old = {} if mode == "fail" else {store: earlier[store] for store in ("one", "three")}
         for store, sources in STORES.items():

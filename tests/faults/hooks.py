@@ -149,6 +149,12 @@ def _exchange(real, first, second):
     return current().world.faults.call(Call("target", "change", "exchange", second.name, make))
 
 
+def _rename(real, folder, path):
+    make = functools.partial(real, folder, path)
+    name = os.path.basename(path)
+    return current().world.faults.call(Call("target", "change", "rename", name, make))
+
+
 def _submit(_, pool, work, *args):
     vars(pool).setdefault("deferred", []).append(future := Deferred(lambda: work(*args)))
     return future
@@ -209,11 +215,13 @@ def installed(root, target):
         _for_workers(ThreadPoolExecutor, "submit")(_submit),
         _for_workers(ThreadPoolExecutor, "shutdown")(_shutdown),
         _for_workers(atomic_swap, "swap_folders")(_exchange),
+        _for_workers(atomic_swap, "rename_if_absent")(_rename),
         _for_workers(fcntl, "flock")(_flock),
         _for_workers(time, "sleep")(lambda _, seconds: current().world.pass_turn()),
         *repository.patches(target, _for_workers, Call),
         # Processes die here, not machines. And a seed must give the same plan on any machine.
         mock.patch.object(durability, "sync_tree", lambda *_: None),
+        mock.patch.object(durability, "sync_written", lambda *_: None),
         mock.patch.object(durability, "flush", lambda path: None),
         mock.patch.object(machine, "cores", lambda: 2),
         mock.patch.object(machine, "memory_limit", lambda: 2**33),

@@ -7,7 +7,7 @@ import numpy as np
 import beam_io
 from beam_io.engine.target import IfExists
 from tests.faults.workers import Pipeline
-from tests.support import cells, climate
+from tests.support import cells, climate, small_stores
 
 VARIANTS = {
     "blocks": ("nc", {"chunks": {"time": 4}}),
@@ -73,6 +73,8 @@ class Job:
     shape: str = "series"
     skips: bool = False
     """Whether it also lists bad files. It may skip any number, yet no fault may make it do so."""
+    small: bool = False
+    """Whether a new store on a disk counts as small, and is built aside by one worker."""
 
     @property
     def store(self):
@@ -116,7 +118,9 @@ class Job:
         if self.references:
             return opened | beam_io.WriteReferences(place.url(self.store), **options)
         options |= {"zarr_format": self.zarr_format, "icechunk": self.icechunk, **self.options}
-        return opened | writer(place.url(self.store), **options)
+        with small_stores.allowed(self.small):
+            write = writer(place.url(self.store), **options)
+        return opened | write
 
     def run(self, site, tries=1):
         results = self.graph(site, Pipeline(tries))

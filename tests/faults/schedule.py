@@ -74,6 +74,9 @@ class Schedule:
         if is_varied and job.suffix == "nc" and not job.references:
             job = replace(job, shape=shared.choice(list(SHAPES)))
         job = replace(job, skips=seed // len(KINDS) % 7 == 5)
+        # Only a job that finds nothing, or a small job's leftovers, can build its store aside.
+        is_new = before != "a store" and not (in_bucket or icechunk or job.references)
+        job = replace(job, small=is_new and Random(f"small {seed // len(KINDS)}").random() < 0.5)
         modes = ["fail", "replace", "resume" if job.references else "append", "resume"]
         if kinds == ["stalled write"]:
             mode = more.choice(["replace", *modes[1:]])
@@ -83,6 +86,7 @@ class Schedule:
             job,
             if_exists=own.choice([if_exists, if_exists, *modes]),
             sources=own.choice([OURS, THEIRS, THEIRS]),
+            small=job.small != (is_new and more.random() < 0.3),
         )
         rival = rival if "two jobs" in kinds else None
         return cls(seed, job, before, tuple(kinds), rival, own.random() < 0.6, later)

@@ -9,9 +9,10 @@ import pytest
 from beam_io.engine.layout import ArrayGroup
 from beam_io.errors import StorageCheckFailed
 from beam_io.storage import checks, conditional, folder, marks
+from beam_io.storage.folder.aside import AsideFolder
 from beam_io.storage.location import Location
 from beam_io.targets.icechunk import transaction
-from beam_io.targets.zarr import commit
+from beam_io.targets.zarr import commit, small_store
 from tests.faults.faults import SWITCH, Fault, Faults, Late
 from tests.faults.jobs import OURS, Job
 from tests.faults.schedule import KINDS, Game, Schedule, play
@@ -32,7 +33,7 @@ def site(tmp_path_factory):
         yield made
 
 
-def seeds(kind, if_exists, before, icechunk=False, shape="series"):
+def seeds(kind, if_exists, before, icechunk=False, shape="series", small=False):
     """Gives the seeds of cheap schedules that have that fault alone."""
     for schedule in map(Schedule.of, range(KINDS.index(kind), 10_000, len(KINDS))):
         job = schedule.job
@@ -40,7 +41,7 @@ def seeds(kind, if_exists, before, icechunk=False, shape="series"):
         cheap = cheap and not job.skips
         if (
             cheap
-            and (job.icechunk, job.shape) == (icechunk, shape)
+            and (job.icechunk, job.shape, job.small) == (icechunk, shape, small)
             and (schedule.kinds, job.if_exists, schedule.before)
             == (
                 (kind,),
@@ -94,6 +95,24 @@ def test_the_campaign_catches_a_write_with_no_precondition(site, monkeypatch):
         patch.setattr(conditional, "BY_BACKEND", {})
         patch.setattr(checks, "needed_marks", lambda _: marks.Marked())
         assert any(stalling_from_the_end(n).result == "WRONG STORE" for n in range(1, 20))
+
+
+@pytest.mark.slow
+def test_a_small_store_survives_faults_and_the_campaign_catches_one_published_unfinished(
+    site, monkeypatch
+):
+    def plays(kind):
+        found = seeds(kind, "fail", "nothing", small=True)
+        return (play(site, s) for s in found if Schedule.of(s).job.variant != "two passes")
+
+    for kind in ("kill", "killed worker", "duplicated tasks", "failed write", "two jobs"):
+        outcomes = list(itertools.islice(plays(kind), 3))
+        assert not any(outcome.failure for outcome in outcomes), outcomes
+        assert any(kind in outcome.struck for outcome in outcomes)
+    real = AsideFolder.put
+    monkeypatch.setattr(small_store, "check_complete", lambda *_: None)
+    monkeypatch.setattr(AsideFolder, "put", lambda *args: args[1] == "tas/1.0.0" or real(*args))
+    assert any(o.result == "WRONG STORE" for o in itertools.islice(plays("duplicated tasks"), 9))
 
 
 def test_a_slice_of_the_campaign_on_icechunk(site):

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from beam_io.limits import LIMITS
 from tests.support import ROOT
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -28,7 +29,7 @@ class Command:
         self._folder = tempfile.TemporaryDirectory(dir=Path(tempfile.gettempdir()).parent)
         self._logs = [Path(self._folder.name, name) for name in ("out", "err")]
         details = list(map(str, arguments)), dict(os.environ), os.getcwd(), self._logs, setup
-        self.process = CONTEXT.Process(target=_main, args=details)
+        self.process = CONTEXT.Process(target=_main, args=(*details, LIMITS.small_store_bytes))
         with contextlib.chdir(ROOT):  # The first start runs the server, which imports from here.
             self.process.start()
 
@@ -49,14 +50,14 @@ def beam_io(*arguments, status=0, setup=None):
     return outcome
 
 
-def _main(arguments, environment, folder, logs, setup):
+def _main(arguments, environment, folder, logs, setup, small_store_bytes):
     from beam_io.cli.main import run
 
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    tempfile.tempdir = None
+    tempfile.tempdir, LIMITS.small_store_bytes = None, small_store_bytes
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
     if setup is not None:

@@ -148,7 +148,8 @@ class Run:
 
     def __init__(self, elements, writer):
         self.steps = (elements | writer).pipeline.steps
-        self.job = only(list(self.steps["SharePlan"].job))
+        jobs = list(self.steps["SharePlan"].job)
+        self.job = only(jobs) if jobs else None
 
     def write_first(self):
         self.steps["FirstPass"].again()

@@ -27,7 +27,16 @@ import beam_io
 from beam_io import recipes
 from beam_io.engine.plan import PROCESS_BYTES, TRANSFER_BYTES
 from beam_io.text import MiB
-from tests.support import ROOT, cells, climate, repositories, runners, serial, services
+from tests.support import (
+    ROOT,
+    cells,
+    climate,
+    repositories,
+    runners,
+    serial,
+    services,
+    small_stores,
+)
 from tests.support.catalogues import FROM_NAME, Catalogue
 from tests.support.command import beam_io as command
 from tests.support.formats import Archive
@@ -160,7 +169,8 @@ def check_many_stores(cluster, folder):
     maps = Catalogue.make("netcdf", folder)
     maps.spoil("b")
     target = "--from-name", FROM_NAME, "--target", maps.out / "{model}.zarr", "--json"
-    outcome = command("netcdf", *maps.files, *target, "--", *cluster.flags, status=1)
+    with small_stores.allowed():
+        outcome = command("netcdf", *maps.files, *target, "--", *cluster.flags, status=1)
     stores = json.loads(outcome.out)["stores"]
     found = {Path(store["target"]).stem: store.get("error") for store in stores}
     assert found == {"a": None, "c": None, "b": "SchemaConflict"}

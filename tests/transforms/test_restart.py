@@ -4,13 +4,14 @@ step again for each of its readers, as Spark does."""
 import pytest
 
 import beam_io
-from tests.support import serial
+from tests.support import serial, small_stores
 from tests.support.formats import Archive
 
 
-def launched(archive, target):
+def launched(archive, target, small):
     opened = serial.Pipeline().create(list(map(str, archive.files))) | archive.opener()
-    return (opened | archive.writer(target, **archive.small_chunks)).pipeline.steps
+    with small_stores.allowed(small):
+        return (opened | archive.writer(target, **archive.small_chunks)).pipeline.steps
 
 
 def run(steps, until):
@@ -21,9 +22,10 @@ def run(steps, until):
 
 
 @pytest.mark.parametrize("reached", ["FirstPass", "Finish"])
-def test_a_restart_carries_on_and_another_launch_is_refused(tmp_path, target, reached):
+@pytest.mark.parametrize("small", [False, True])
+def test_a_restart_carries_on_and_another_launch_is_refused(tmp_path, target, reached, small):
     archive = Archive.make("netcdf", tmp_path / "in", count=2)
-    ours, other = launched(archive, target), launched(archive, target)
+    ours, other = launched(archive, target, small), launched(archive, target, small)
     run(ours, until=reached)
     with pytest.raises(beam_io.TargetConflict, match=r"Another job is writing|already holds"):
         run(other, until="Prepare")

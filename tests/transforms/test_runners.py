@@ -9,7 +9,7 @@ import pytest
 
 import beam_io
 from beam_io.limits import LIMITS
-from tests.support import climate, services
+from tests.support import climate, services, small_stores
 from tests.support.command import beam_io as command
 from tests.support.formats import Archive
 
@@ -74,6 +74,14 @@ def test_an_archive_converts_and_grows(kind, tmp_path, server, target, flags):
         kind, *server.urls(archive.files), "--target", target, "--if-exists", "append", "--", *flags
     )
     assert "1 file," in outcome.out
+    archive.assert_stored(target)
+
+
+def test_a_small_store_is_written_by_its_planner(tmp_path, target, flags):
+    archive = Archive.make("netcdf", tmp_path / "in")
+    with small_stores.allowed():
+        outcome = command("netcdf", *archive.files, "--target", target, "--", *flags)
+    assert "4 files, 4 chunks" in outcome.out
     archive.assert_stored(target)
 
 

@@ -45,7 +45,7 @@ class DiskFolder(Folder):
         try:
             os.makedirs(self._path(temporary_folder), exist_ok=True)
         except OSError as error:
-            raise _unwritable(self._path(temporary_folder), error) from None
+            raise unwritable(self._path(temporary_folder), error) from None
 
     @contextlib.contextmanager
     def exclusive(self, create: bool = False, marked: bool = False) -> Iterator[None]:
@@ -71,7 +71,7 @@ class DiskFolder(Folder):
         except (FileNotFoundError, NotADirectoryError):
             return  # Where there is no folder, there is nothing to keep others from.
         except OSError as error:
-            raise _unwritable(self.location.url, error) from None
+            raise unwritable(self.location.url, error) from None
 
     def keeps(self, key: str, crc32c: int) -> bool:
         # After a power cut, a file can have its size but not its bytes.
@@ -111,7 +111,7 @@ class DiskFolder(Folder):
         try:
             durability.sync_tree(self.location.url, without)
         except OSError as error:
-            raise _unwritable(self.location.url, error) from None
+            raise unwritable(self.location.url, error) from None
 
     def _write(self, key: str, data: Buffer, move: Callable[[str, str], None]) -> bool:
         """Writes a temporary file and has `move` put it in place.
@@ -138,7 +138,7 @@ class DiskFolder(Folder):
                 durability.flush(parent)
             return True
         except OSError as error:
-            raise _unwritable(path, error) from None
+            raise unwritable(path, error) from None
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
@@ -212,7 +212,8 @@ def _unless_locked(path: str) -> Iterator[tuple[bool, str | None]]:
         yield free, scope
 
 
-def _unwritable(path: str, error: OSError) -> StorageCheckFailed:
+def unwritable(path: str, error: OSError) -> StorageCheckFailed:
+    """Returns the error for a write to a disk that has failed."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     remedy = "Free some space" if full else "Check that all workers can write there"
     return StorageCheckFailed(

@@ -18,7 +18,7 @@ from beam_io.engine.target import Checksum, Outcome, Proposal, Receipt, WriteRes
 from beam_io.errors import DamagedStore, TargetConflict
 from beam_io.manifest.schema import to_bytes
 from beam_io.storage import checks
-from beam_io.storage.folder import Objects, each, open_folder
+from beam_io.storage.folder import each, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.base import StoreTarget, look
 from beam_io.targets.chunk_writer import ChunkTransaction, ObjectWriter, Sink, check_complete
@@ -45,13 +45,6 @@ _GROUPS = Note(
 @dataclass(frozen=True)
 class _Transaction(ChunkTransaction):
     """A transaction that saves nothing before its commit, and so has no work to resume."""
-
-    @property
-    def receipts(self) -> str:
-        return ""
-
-    def finished(self) -> Receipt:
-        return Receipt()
 
     def _writer(
         self, pool: ThreadPoolExecutor | None
@@ -80,12 +73,6 @@ class _Collector(ObjectWriter):
             lambda: (pickle.dumps(entries),),
             refer,
         )
-
-    def _committed(self) -> Objects:
-        raise NotImplementedError("References are not appended to.")
-
-    def _save(self, key: str, data: bytes) -> None:
-        """Saves no receipt, since references are never resumed."""
 
 
 @dataclass(frozen=True)

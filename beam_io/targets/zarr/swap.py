@@ -13,7 +13,7 @@ from pathlib import Path
 
 from beam_io.errors import BeamIOError, DamagedStore, StorageCheckFailed
 from beam_io.storage import atomic_swap, checks, durability
-from beam_io.storage.folder import Folder, each, open_folder
+from beam_io.storage.folder import Folder, aside, each, open_folder
 from beam_io.storage.location import Location
 from beam_io.targets.stored import Published
 from beam_io.targets.zarr import claim, fence, inventory
@@ -92,9 +92,13 @@ def recover(location: Location) -> None:
 
 
 def remove_leftover(location: Location) -> None:
-    """Deletes the old store that a swap on a disk has moved aside, but saves other files in it."""
+    """Deletes the old store that a swap on a disk has moved aside, but saves other files in it.
+
+    It also deletes the small stores that other jobs have built for a target that was vacant.
+    """
     if location.remote:
         return
+    aside.remove_all(location)
     target = Path(location.url).resolve()
     beside, left = _sibling_folder(target), target / _LEFT
     for old, listed_in in ((beside, beside), (left, target)):

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from beam_io.engine.target import Proposal
+from beam_io.engine.target import Proposal, same_launch
 from beam_io.errors import InvalidArgument, TargetConflict
 from beam_io.storage import checks
-from beam_io.storage.folder import Folder, open_folder
+from beam_io.storage.folder import Folder, aside, open_folder
+from beam_io.storage.folder.aside import AsideFolder
 from beam_io.storage.marks import Marked
 from beam_io.targets.base import StoreTarget, look
 from beam_io.targets.decision import Work, unfinished
@@ -14,6 +15,7 @@ from beam_io.targets.stored import CommittedStore, Published
 from beam_io.targets.zarr import claim, inventory, job_record, rewritten, swap
 from beam_io.targets.zarr.claim import Claim
 from beam_io.targets.zarr.inventory import Inventory
+from beam_io.targets.zarr.small_store import SmallStore
 from beam_io.targets.zarr.takeover import take_over
 from beam_io.targets.zarr.transaction import ZarrTransaction
 from beam_io.text import listed
@@ -28,7 +30,8 @@ class ZarrTarget(StoreTarget):
     """The steps that must leave marker files, since this storage cannot stop late requests."""
 
     def _as_found(self) -> StoreTarget:
-        published = self._check_at_launch(claim.read(open_folder(self.location)) is not None)
+        claimed = claim.read(open_folder(self.location)) is not None
+        published = self._check_at_launch(claimed or bool(aside.owners(self.location)))
         if published and self.if_exists == "update":
             raise TargetConflict(
                 f"{self.location.name} is plain Zarr, where readers would see an update half done."
@@ -84,7 +87,28 @@ class ZarrTarget(StoreTarget):
                 swap.recover(self.location)
         return super().existing(format)
 
+    def is_vacant(self) -> bool:
+        # References are not appendable, and an update is refused here.
+        is_plain = self.appendable and self.if_exists != "update"
+        return is_plain and not self.dry_run and aside.is_vacant(self.location)
+
+    def begin_aside(self, proposal: Proposal) -> SmallStore | None:
+        if proposal.base is not None or not self.is_vacant():
+            return None
+        proposal = replace(proposal, job=self.watcher + proposal.job)
+        self._check_none_aside(proposal.job)
+        if (folder := AsideFolder.make(self.location, proposal.job)) is None:
+            return None
+        return SmallStore(self.location, self.codec, proposal.job, "", False, folder=folder)
+
+    def _check_none_aside(self, job: str) -> None:
+        """Refuses a target for which another job has begun a small store, if `if_exists` does."""
+        others = (not same_launch(owner, job) for owner in aside.owners(self.location))
+        if self.if_exists == "fail" and any(others):
+            raise unfinished(self.location.name)
+
     def _begin(self, proposal: Proposal) -> ZarrTransaction:
+        self._check_none_aside(proposal.job)
         if self.dry_run:
             return self._try_to_begin(proposal)
         # Hold the lock from the checks to the deletions. Otherwise a stalled try could delete a
