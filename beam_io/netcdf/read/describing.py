@@ -17,6 +17,7 @@ from beam_io.hdf5.files import File
 from beam_io.netcdf.cf.coding import PACKING, Coding
 from beam_io.netcdf.cf.epochs import misread, respelled
 from beam_io.netcdf.cf.valid_range import VALID
+from beam_io.netcdf.compute.operators import after_last_step
 from beam_io.netcdf.description import (
     Attrs,
     DatasetDescription,
@@ -57,6 +58,7 @@ def describe(
             f"Expected (key, xarray.Dataset), but the value is a {type(dataset).__name__}. "
             "Put OpenNetCDF before this transform."
         )
+    dataset = after_last_step(key, dataset, concat_dims)
     return _Describer(key, review(key, dataset), concat_dims).run()
 
 

@@ -14,6 +14,7 @@ import xarray as xr
 from beam_io.cached import cached_property
 from beam_io.engine.plan import check_loadable
 from beam_io.errors import InvalidArgument
+from beam_io.netcdf.compute.operators import defer_arithmetic
 from beam_io.netcdf.inheritance.lineage import record
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import DatasetProvenance
@@ -138,6 +139,7 @@ def _open_lazily(found: Recognised, options: OpenOptions) -> xr.Dataset:
 
 def _finished(dataset: xr.Dataset, options: OpenOptions) -> xr.Dataset:
     """Records the dataset's lineage, and then loads or chunks it as the options ask."""
+    defer_arithmetic(dataset)
     outline = record(dataset, options.drop_variables)
     if options.load:
         check_loadable(dataset.encoding["source"], dataset.nbytes)
