@@ -9,6 +9,7 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import deflate
 import h5py
@@ -28,7 +29,6 @@ _UNSHUFFLED_AT_ONCE = 2**16
 """The number of values that are unshuffled at once, which fit in the processor's cache."""
 _BLOSC_SHUFFLED, _BLOSC_UNSPLIT = 0x01, 0x10
 _DEFLATE, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
-_decode = np.frompyfunc(as_text, 1, 1)
 
 # Importing hdf5plugin is not enough, since the filters that netCDF4 puts on HDF5's path then come
 # first. Their zstd refuses data that was written at the default level.
@@ -44,11 +44,15 @@ def read_into(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
     if (deflated := _Deflated.of(dataset)) is None:
         _read_with_library(dataset, region, out)
         return
-    for cuts in itertools.product(*map(_cuts, region, deflated.chunks)):
-        corner, part, place = zip(*cuts, strict=True)
+    for corner, part, place in chunks_in(region, deflated.chunks):
         if not deflated.read(corner, part, view := out[place]):
-            spans = ((at + own.start, at + own.stop) for at, own, _ in cuts)
+            spans = ((at + own.start, at + own.stop) for at, own in zip(corner, part, strict=True))
             _read_with_library(dataset, tuple(spans), view)
+
+
+def chunks_in(region: Region, chunks: Shape) -> Iterator[Iterator[tuple[Any, ...]]]:
+    """Yields each chunk's corner, its part of the region, and that part's place in the region."""
+    return (zip(*cuts, strict=True) for cuts in itertools.product(*map(_cuts, region, chunks)))
 
 
 def _cuts(span: tuple[int, int], size: int) -> Iterator[tuple[int, slice, slice]]:
@@ -87,6 +91,14 @@ def _read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) -
         view[...] = _decode(values) if out.dtype == object else values
 
 
+def _decode(values: np.ndarray | bytes) -> np.ndarray:
+    """Applies `as_text` to each value. Where all are UTF-8, one call decodes them together."""
+    with contextlib.suppress(TypeError, ValueError):
+        texts = b"\0".join(np.ravel(values).tolist()).decode().split("\0")
+        return np.array(texts, object).reshape(np.shape(values))
+    return np.frompyfunc(as_text, 1, 1)(values)
+
+
 class _Deflated:
     """Reads the raw chunks of a dataset, and inflates them with libdeflate."""
 
@@ -119,7 +131,6 @@ class _Deflated:
 
         It returns False for a chunk that is unwritten or not as expected, which h5py then judges.
         """
-        shape, dtype = self.chunks, self._dtype
         try:
             skipped, data = self._id.read_direct_chunk(corner, out=self._buffer)
             # Each bit of the mask is a filter that this chunk did without.
@@ -129,14 +140,26 @@ class _Deflated:
             return False
         if len(data) != self._size:
             return False
-        if not self._shuffled or skipped & 1 or dtype.itemsize == 1:
-            view[...] = np.ndarray(shape, dtype, data)[part]
-        elif view.shape == shape and view.dtype == dtype and view.flags.c_contiguous:
-            _unshuffle(data, view)
-        else:
-            _unshuffle(data, values := np.empty(shape, dtype))
-            view[...] = values[part]
+        copy_part(data, self.chunks, self._dtype, self._shuffled and not skipped & 1, part, view)
         return True
+
+
+def copy_part(
+    data: bytes,
+    shape: Shape,
+    dtype: np.dtype,
+    shuffled: bool,
+    part: tuple[slice, ...],
+    view: np.ndarray,
+) -> None:
+    """Copies a part of an inflated chunk, which may still be shuffled, into `view`."""
+    if not shuffled or dtype.itemsize == 1:
+        view[...] = np.ndarray(shape, dtype, data)[part]
+    elif view.shape == shape and view.dtype == dtype and view.flags.c_contiguous:
+        _unshuffle(data, view)
+    else:
+        _unshuffle(data, values := np.empty(shape, dtype))
+        view[...] = values[part]
 
 
 def _unshuffle(data: bytes, out: np.ndarray) -> None:

@@ -12,6 +12,7 @@ from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.combiner import Block
 from beam_io.engine.grid import Shape
 from beam_io.errors import SchemaConflict
+from beam_io.hdf5.chunk_index import Chunked, Unreferable
 from beam_io.netcdf.description import DatasetDescription, VariableBlock
 from beam_io.netcdf.read.grib.arrays import MessageArray, PointArray
 from beam_io.netcdf.read.lazy_variables import (
@@ -21,13 +22,7 @@ from beam_io.netcdf.read.lazy_variables import (
     find_selection,
 )
 from beam_io.netcdf.virtual.byte_layout import COPY, ByteLayout, VirtualDescription
-from beam_io.netcdf.virtual.chunk_index import (
-    Chunked,
-    ChunkIndex,
-    Strided,
-    Unreferable,
-    read_indexes,
-)
+from beam_io.netcdf.virtual.chunk_index import ChunkIndex, Strided, read_indexes
 from beam_io.storage.referenced_files import ReferencedFile, Unreachable, referenced_file
 from beam_io.storage.source import Source
 
