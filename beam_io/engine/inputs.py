@@ -78,6 +78,8 @@ class Input(Compact):
     """The bytes that the planner needs for its steps, beyond what it keeps about any input."""
     made_from: tuple[Origin, ...] = ()
     """The files behind its origin, if it is several of them combined."""
+    in_parts: bool = False
+    """Whether a task can fetch just the chunks that it needs of it, whichever block it reads."""
 
     @property
     def files(self) -> tuple[Origin, ...]:

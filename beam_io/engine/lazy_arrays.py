@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ import numpy as np
 from beam_io.cached import cached_property
 from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
+from beam_io.storage import excerpts
+from beam_io.storage.excerpts import Spans
 from beam_io.storage.source import Source
 from beam_io.text import KiB
 from beam_io.values import item_bytes
@@ -56,6 +58,26 @@ class LazyArray(ABC):
         inner: dict[str, Any] = {k: change(own) for k, own in fields if isinstance(own, LazyArray)}
         return replace(self, **inner) if inner else self
 
+    def leaves(self) -> Iterator["LazyArray"]:
+        """Yields the lazy arrays in it that are made of no others."""
+        if not (inner := self.inner):
+            yield self
+        for part in inner:
+            yield from part.leaves()
+
+    def with_leaves(self, change: Callable[["LazyArray"], "LazyArray"]) -> "LazyArray":
+        """Gives it with each of its `leaves` passed through `change`."""
+        if not self.inner:
+            return change(self)
+        return self._with_inner(lambda part: part.with_leaves(change))
+
+    def bytes_needed(self) -> Iterator[tuple[Source, Spans | None]]:
+        """Yields each source with the bytes of it that suffice for reading, or None for all."""
+        found = [need for part in self.inner for need in part.bytes_needed()]
+        yield from found
+        known = {source for source, _ in found}
+        yield from ((source, None) for source in self.sources if source not in known)
+
     def carried(self, carry: Carry) -> "LazyArray":
         """Gives it with all the loaded values that it holds passed through `carry`."""
         return self._with_inner(lambda part: part.carried(carry))
@@ -88,9 +110,14 @@ class LazyArray(ABC):
             self.read_into(outs)
         return outs
 
+    def read_alone(self) -> list[np.ndarray]:
+        """Reads outside any batch of tasks, and fetches only its own chunks where that will do."""
+        with excerpts.offering(excerpts.plan(self.bytes_needed())):
+            return self.read()
+
     def peek(self) -> list[np.ndarray]:
         """Reads values that are only compared, for which no whole file need be staged."""
-        return self.read()
+        return self.read_alone()
 
     def summarise(self, outs: Buffers) -> bytes:
         """Gives what a `Derivation` must know of the values that were just read into `outs`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from beam_io.storage import copies, range_reader, staging
+from beam_io.storage import copies, excerpts, range_reader, staging
 from beam_io.storage.source import Source
 from beam_io.text import MiB
 
@@ -52,31 +52,38 @@ def may_run_ahead(source: Source) -> bool:
 
 
 @contextlib.contextmanager
-def staging_ahead(sources: Iterable[Source]) -> Iterator[Using]:
+def staging_ahead(sources: Iterable[Source], needs: excerpts.Needs = ()) -> Iterator[Using]:
     """Stages sources in the background, in the order given.
 
     `sources` names each once for every use, so that its memory can be freed after the last.
+    Where `needs` shows that all uses together take little of one, only an excerpt is staged.
     """
     uses = collections.Counter(own for own in sources if own.remote and not own.is_store)
     unique = [source for source in uses if not range_reader.stays_remote(source)]
     largest = max(unique, key=lambda source: source.pin.size or 0, default=None)
     waiting = set(unique) if largest is not None and may_run_ahead(largest) else set()
+    parts = excerpts.plan(needs)
 
     def stage(source: Source) -> Source:
-        with copies.staged(source):
-            return source
+        staged = parts[source].staged() if source in parts else copies.staged(source)
+        with contextlib.suppress(excerpts.Lacking), staged:
+            pass
+        return source
 
-    arrivals = ahead(stage, unique, lambda source: source.pin.size or 0)
+    arrivals = ahead(stage, unique, lambda s: parts[s].size if s in parts else s.pin.size or 0)
 
     @contextlib.contextmanager
     def using(needed: Sequence[Source]) -> Iterator[None]:
         while not waiting.isdisjoint(needed):
             waiting.remove(next(arrivals))
-        yield
+        with excerpts.offering(parts):
+            yield
         for source in filter(uses.get, needed):
             uses[source] -= 1
             if not uses[source]:
                 copies.page_out(source)
+                if source in parts:
+                    parts[source].discard()
 
     with contextlib.closing(arrivals):  # type: ignore[type-var]
         yield using

@@ -27,11 +27,15 @@ from beam_io.storage.source import Source
 from beam_io.text import KiB, MiB
 
 T = TypeVar("T")
+Seen = tuple[int, int, str]
+"""The start, stop and digest of some bytes, as `Source.seen` holds them."""
 
 _SMALL_FILE = 2 * MiB
 """Smaller files cost one request whole, so they are staged at once."""
 _PEEK_BLOCK = 64 * KiB
-_MOST_PEEK_REQUESTS, _MOST_PEEK_BYTES = 24, 32 * MiB
+_MOST_PEEK_BYTES = 32 * MiB
+_PEEK_REQUESTS = 24, 128
+"""The requests that a peek may make of any file, and of one of 2 GiB or more."""
 _STREAM_BLOCK = 16 * KiB
 """This holds a node of an HDF5 chunk index. More would mostly be the values around it."""
 _MOST_BLOCKS_AHEAD = 256
@@ -64,6 +68,8 @@ class _BlockCache:
     def __init__(self, source: Source, block_size: int, blocks: dict[int, bytes]) -> None:
         self._source, self.block_size, self.blocks = source, block_size, blocks
         self.file_size = source.pin.size or 0
+        self.fetched: set[Seen] = set()
+        """The digest of each answer, which outlasts its blocks."""
 
     def absent(self, wanted: range) -> range:
         """Returns the shortest run of blocks that covers all wanted ones that are not here."""
@@ -75,6 +81,7 @@ class _BlockCache:
         source, size = self._source, self.block_size
         stop = min(run.stop * size, self.file_size)
         data = copies.read_range(source.location, source.pin, run.start * size, stop)
+        self.fetched.add((run.start * size, stop, xxhash.xxh3_64_hexdigest(data)))
         for index, at in enumerate(range(0, len(data), size), run.start):
             self.blocks.setdefault(index, data[at : at + size])
 
@@ -87,8 +94,7 @@ class _BlockCache:
         for index in list(itertools.islice(self.blocks, max(excess, 0))):
             del self.blocks[index]
 
-    def digests(self) -> Iterator[tuple[int, int, str]]:
-        """Yields the start, stop and digest of each block, as `Source.seen` holds them."""
+    def digests(self) -> Iterator[Seen]:
         for index, block in self.blocks.items():
             start = index * self.block_size
             yield start, start + len(block), xxhash.xxh3_64_hexdigest(block)
@@ -155,15 +161,20 @@ class _OfflineStream(_BlockStream):
 
 
 @contextlib.contextmanager
-def open_ranges(source: Source) -> Iterator[BinaryIO]:
-    """Opens a stream that fetches what it is asked for. It may raise `NoRanges`."""
+def open_ranges(source: Source, seen: set[Seen] | None = None) -> Iterator[BinaryIO]:
+    """Opens a stream that fetches what it is asked for. It may raise `NoRanges`.
+
+    In the end, it adds the digests of all that it fetched to `seen`.
+    """
     # HDF5 holds a global lock while it waits for the stream. A collection on fsspec's thread
     # would wait for that lock to free h5py's objects, and the request would never be answered.
     with without_collections():
-        stream = _FetchingStream(_BlockCache(source, _STREAM_BLOCK, {}))
+        stream = _FetchingStream(cache := _BlockCache(source, _STREAM_BLOCK, {}))
         # A collection that fsspec's thread had begun is over once it has answered this.
         stream.get(range(4))
         yield cast(BinaryIO, stream)
+    if seen is not None:
+        seen |= cache.fetched
 
 
 def peek_by_range(source: Source, read: Callable[[BinaryIO], T]) -> tuple[T, Source]:
@@ -175,7 +186,8 @@ def peek_by_range(source: Source, read: Callable[[BinaryIO], T]) -> tuple[T, Sou
     with _recent_lock:
         cache = _BlockCache(source, _PEEK_BLOCK, dict(_recent.get(source, {})))
     most_bytes = min(cache.file_size // 4, _MOST_PEEK_BYTES)
-    for _ in range(_MOST_PEEK_REQUESTS):
+    least, most = _PEEK_REQUESTS
+    for _ in range(min(max(cache.file_size // (16 * MiB), least), most)):
         stream = _OfflineStream(cache)
         try:
             result = read(cast(BinaryIO, stream))

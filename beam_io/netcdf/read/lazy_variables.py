@@ -5,6 +5,7 @@ A variable that is still only a selection from one is sent to the writing tasks 
 
 import contextlib
 import contextvars
+import itertools
 import math
 import weakref
 from abc import abstractmethod
@@ -20,9 +21,11 @@ from beam_io.engine import grid
 from beam_io.engine.budget import check_room
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
+from beam_io.hdf5.checked_chunks import Chosen, FromDatasets, ReadDataset
 from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
 from beam_io.netcdf.inheritance.value_sample import ValueSample
 from beam_io.netcdf.read.header import SourceArray
+from beam_io.netcdf.read.netcdf4 import Hdf5Array
 from beam_io.netcdf.xarray_internals import Key, OuterIndexedArray, innermost_array, pending_read
 from beam_io.storage.source import Source
 from beam_io.stores.opening import Container, open_container, peek_container
@@ -140,7 +143,7 @@ class SourceSelection(ArraySelection):
 
 
 @dataclass(frozen=True, eq=False)
-class FileVariable(SourceSelection):
+class FileVariable(SourceSelection, FromDatasets):
     """A selection from the stored numbers of a variable in a file or a store."""
 
     array: SourceArray
@@ -152,9 +155,29 @@ class FileVariable(SourceSelection):
     def _address(self) -> tuple[object, ...]:
         return (self.array.address,)
 
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return (self.array.address,) if isinstance(self.array, Hdf5Array) else ()
+
+    @property
+    def chosen(self) -> Chosen:
+        return self.selection
+
     def read_into(self, outs: Buffers) -> None:
-        with open_container(self.source) as file:
-            self._fill(partial(self.array.read_into, file), outs[0])
+        if not self.read_excerpt(partial(self._fill_from_chunks, outs[0])):
+            with open_container(self.source) as file:
+                self._fill(partial(self.array.read_into, file), outs[0])
+
+    def _fill_from_chunks(self, out: np.ndarray, read: ReadDataset) -> None:
+        """Reads each stretch of neighbouring chunks by itself, as those between are not at hand."""
+        assert self.source_chunks is not None
+        stretches = []
+        for axis, size in zip(self.axes, self.shape, strict=True):
+            numbers = np.asarray(self.selection[axis]) // self.source_chunks[axis]
+            gaps = np.flatnonzero(abs(np.diff(numbers)) > 1) + 1
+            stretches.append(itertools.pairwise([0, *gaps.tolist(), size]))
+        for region in itertools.product(*stretches):
+            self.cut(region)._fill(partial(read, self.datasets[0]), out[grid.slices(region)])
 
     def peek(self) -> list[np.ndarray]:
         return [peek_container(self.source, self.read_from)[0]]
