@@ -2,12 +2,14 @@
 
 import bisect
 import math
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from beam_io.engine import grid
+from beam_io.engine.batches import RemoteFiles, Sharing, steps_before
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import Layout
 from beam_io.engine.routes.choosing import choose_route, work_bytes
@@ -15,7 +17,7 @@ from beam_io.engine.routes.route import Route, Stage
 from beam_io.errors import TooLarge
 from beam_io.limits import LIMITS
 from beam_io.storage import machine
-from beam_io.text import GiB, MiB, format_size
+from beam_io.text import MiB, format_size
 from beam_io.values import JSON
 
 PROCESS_BYTES = 340 * MiB
@@ -23,8 +25,6 @@ PROCESS_BYTES = 340 * MiB
 TRANSFER_BYTES = 96 * MiB
 """The allowance for downloads and uploads in flight, when sources or the target are remote."""
 BATCH_BYTES = 64 * MiB
-_FILES_PER_BATCH = 8
-"""Neighbouring batches share a file, so this bounds repeated downloads to about an eighth."""
 _INPUT_BYTES = 2000
 """What each worker keeps about each input."""
 
@@ -51,6 +51,7 @@ class Plan:
     """The bytes of loaded values that all inputs together send through the exchange."""
     remote: bool
     """Whether workers download what they read."""
+    sharing: Sharing = field(default_factory=Sharing)
 
     def tasks(self, *stages: Stage) -> Iterator[Task]:
         for stage in stages or (1, 2):
@@ -80,12 +81,29 @@ class Plan:
 
     def batch(self, task: Task) -> int:
         """Gives the number of a first-pass task's batch, which follows from its position."""
+        route, sharing = self.routes[task.path], self.sharing
+        if task.path in sharing.together:
+            return 0
+        if sharing.edges and route.group.concat_axes:
+            before, total = steps_before(route, task.at)
+            return bisect.bisect_right(sharing.edges, before * sharing.steps // total)
         index, total = self._rank(task)
         # Arrays with few tasks would all land in the same batches. That is slower, unless it
         # saves each of several workers downloading the same files.
-        spread = total < self.batches and not self.remote
+        spread = total < self.batches and (not self.remote or task.path in sharing.apart)
         shift = zlib.crc32(task.path.encode()) % self.batches if spread else 0
         return (index * self.batches + shift) // total
+
+    def workers(self, stage: Stage) -> int:
+        """Counts the workers that a pass can keep busy. Each task of the second is a batch."""
+        if stage == 2:
+            return sum(1 for _ in self.tasks(2))
+        busy = set()
+        for task in self.tasks(1):
+            busy.add(self.batch(task))
+            if len(busy) == self.batches:
+                break
+        return len(busy)
 
     def task_bytes(self, task: Task) -> int:
         return self.routes[task.path].work_bytes(self.region(task))
@@ -139,6 +157,7 @@ class Plan:
                 for array in layout.arrays
             ],
             "tasks": sum(1 for _ in self.tasks()),
+            "workers": [self.workers(1), self.workers(2)],
             "memory_per_worker": max(self.memory, PROCESS_BYTES + max(planning, commit)),
             "download_bytes": sum(remote),
             "staging_bytes_per_worker": max(remote, default=0),
@@ -174,24 +193,31 @@ def make_plan(
 
     # A task that holds a file in memory leaves it to the next, so many should share a worker.
     held = (g.workspace for g in array_groups if g.computed and g.workspace > 3 * BATCH_BYTES)
-    batches = grid.ceil_div(total, 4 * max(held, default=0) or BATCH_BYTES)
-    if staged := [origin for origin in remote if not origin.is_store]:
-        batches = min(batches, max(len(staged) // _FILES_PER_BATCH, total // (16 * GiB)))
-    batches = grid.round_up(max(batches, grid.ceil_div(carried, BATCH_BYTES), 1), cores)
-    batches = min([batches, *(o.max_concurrency for o in remote if o.max_concurrency)])
+    batches = grid.ceil_div(
+        total, 4 * max(held, default=0) or min(BATCH_BYTES, LIMITS.remote_batch_bytes)
+    )
+    if files := RemoteFiles.of(layout):
+        batches = min(batches, files.wanted(total))
+    least = grid.round_up(max(grid.ceil_div(carried, BATCH_BYTES), 1), cores)
+    most = min((o.max_concurrency for o in remote if o.max_concurrency), default=sys.maxsize)
+    least, batches = min(least, most), min(grid.round_up(max(batches, least), cores), most)
 
     fixed = PROCESS_BYTES + _INPUT_BYTES * len(layout.inputs)
     fixed += TRANSFER_BYTES if remote or remote_target else 0
     # Loaded values are held twice: as the runner delivered them, and unpickled.
-    fixed += 2 * carried // batches
+    budget = max_memory - fixed - 2 * carried // (least if files else batches)
     summarised = {group.derivation.path for group in layout.array_groups if group.derivation}
     routes = {}
     for group in array_groups:
-        route = choose_route(group, max_memory - fixed, whole_files=False, gather=gather)
-        if len(staged) > 1 and _readers_per_file(route, batches) > LIMITS.max_rereads:
-            route = choose_route(group, max_memory - fixed, whole_files=True, gather=gather)
+        route = choose_route(group, budget, whole_files=False, gather=gather)
+        readers = _readers_per_file(route, batches) if len(files) > 1 else 1
+        if readers > LIMITS.max_rereads and not files.are_cheap_to_share(readers):
+            route = choose_route(group, budget, whole_files=True, gather=gather)
         routes[group.path] = replace(route, summarised=group.path in summarised)
-    return Plan(routes, batches, fixed, carried, bool(remote))
+    sharing = Sharing()
+    if files:
+        batches, sharing = files.share(list(routes.values()), least, batches, cores, gather)
+    return Plan(routes, batches, fixed + 2 * carried // batches, carried, bool(remote), sharing)
 
 
 def _readers_per_file(route: Route, batches: int) -> float:

@@ -13,6 +13,7 @@ from beam_io.engine.plan import make_plan
 from beam_io.engine.routes.choosing import choose_route
 from beam_io.h5ad.combiner import AtlasCombiner
 from beam_io.h5ad.options import Options
+from benchmarks.clusters import project_maps
 from benchmarks.planning import ERA5_CHUNKS, cell_files, era5_files, plan_netcdf, schema_of, sent
 
 GB = 10**9
@@ -47,6 +48,25 @@ def test_batches_seldom_share_a_remote_file():
     }
     assert 108 <= len(needs) <= 1.15 * 108
     assert plan.batches >= 8
+
+
+@pytest.mark.parametrize(
+    ("files", "steps", "checksums", "batches"),
+    [
+        (12, 730, True, 34),
+        (1, 4000, True, 16),
+        (12, 480, False, 12),
+        pytest.param(40, 481, False, 10, marks=pytest.mark.slow),
+        pytest.param(100, 50, True, 20, marks=pytest.mark.slow),
+    ],
+)
+def test_remote_files_give_many_batches_and_few_repeated_downloads(
+    files, steps, checksums, batches
+):
+    found = project_maps([steps * 3 * 10**6] * files, steps, {"time": 8}, checksums)
+    assert found["batches"] == batches
+    assert found["sources"] <= found["downloaded"] <= 1.3 * found["sources"]
+    assert found["largest"] <= 1.1 / batches
 
 
 def test_an_array_of_about_one_slab_is_shuffled_in_small_tiles():

@@ -30,9 +30,17 @@ def require_namespaces():
     require(allowed, "mount namespaces")
 
 
-def isolated(setup):
-    """Two worker processes, each in a mount namespace that the shell command `setup` shapes."""
-    worker = f"{shlex.quote(sys.executable)} -m apache_beam.runners.worker.sdk_worker_main"
+def isolated(setup, **limits):
+    """Two worker processes, each in a mount namespace that the shell command `setup` shapes.
+
+    They run with these `limits`.
+    """
+    main = "apache_beam.runners.worker.sdk_worker_main"
+    code = (
+        "import runpy; from beam_io.limits import LIMITS\n"
+        f"with LIMITS.using(**{limits!r}): runpy.run_module({main!r}, run_name='__main__')"
+    )
+    worker = shlex.join([sys.executable, *(("-c", code) if limits else ("-m", main))])
     script = f"{setup} && PYTHONPATH={shlex.quote(str(ROOT))} exec {worker}"
     environment = SubprocessSDKEnvironment.from_command_string(
         f"exec unshare -Urm sh -c {shlex.quote(script)}"
