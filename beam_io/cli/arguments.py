@@ -5,6 +5,7 @@ None unless it is given, so that the transform's own default holds.
 """
 
 import argparse
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,20 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size like 100MB or 2GiB") from None
 
 
+def _whole(text: str) -> int:
+    """Reads a whole number, also one that is written like 2e3, or raises `ValueError`."""
+    with contextlib.suppress(ValueError):
+        return int(text)
+    if not (number := float(text)).is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
 def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if (number := _whole(text)) >= 1:
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
 
 
 def _names(text: str) -> list[str]:
@@ -55,7 +66,8 @@ def _chunks(text: str) -> dict[str, int] | int:
             )
         return _size(text)
     try:
-        return {dim.strip(): int(size) for dim, size in (item.split("=") for item in _names(text))}
+        pairs = (item.split("=") for item in _names(text))
+        return {dim.strip(): _whole(size) for dim, size in pairs}
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like time=200,lat=-1") from None
 
