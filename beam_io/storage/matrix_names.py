@@ -1,9 +1,10 @@
 """The names by which the three files of one of Cell Ranger's mtx samples belong together.
 
 They are matrix.mtx, barcodes.tsv, and features.tsv or genes.tsv, each perhaps gzipped. GEO puts
-a sample's own text around those words.
+a sample's own text around those words, and may have one table of features for all samples.
 """
 
+import collections
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -72,6 +73,26 @@ def matrix_of(table: str) -> str | None:
 def tables_of(names: Iterable[str]) -> set[str]:
     """Returns every name that a table may have of one of the matrices among `names`."""
     return {t for name in filter(is_matrix, names) for t in tables(name, BARCODES + FEATURES)}
+
+
+def shared_features(names: Iterable[str]) -> dict[str, str]:
+    """Returns the table of features that a folder's samples share, for each folder that has one.
+
+    That is its only one which goes with no matrix and no barcodes, if some matrix has none.
+    """
+    names = set(names)
+    matrices = list(filter(is_matrix, names))
+    lacking = {_split(own)[0] for own in matrices if names.isdisjoint(tables(own, FEATURES))}
+    found = collections.defaultdict(list)
+    for name in sorted(names - tables_of(matrices)) if lacking else ():
+        matrix = matrix_of(name) or ""
+        if name in tables(matrix, FEATURES) and names.isdisjoint(tables(matrix, BARCODES)):
+            found[_split(matrix)[0]].append(name)
+    return {
+        folder: own[-1]
+        for folder, own in found.items()
+        if folder in lacking and len({name.removesuffix(".gz") for name in own}) == 1
+    }
 
 
 def absent_matrices(files: Sequence[str], documents: Iterable[str]) -> Iterator[str]:

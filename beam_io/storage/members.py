@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from beam_io.errors import TooLarge, UnreadableFile
@@ -57,6 +58,12 @@ def beside(member: Source, name: str) -> Source | None:
     assert isinstance(member.maker, Member)
     index = _index(member.maker.archive, member.maker.archive.pin.stamp)
     return index.source(index.paths[name]) if name in index.paths else None
+
+
+def names_beside(member: Source) -> Iterable[str]:
+    """Returns the names of all members of the same archive."""
+    assert isinstance(member.maker, Member)
+    return _index(member.maker.archive, member.maker.archive.pin.stamp).paths
 
 
 def _entry(member: Source) -> Entry:

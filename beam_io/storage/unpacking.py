@@ -6,11 +6,12 @@ its bytes once an opener has come upon them.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from beam_io.errors import SourceChanged, TooLarge, UnreadableFile
-from beam_io.storage import archives, matrix_names, members, walking
+from beam_io.storage import archives, faults, matrix_names, members, walking
 from beam_io.storage.access import Access
 from beam_io.storage.backend import Pin
 from beam_io.storage.bad_files import BadFile
@@ -37,6 +38,8 @@ class Unpacking:
     """What makes one file of a matrix, its barcodes and its features, if the opener reads those."""
     whole_files: bool = False
     """Whether an archive is left as it is, for a backend whose format may be one."""
+    _features: dict[str, str | None] = field(default_factory=dict, compare=False)
+    """The shared table of features in each folder that has been listed for one."""
 
     def check_early(self, where: object) -> None:
         """Checks the name of what is plainly one remote file, before any request is made."""
@@ -156,7 +159,7 @@ class Unpacking:
             urls = matrix_names.tables(place.url, words)
             found = (self._pin(replace(place, url=url)) for url in urls)
         fault = None
-        for own in found:
+        for own in itertools.chain(found, self._shared(matrix, words)):
             if isinstance(own, Source):
                 return own
             if own is not None and own.kind != "missing":
@@ -172,6 +175,24 @@ class Unpacking:
             remedy="Put each sample's three files side by side, under the same prefix.",
         )
 
+    def _shared(self, matrix: Source, words: Sequence[str]) -> Iterator[Source | Fault | None]:
+        """Pins the table of features that the samples of a matrix's folder share, if it has one."""
+        if words != matrix_names.FEATURES:
+            return
+        place = matrix.uncached or matrix.location
+        folder = (
+            without_query(matrix.name if matrix.maker else place.url)[0].rpartition("/")[0] + "/"
+        )
+        if folder not in self._features:
+            names = members.names_beside(matrix) if matrix.maker else _files_in(place, folder)
+            self._features.update({folder: None} | matrix_names.shared_features(names))
+        if name := self._features[folder]:
+            yield (
+                members.beside(matrix, name)
+                if matrix.maker
+                else self._pin(replace(place, url=name))
+            )
+
     def _pin(self, location: Location) -> Source | Fault:
         return self.access.pin([location], stages=False)[0]
 
@@ -180,3 +201,15 @@ class Unpacking:
             if self.check_name is not None and isinstance(own, Source):
                 self.check_name(own.name)
         return found
+
+
+def _files_in(place: Location, folder: str) -> list[str]:
+    """Returns the URLs in the folder of a file, or none if the storage does not list them."""
+    backend = (location := replace(place, url=folder)).backend
+    try:
+        path = folder if backend.is_web else faults.with_retries(location, location.open)[1]
+        return [folder + child.name for child in backend.children(path) if not child.is_folder]
+    except Fault as fault:
+        if fault.kind == "unavailable":
+            raise
+        return []

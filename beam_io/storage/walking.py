@@ -59,10 +59,11 @@ def by_sample(urls: list[str], skipped: list[Skipped]) -> tuple[list[str], list[
 
     Of a matrix that is there both gzipped and not, the gzipped one is taken, as scanpy does.
     """
-    documents = (own.name for own in skipped if own.reason == "document")
+    documents = [own.name for own in skipped if own.reason == "document"]
     names = [redact(url) for url in urls] if skipped else []
     absent = list(matrix_names.absent_matrices(names, documents))
     tables = matrix_names.tables_of([*urls, *names, *absent])
+    tables.update(matrix_names.shared_features([*(names or urls), *documents]).values())
     matrices = set(filter(matrix_names.is_matrix, urls))
     twice = sorted(url for url in matrices if f"{url}.gz" in matrices)
     left_out = tables.union(twice)

@@ -249,3 +249,29 @@ def test_tables_are_read_as_people_save_them(tmp_path, encode):
     for table in tables:
         rewrite(table, lambda text: encode(text.decode()))
     assert_same(load(tmp_path), expected)
+
+
+def sharing_features(folder, name):
+    files = [mtx(folder, f"GSM{seed}_", seed=seed) for seed in range(2)]
+    files[0][2].unlink()
+    return [*files[0][:2], *files[1][:2], files[1][2].rename(folder / name)]
+
+
+@pytest.mark.parametrize("where", ["folder", "tar", slow("glob"), slow("matrices"), slow("web")])
+@pytest.mark.parametrize("name", ["GSE1_features.tsv.gz", slow("features.tsv.gz")])
+def test_samples_may_share_one_table_of_features(tmp_path, server, target, caplog, where, name):
+    caplog.set_level("INFO", "beam_io")
+    files = sharing_features(folder := tmp_path / "in", name)
+    sources = {"folder": folder, "glob": folder / "*", "matrices": folder / "*.mtx.gz"}
+    sources |= {"tar": pack(tmp_path / "GSE1_RAW.tar", files), "web": server.url("in/")}
+    serial.h5ad(listed(sources[where]), target, label="sample")
+    assert labels(target) == ["GSM0", "GSM1"] and "Skipped" not in caplog.text
+    each = [by_scanpy(mtx(tmp_path / str(seed), seed=seed)[0].parent) for seed in range(2)]
+    assert_same(cells.stored(target), anndata.concat(each, merge="same"))
+
+
+def test_no_table_of_features_is_chosen_among_several(tmp_path):
+    *_, table = sharing_features(tmp_path, "GSE1_features.tsv.gz")
+    (tmp_path / "GSE2_features.tsv.gz").write_bytes(table.read_bytes())
+    with pytest.raises(errors.StorageCheckFailed, match=r"GSM0_features\.tsv\.gz is missing"):
+        list(serial.Pipeline().create(listed(tmp_path)) | beam_io.OpenH5AD())
