@@ -38,7 +38,8 @@ class Reduce(beam.PTransform):
         how: "mean", "sum", "min", "max", "std" or "count". With a list of them, the results' names
             get suffixes: `tas_mean`. Missing values are skipped.
         partial: What becomes of a period that lacks steps. "error" refuses it, "drop" leaves it
-            out, and "keep" reduces the steps that it has. A cycle takes all steps.
+            out, and "keep" reduces the steps that it has. That includes steps that only
+            missing="fill" gives. A cycle takes all steps, but its sum over those needs "keep".
         closed, label: As in `resample`.
         concat_dim, overlap, gaps, missing, accept: As in `WriteToZarr`.
         max_memory: The budget of one worker process. A job that would exceed it is refused.

@@ -182,7 +182,8 @@ def test_the_writers_rules_apply(tmp_path):
     )
     with pytest.raises(beam_io.SchemaConflict, match="overlap"):
         write(files, tmp_path / "store", beam_io.Reduce("MS"))
-    write(files, tmp_path / "store", beam_io.Reduce("MS", overlap="first", missing="fill"))
+    reduce = beam_io.Reduce("MS", partial="keep", overlap="first", missing="fill")
+    write(files, tmp_path / "store", reduce)
     whole.pr[40:] = np.nan
     assert_reduced(stored(tmp_path / "store"), reduced_by_xarray(whole, "MS"))
 
@@ -483,11 +484,49 @@ def test_steps_that_are_stamped_when_they_end_are_warned_of(by, tmp_path):
     assert_reduced(stored(tmp_path / "own"), reduced_by_xarray(whole, by))
 
 
-def test_periods_in_which_a_variable_is_filled_are_named(tmp_path):
-    files = save_all([maps(0, 91), maps(0, 45, names=("pr",))], tmp_path)
-    notes = write(files, tmp_path / "store", beam_io.Reduce("MS", "sum", missing="fill")).notes
-    (warning,) = (note for note in notes if "No file supplies" in note)
-    assert "of 'pr' in 2 periods: 2000-02-01, 2000-03-01." in warning
+def test_a_period_in_which_a_variable_is_partly_filled_is_incomplete(tmp_path):
+    files = save_all([maps(0, 91), rain := maps(0, 45, names=("pr",))], tmp_path)
+    sums = rain.pr.resample(time="MS").sum()
+
+    def job(partial):
+        write(files, tmp_path / partial, beam_io.Reduce("MS", "sum", partial, missing="fill"))
+        return stored(tmp_path / partial).pr
+
+    with pytest.raises(beam_io.SchemaConflict, match=r"of 'pr' in 1 period of .*: 2000-02-01\."):
+        job("error")
+    xr.testing.assert_allclose(
+        job("keep"), sums.reindex(time=dates("2000-01", "2000-02", "2000-03"))
+    )
+    xr.testing.assert_allclose(job("drop"), sums[:1].reindex(time=dates("2000-01", "2000-03")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["time", "time.season"])
+def test_a_sum_of_all_steps_takes_filled_ones_only_if_asked_to(tmp_path, by):
+    files = save_all([maps(0, 91), rain := maps(0, 45, names=("pr",))], tmp_path)
+    with pytest.raises(beam_io.SchemaConflict, match="No file supplies some steps of 'pr'"):
+        write(files, tmp_path / "store", beam_io.Reduce(by, "sum", missing="fill"))
+    write(files, tmp_path / "store", beam_io.Reduce(by, "sum", "keep", missing="fill"))
+    found = stored(tmp_path / "store").pr
+    if by != "time":
+        assert found.sel(season="MAM").isnull().all()
+    np.testing.assert_allclose(
+        found if by == "time" else found.sel(season="DJF"), rain.pr.sum("time")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["MS", "lat"])
+def test_a_member_has_no_sum_where_it_has_no_file(tmp_path, by):
+    parts = [(0, maps(0, 31)), (0, maps(31, 29)), (1, maps(0, 31) + 1)]
+    files = save_all([own.assign_coords(member=n) for n, own in parts], tmp_path)
+    reduce = beam_io.Reduce(by, "sum", concat_dim=["member", "time"], missing="fill")
+    write(files, tmp_path / "store", reduce)
+    whole = xr.concat([maps(0, 60), maps(0, 31) + 1], "member", join="outer").tas
+    grouped = (
+        whole.resample(time="MS").sum(min_count=1) if by == "MS" else whole.sum(by, min_count=1)
+    )
+    np.testing.assert_allclose(stored(tmp_path / "store").tas, grouped, 1e-6)
 
 
 @pytest.mark.parametrize("dim", ["y", "t"])

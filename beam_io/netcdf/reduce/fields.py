@@ -16,6 +16,7 @@ from beam_io.netcdf.cf.coding import Coding, plain_time
 from beam_io.netcdf.reduce.request import How
 from beam_io.netcdf.reduce.statistics import Statistics, Tally
 from beam_io.netcdf.reduce.tiling import Tiling, without
+from beam_io.netcdf.reduce.unsupplied import Unsupplied
 from beam_io.storage.streams import keeping_open
 
 
@@ -66,9 +67,14 @@ class Tallier:
         fill = dtype.type("nan") if dtype.kind == "f" else None
         return Coding.of(dtype, {"_FillValue": fill}, dtype)
 
-    def result(self, total: Tally, how: How) -> np.ndarray:
-        """Returns a statistic as the numbers of its `result_coding`."""
+    def result(self, total: Tally, how: How, blank: np.ndarray | None) -> np.ndarray:
+        """Returns a statistic as the numbers of its `result_coding`.
+
+        The cells in `blank` have no step, so their sum is missing and not 0.
+        """
         values = self.statistics.result(total, how)
+        if how == "sum" and blank is not None and values.dtype.kind == "f":
+            np.copyto(values, np.nan, where=blank)
         return self.result_coding(how).encode(values)[0] if values.dtype.kind in "Mm" else values
 
 
@@ -85,6 +91,15 @@ class Field:
     """For each span and then the end, the share of the steps to be read that lie before it."""
     workspace: int
     """The bytes that a task holds while it reads a block."""
+    unsupplied: Unsupplied | None
+
+    def blank(self, group: int, cells: Region) -> np.ndarray | None:
+        """Returns a mask of the cells that have no step in the group, if the files lack any."""
+        if self.unsupplied is None:
+            return None
+        mask = self.unsupplied.blank[group, ...]
+        spans = (span if size > 1 else (0, 1) for span, size in zip(cells, mask.shape, strict=True))
+        return mask[grid.slices(tuple(spans))]
 
     @property
     def item_bytes(self) -> int:
@@ -126,6 +141,7 @@ class Deferred(LazyArray):
     """The part of the box that this array is, in the axes of the result."""
     box: grid.Shape
     """The shape of the whole box in those axes."""
+    blank: np.ndarray | None
 
     def _cut(self, region: Region) -> Self:
         return replace(self, region=grid.absolute(region, self.region))
@@ -138,7 +154,7 @@ class Deferred(LazyArray):
                 coded = ((piece, np.zeros(piece.values.shape[axis], int)) for piece in pieces)
                 (tally,) = self.tallier.tally(coded, self.cells, read_piece).values()
                 statistics.merge(total, list(tally.values()))
-        values = self.tallier.result(total, self.how)
+        values = self.tallier.result(total, self.how, self.blank)
         outs[0][...] = values.reshape(self.box)[grid.slices(self.region)]
 
 

@@ -1,15 +1,12 @@
 """Sorts the steps of the combined archive into the groups that are each reduced to one value."""
 
-import collections
-import itertools
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
 from beam_io.cached import cached_property
-from beam_io.engine import grid
 from beam_io.engine.combiner import Findings, Schema
 from beam_io.errors import SchemaConflict
 from beam_io.netcdf.cf import times
@@ -18,6 +15,7 @@ from beam_io.netcdf.compute.assembling import coordinate
 from beam_io.netcdf.compute.periods import Rule, Steps
 from beam_io.netcdf.description import base_name
 from beam_io.netcdf.reduce.request import FORMS, Request
+from beam_io.netcdf.reduce.unsupplied import Unsupplied
 from beam_io.text import count, listed
 from beam_io.values import Values
 
@@ -69,19 +67,24 @@ def group_steps(schema: Schema[DatasetPlacement], request: Request, findings: Fi
     if not size:
         raise SchemaConflict(f"{dims[0]!r} has no steps.\nCheck the sources and any selection.")
     if not (request.rule or request.cycle):
-        return Grouping(dims, np.zeros(size, "i4"), np.zeros(1), steps)
-    if steps is None or (request.rule and (np.diff(steps.ticks) <= 0).any()):
+        labels, codes = np.zeros(1), np.zeros(size, "i4")
+    elif steps is None or (request.rule and (np.diff(steps.ticks) <= 0).any()):
         series = "a rising series" if request.rule else "a series"
         raise SchemaConflict(
             f"{dims[0]!r} cannot be reduced by {request.by!r}: it is not {series} of decoded "
             "times.\nGive it such a coordinate in a step before Reduce."
         )
-    if request.rule:
-        grouping = _periods(dims, steps, request.rule, request, findings)
-        _warn_of_filled_steps(schema.placement, grouping, steps.calendar, findings)
-        return grouping
-    parts = getattr(xr.DataArray(dates[0]).dt, str(request.cycle)).values
-    labels, codes = np.unique(parts, return_inverse=True)
+    elif request.rule:
+        return _periods(schema.placement, dims, steps, request.rule, request, findings)
+    else:
+        parts = getattr(xr.DataArray(dates[0]).dt, str(request.cycle)).values
+        labels, codes = np.unique(parts, return_inverse=True)
+    if names := _in_part(schema.placement, dims, codes, labels.size)[1]:
+        # A cycle or a whole axis takes the steps that there are, but fewer make a sum too small.
+        what = f"No file supplies some steps of {names} along {dims[0]!r}."
+        _report_in_part(
+            what, "sum" in request.hows and request.partial != "keep", request, findings
+        )
     return Grouping(dims, codes.astype("i4"), labels, steps)
 
 
@@ -112,7 +115,12 @@ def _dims(placement: DatasetPlacement, request: Request) -> tuple[str, ...]:
 
 
 def _periods(
-    dims: tuple[str, ...], steps: Steps, rule: Rule, request: Request, findings: Findings
+    placement: DatasetPlacement,
+    dims: tuple[str, ...],
+    steps: Steps,
+    rule: Rule,
+    request: Request,
+    findings: Findings,
 ) -> Grouping:
     """Returns the periods of `resample`, also empty ones, but for those that `partial` drops."""
     try:
@@ -139,17 +147,16 @@ def _periods(
         which = f"{count(int(chosen.sum()), 'period')} of {rule.frequency!r} along {dims[0]!r}"
         return which, _described(labels[chosen], steps.calendar)
 
+    filled, names = _in_part(placement, dims, codes, labels.size)
+    lacking |= filled
     kept = ~lacking if request.partial == "drop" else np.ones_like(lacking)
-    if request.partial != "drop" and cut.any():
-        what = "The files only partly cover {}: {}.".format(*named(cut))
-        if request.partial == "keep":
-            findings.warn(what)
-        else:
-            findings.conflict(
-                what,
-                'Add the files that are missing, or use partial="drop" (--partial drop) to leave '
-                'such periods out, or partial="keep" to reduce the steps that they have.',
-            )
+    for chosen, what in (
+        (cut, "The files only partly cover"),
+        (filled & ~cut, f"No file supplies some steps of {names} in"),
+    ):
+        if request.partial != "drop" and chosen.any():
+            what += " {}: {}.".format(*named(chosen))
+            _report_in_part(what, request.partial == "error", request, findings)
     if not kept.any():
         findings.conflict(
             "No period is left: the files only partly cover {}, {}.".format(*named(lacking)),
@@ -167,30 +174,34 @@ def _periods(
     return Grouping(dims, codes, labels[kept], steps, *periods)
 
 
-def _warn_of_filled_steps(
-    placement: DatasetPlacement, grouping: Grouping, calendar: str, findings: Findings
-) -> None:
-    """Names the periods in which no file supplies some steps of a variable, or of a member.
+def _in_part(
+    placement: DatasetPlacement, dims: Sequence[str], codes: np.ndarray, groups: int
+) -> tuple[np.ndarray, str]:
+    """Returns a mask of the groups in which a variable or a member has only some of the steps.
 
-    The time axis does not show that, so `partial` passes them, and a sum of nothing is 0.
+    It also names those variables.
     """
-    names: dict[str, list[str]] = collections.defaultdict(list)
+    found, names = np.zeros(groups, bool), list[str]()
     for name, placed in placement.variables.items():
-        axis = next((at for at, dim in enumerate(placed.dims) if dim in grouping.dims), None)
-        if axis is None or not placed.axes or name in placement.coordinates:
+        axis = next((at for at, dim in enumerate(placed.dims) if dim in dims), None)
+        if axis is None or name in placement.coordinates:
             continue
-        supplied = np.zeros(grouping.codes.size, np.int64)
-        for region in map(placed.region, itertools.chain.from_iterable(placed.parts.values())):
-            supplied[slice(*region[axis])] += grid.volume(region[:axis] + region[axis + 1 :])
-        filled = supplied < math.prod(placed.shape) // supplied.size
-        if (periods := np.setdiff1d(grouping.codes[filled], LEFT_OUT)).size:
-            where = _described(grouping.labels[periods], calendar)
-            names[f"{count(periods.size, 'period')}: {where}"].append(name)
-    for where, own in names.items():
-        findings.warn(
-            f"No file supplies some steps of {listed(map(repr, own))} in {where}. The statistics "
-            "there are of the remaining steps, and a sum of none is 0."
-        )
+        if (own := Unsupplied.of(placed, axis, codes, groups)) and own.in_part.any():
+            found, names = found | own.in_part, [*names, name]
+    return found, listed(map(repr, names))
+
+
+def _report_in_part(what: str, is_refused: bool, request: Request, findings: Findings) -> None:
+    """Refuses or warns of statistics that would be of fewer steps than they stand for."""
+    if not is_refused:
+        findings.warn(what)
+        return
+    drop = 'partial="drop" (--partial drop) to leave such periods out, or ' * bool(request.rule)
+    findings.conflict(
+        what,
+        f'Add the files that are missing, or use {drop}partial="keep" to reduce the steps that '
+        "they have.",
+    )
 
 
 def _described(labels: np.ndarray, calendar: str) -> str:

@@ -16,20 +16,24 @@ from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Input
 from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.later_writers import LaterWriters
+from beam_io.engine.layout import Note
 from beam_io.engine.plan import make_plan, memory_budget
 from beam_io.engine.target import Receipt, WriteResult
 from beam_io.limits import LIMITS
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combiner import DatasetCombiner
 from beam_io.netcdf.compute import assembling
+from beam_io.netcdf.compute.combining import Combining
 from beam_io.netcdf.inheritance.cf_links import BOUNDS, in_group_of
 from beam_io.netcdf.reduce.fields import Field, Tallier
 from beam_io.netcdf.reduce.grouping import LEFT_OUT, Grouping, group_steps
 from beam_io.netcdf.reduce.request import Request
 from beam_io.netcdf.reduce.results import Results
+from beam_io.netcdf.reduce.static import StaticJob, is_static
 from beam_io.netcdf.reduce.statistics import Statistics
 from beam_io.netcdf.reduce.tasks import ReduceJob
 from beam_io.netcdf.reduce.tiling import Tiling
+from beam_io.netcdf.reduce.unsupplied import Unsupplied
 from beam_io.storage import machine
 from beam_io.storage.source import Origin
 from beam_io.text import listed
@@ -47,6 +51,8 @@ class Reducing:
     request: Request
     max_memory: int | None
     writers: LaterWriters
+    is_alone: bool = True
+    """Whether its store is the job's only one, so that files without times are a mistake."""
     target = None
 
     @property
@@ -58,13 +64,18 @@ class Reducing:
             self.exchange.usable()
 
     def for_store(self, store: str) -> Self:
-        return replace(self, writers=self.writers.for_store(store))
+        return replace(self, writers=self.writers.for_store(store), is_alone=False)
 
     def prepare(
         self, begun: Begun, schema: Schema[DatasetPlacement]
     ) -> tuple[Job, Iterable[Assignment], Finish]:
         """Groups the steps, and returns the job that reduces those of each group."""
         request, layout, findings = self.request, schema.layout, Findings()
+        if not self.is_alone and is_static(schema, request):
+            note = Note("The files have no times, so Reduce leaves them as they are.")
+            schema = replace(schema, layout=replace(layout, notes=(*layout.notes, note)))
+            own, *_ = Combining(self.combiner, self.max_memory).prepare(begun, schema)
+            return StaticJob(own.placement, own.plan, own.exchange, own, request), (), self._finish
         grouping = group_steps(schema, request, findings)
         inputs = _inputs(schema, grouping)
         origins = [assembling.joint_origin(own) if own else _NOTHING for own in inputs]
@@ -208,7 +219,8 @@ def _field(
     each = placed.item_bytes * (2 + group.copies) + _DECODED_BYTES * placed.coding.packed
     workspace = group.workspace + math.ceil(block * each)
     tallier = Tallier(placed.coding, axis, statistics)
-    return Field(name, tallier, tiling, sharers, read / max(read[-1], 1), workspace)
+    unsupplied = Unsupplied.of(placed, axis, codes, grouping.labels.size)
+    return Field(name, tallier, tiling, sharers, read / max(read[-1], 1), workspace, unsupplied)
 
 
 def _check_names(results: Results, findings: Findings) -> None:

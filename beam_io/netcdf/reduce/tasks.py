@@ -167,11 +167,16 @@ class ReduceJob(Job):
     ) -> Iterator[Assignment]:
         """Sends each statistic of some groups in one box to its dataset."""
         field = self.results.fields[path]
-        regions = {n: self.results.in_result(field, n, field.tiling.cells_of(box)) for n in totals}
+        cells = field.tiling.cells_of(box)
+        regions = {n: self.results.in_result(field, n, cells) for n in totals}
         for number, how in enumerate(self.results.request.hows):
             arrays = [
-                [field.tallier.result(totals[group], how).reshape(grid.shape_of(region))]
-                for group, region in regions.items()
+                [
+                    field.tallier.result(totals[n], how, field.blank(n, cells)).reshape(
+                        grid.shape_of(at)
+                    )
+                ]
+                for n, at in regions.items()
             ]
             sent = _send(self.for_results, arrays, field.tiling.axis)
             for (group, region), values in zip(regions.items(), sent, strict=True):
@@ -206,8 +211,8 @@ class ReduceJob(Job):
         spans = [list(own) for _, own in itertools.groupby(sorted(pieces, key=span), span)]
         shape = grid.shape_of(region := self.results.in_result(field, group, cells))
         dtypes = (np.dtype(field.tallier.result_coding(how).dtype),)
-        whole = grid.whole(shape)
-        values = Deferred(shape, dtypes, field.tallier, how, cells, spans, whole, shape)
+        whole, blank = grid.whole(shape), field.blank(group, cells)
+        values = Deferred(shape, dtypes, field.tallier, how, cells, spans, whole, shape, blank)
         return Piece(task.path, region, values)
 
 
