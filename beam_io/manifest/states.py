@@ -43,6 +43,8 @@ class DatasetState(Struct, frozen=True, tag="dataset"):
     """Whether GRIB fields are as fine as their messages. Earlier stores round all to float32."""
     grib_fields: list[tuple[str, str, str]] = []
     """The variable, the kind and the level of each GRIB field that has cfgrib's short name."""
+    grib_periods: list[tuple[str, float, float]] | None = None
+    """The variable, the start and the end in hours of each period of those fields, if recorded."""
     fills_gaps: bool = False
     """Whether the store was written with gaps="fill", so that later jobs fill gaps too."""
     filled: dict[str, list[tuple[int, int]]] = {}

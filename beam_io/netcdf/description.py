@@ -213,6 +213,10 @@ class GribFacts:
     """For each variable that lacks some messages, a mask of the others. Its grid is one point."""
     with_full_names: "DatasetDescription | None" = None
     """The dataset under its full names, if it has the short ones."""
+    with_starts: "DatasetDescription | None" = None
+    """The dataset under its short names, with the coordinates that say where periods start."""
+    with_older_names: "DatasetDescription | None" = None
+    """The dataset under the full names of GRIB 1, if it has full names of GRIB 2 that differ."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
 """Adds to the description of a GRIB file's dataset what the planner must know to join it.
 
 One file of an archive may fit cfgrib's short names while another needs the full ones. So a dataset
-with short names is described under both, and the planner chooses for all the files together.
+with short names is described under both, and the planner chooses for all the files together. In
+the same way it chooses whether short names need the coordinates that say where periods start.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -26,31 +27,58 @@ from beam_io.values import Values
 Described = Iterator[VariableBlock | DatasetDescription]
 
 
-def describe_with_messages(describe: Callable[[object], Described], dataset: object) -> Described:
-    """Yields what `describe` does, and for GRIB also the facts and the blocks under full names."""
-    if not isinstance(dataset, xr.Dataset) or not any(
-        "encode_cf" in variable.encoding for variable in dataset.variables.values()
-    ):
-        yield from describe(dataset)
-        return
+def describe_with_messages(
+    describe: Callable[[object], Described], dataset: xr.Dataset
+) -> Described:
+    """Yields what `describe` does, and also the facts and the blocks under full names."""
     facts, blocks = _facts(dataset, fields := _fields(dataset)), []
     for file in describe(dataset):
         if isinstance(file, VariableBlock):
             blocks += [file] if file.name in fields else []
             yield file
     assert isinstance(file, DatasetDescription)
-    is_short = not GRIB_NAMES.items() <= dataset.attrs.items()
-    if is_short and fields and len(fields) == len(dataset.data_vars):
+    file = replace(file, grib=facts)
+    if GRIB_NAMES.items() <= dataset.attrs.items() or not fields:
+        file = yield from _with_older_names(file, fields, blocks)
+        yield file
+        return
+    if len(fields) == len(dataset.data_vars):
         names, added = _full_names(dataset, fields)
-        other = _renamed(replace(file, grib=facts), names)
         yield from (replace(b, name=names[b.name]) for b in blocks if names.get(b.name))
-        for item in describe(added) if added.variables else ():
-            if isinstance(item, VariableBlock):
-                yield replace(item, input_id=file.input.id)
-            else:
-                other = _with_more(other, item, _facts(added, _fields(added)))
+        other = yield from _with_added(describe, _renamed(file, names), added)
+        other = yield from _with_older_names(other, fields, blocks)
         facts = replace(facts, with_full_names=other)
+    each = (period_start(name, dataset.variables[name]).items() for name in fields)
+    if starts := {name: v for own in each for name, v in own if name not in dataset.variables}:
+        other = yield from _with_added(describe, file, xr.Dataset(coords=starts))
+        facts = replace(facts, with_starts=other)
     yield replace(file, grib=facts)
+
+
+def _with_added(
+    describe: Callable[[object], Described], file: DatasetDescription, added: xr.Dataset
+) -> Generator[VariableBlock, None, DatasetDescription]:
+    """Yields the blocks of further variables as the file's own, and returns it with those."""
+    for item in describe(added) if added.variables else ():
+        if isinstance(item, VariableBlock):
+            yield replace(item, input_id=file.input.id)
+        else:
+            file = _with_more(file, item, _facts(added, _fields(added)))
+    return file
+
+
+def _with_older_names(
+    file: DatasetDescription, fields: dict[str, Messages], blocks: list[VariableBlock]
+) -> Generator[VariableBlock, None, DatasetDescription]:
+    """Yields the blocks that GRIB 1 would name otherwise, and returns the file with those names."""
+    full = (messages.array.names[0] for messages in fields.values())
+    names = {own.text: own.older for own in full if own.older and file.variable(own.text)}
+    if not (names := {text: older for text, older in names.items() if not file.variable(older)}):
+        return file
+    assert file.grib is not None
+    # A block has that name already, if the dataset has its short ones.
+    yield from (replace(b, name=names[b.name]) for b in blocks if b.name in names)
+    return replace(file, grib=replace(file.grib, with_older_names=_renamed(file, names)))
 
 
 def _fields(dataset: xr.Dataset) -> dict[str, Messages]:
@@ -131,7 +159,7 @@ def _renamed(file: DatasetDescription, names: Mapping[str, str]) -> DatasetDescr
         sizes=tuple((dim, size) for dim, size in file.sizes if names.get(dim, dim)),
         variables=tuple(variables),
         indexes=tuple(replace(x, name=n) for x in file.indexes if (n := names.get(x.name, x.name))),
-        attrs=(*file.attrs, *as_attrs(GRIB_NAMES)),
+        attrs=tuple(dict.fromkeys((*file.attrs, *as_attrs(GRIB_NAMES)))),
         grib=GribFacts(tuple(fields), tuple(holes)),
     )
 

@@ -209,6 +209,16 @@ class Message(Mapping[str, Any]):
             self.product["qualities"] = dict(_unscaled(found))
         return self.product["qualities"]
 
+    def is_at_surface_in_first_edition(self) -> bool:
+        """Whether its level is part of its parameter, which ECMWF's GRIB 1 puts at the surface."""
+        import eccodes
+
+        if self["edition"] != 2 or self.get("centre") != "ecmf":
+            return False
+        with opened(read_headers(self.file, self.spans)) as handle:
+            eccodes.codes_set(handle, "typeOfLevel", "surface")
+            return read_key(handle, "paramId") != self.get("paramId")
+
     def _check_size(self, handle: int) -> None:
         """Raises ValueError unless it has a value or a mark for each point of its grid."""
         import eccodes

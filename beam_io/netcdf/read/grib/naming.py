@@ -52,10 +52,12 @@ class FullName(NamedTuple):
     """The name that it would have, if no other field of its file had it too."""
     extra: bool = False
     """Whether it exists only where a file has a second field for one place."""
+    older: str = ""
+    """Its name in GRIB 1 if that is another, as for pressure at sea level."""
 
     def plus(self, suffix: str, **changes: Any) -> "FullName":
         kind, text = f"{self.kind}_{suffix}", f"{self.text}_{suffix}"
-        return self._replace(kind=kind, text=text, **changes)
+        return self._replace(kind=kind, text=text, older="", **changes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +112,10 @@ def full_name(message: Message, cf_names: bool) -> FullName:
     ):
         qualities = f"{qualities[:_LONGEST]}_{digest(qualities)[:8]}"
     rest += [qualities] if qualities else []
-    return FullName(
-        short, _joined(parameter, kind, *rest), _joined(parameter, *where, *rest), level
-    )
+    text = _joined(parameter, *where, *rest)
+    is_single = where and not rest and kind not in STACKED_LEVELS
+    older = parameter if is_single and message.is_at_surface_in_first_edition() else ""
+    return FullName(short, _joined(parameter, kind, *rest), text, level, older=older)
 
 
 def grid_suffixes(fields: Iterable[Field]) -> dict[str, str]:
