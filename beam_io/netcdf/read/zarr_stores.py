@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xarray as xr
 
 from beam_io.engine.grid import Region, Shape
+from beam_io.engine.layout import Note
 from beam_io.errors import UnreadableFile
+from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.read.header import Group, RawVariable
 from beam_io.stores.nodes import Array
+from beam_io.text import count, listed
 
 if TYPE_CHECKING:
     from beam_io.stores.store import Store
@@ -43,10 +47,57 @@ class ZarrArray:
     def read_into(self, store: "Store", region: Region, out: np.ndarray) -> None:
         array = store.dataset(self.address)
         if array.dtype.kind in "mM":
-            array.read_into(region, times := np.empty(out.shape, array.dtype))
-            out[...] = times.view(np.int64)
+            array.read_into(region, values := np.empty(out.shape, array.dtype))
+            out[...] = values.view(np.int64)
         else:
-            array.read_into(region, out)
+            array.read_into(region, values := out)
+        if out.shape == self.shape and _dimensions(array) == (self.address.rpartition("/")[2],):
+            _check_no_label_is_lost(array, values)
+
+
+def _check_no_label_is_lost(array: Array, labels: np.ndarray) -> None:
+    """Refuses a coordinate that would be in order, but for the fill values of absent chunks.
+
+    One that has neither a chunk nor units is a placeholder, as for the two ends of bounds.
+    """
+
+    def in_order(own: np.ndarray) -> bool:
+        return bool((own[1:] > own[:-1]).all() or (own[1:] < own[:-1]).all())
+
+    if labels.dtype.kind not in "iufmM" or in_order(labels):
+        return
+    fill = array.in_zarr.fill_value
+    given = labels[~np.isnan(labels) & (labels != (0 if fill is None else fill))]
+    if given.size == labels.size or not (in_order(given) if given.size else "units" in array.attrs):
+        return
+    if lost := [key for key in array.chunk_keys() if array.store.get(key) is None]:
+        raise UnreadableFile(
+            f"{array.store.name} lacks {listed(lost, 3)}, so the coordinate {array.path!r} would "
+            "have fill values for labels.\nFetch or write the store again, or leave the coordinate "
+            f"out with drop_variables (--drop-variables {array.path})."
+        )
+
+
+def without_filled_steps(
+    dataset: xr.Dataset, store: "Store", group: str | None
+) -> tuple[xr.Dataset, tuple[Note, ...]]:
+    """Returns a store's dataset, or that of one group, without the steps that gaps="fill" made."""
+    state, notes = store.checksums and store.checksums.manifest.state, []
+    for path, spans in state.filled.items() if isinstance(state, DatasetState) else ():
+        # A group may use a dimension of one above it.
+        above, _, name = path.rpartition("/")
+        if group is not None and not f"{group.strip('/')}/".startswith(above and f"{above}/"):
+            continue
+        if (dim := path if group is None else name) in dataset.dims:
+            filled = np.concatenate([np.arange(*span) for span in spans])
+            dataset = dataset.isel({dim: np.delete(np.arange(dataset.sizes[dim]), filled)})
+            notes.append(
+                Note(
+                    f"Left out {count(filled.size, 'step')} along {dim!r} that only filled gaps in "
+                    f'{store.name}. To fill those again, use gaps="fill" (--gaps fill).'
+                )
+            )
+    return dataset, tuple(notes)
 
 
 def read_header(store: "Store") -> dict[str, Group]:
