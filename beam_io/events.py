@@ -1,10 +1,11 @@
 """Progress reports. They go nowhere unless the command line listens in this process."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
-Kind = Literal["expect", "advance", "skipped", "plan", "result", "outcomes"]
+Kind = Literal["expect", "advance", "skipped", "plan", "result", "outcomes", "warning"]
 Phase = Literal[
     "Checking", "Opening", "Reading", "Reducing", "Writing", "Committing", "Verifying", "Sampling"
 ]
@@ -22,6 +23,12 @@ def listen(listener: Listener | None) -> None:
 def emit(kind: Kind, detail: object) -> None:
     if _listener is not None:
         _listener(kind, detail)
+
+
+def warn(text: str) -> None:
+    """Tells the log and the command of something that belongs to no store's result."""
+    logging.getLogger("beam_io").warning(text)
+    emit("warning", text)
 
 
 def expect(phase: Phase, amount: int) -> None:

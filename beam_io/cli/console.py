@@ -33,6 +33,8 @@ class Console:
         self._stderr = sys.stderr
         self._progress = Progress(self._stderr, args.if_exists in (*CONTINUING, "resume"))
         self._skipped: dict[str, str] = {}
+        self._warnings: dict[str, None] = {}
+        """The warnings that are still to be printed, and that no result has."""
         self._job: dict[str, str] = {}
         self._carried = ""
         self.plan: dict[str, Any] | None = None
@@ -46,6 +48,8 @@ class Console:
         self._progress(kind, detail)
         if kind == "skipped":
             self._skipped.update({skipped.name: skipped.reason for skipped in detail})
+        elif kind == "warning":
+            self._warnings[WARNING + detail] = None
         elif kind == "outcomes":
             self.outcomes = detail
         elif self._root is not None:
@@ -71,7 +75,9 @@ class Console:
             self._carried = ""
         if self._carried:
             print(self._carried, file=self._stderr, flush=True)
-        self._carried = ""
+        for warning in self._warnings:
+            print(warning, file=self._stderr, flush=True)
+        self._carried, self._warnings = "", {}
 
     def expect_stores(self, catalogue: Catalogue) -> None:
         """Prepares for a table of stores, in place of one store's plan and summary."""
@@ -106,8 +112,8 @@ class Console:
         if self._args.dry_run:
             print("Dry run: every check passed, and nothing was written.")
             return
-        if self.plan is None:
-            print(*map(_bullet, _warnings_first(result.notes)), sep="\n")
+        if unsaid := [n for n in result.notes if self.plan is None or n not in self.plan["notes"]]:
+            print(*map(_bullet, _warnings_first(unsaid)), sep="\n")
         did = [count(result.files, "file"), count(result.chunks, "chunk")]
         did += [f"{format_size(result.bytes_written)} written"]
         did += _unless_zero(result.bytes_downloaded, "downloaded")
