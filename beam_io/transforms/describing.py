@@ -11,6 +11,7 @@ from beam_io.engine.job import Operation, Remark
 from beam_io.engine.lazy_arrays import InMemory, LazyArray
 from beam_io.engine.target import CONTINUING, Receipt
 from beam_io.errors import InvalidArgument
+from beam_io.hdf5.locating import with_located_chunks
 from beam_io.limits import LIMITS
 from beam_io.manifest.sources import KnownSources
 from beam_io.storage import checks, download_meter
@@ -65,7 +66,8 @@ class Describe:
             yield Send("descriptions", data, share=True)
             return
         before, referenced = self._loaded.nbytes, False
-        for item in self._operation.combiner.describe(key, data, self._is_known):
+        described = self._operation.combiner.describe(key, data, self._is_known)
+        for item in with_located_chunks(described):
             if isinstance(item, BadFile):
                 yield Send("bad", item, light=True)
                 yield Send("descriptions", LeftOut(item.id, item.cause), LEFT_OUT, light=True)

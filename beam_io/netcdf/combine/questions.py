@@ -129,13 +129,13 @@ class DatasetQuestions:
 def _loaded_if_small(block: VariableBlock) -> VariableBlock:
     """Loads a block that its sample would cover, so that it is not computed twice."""
     small = grid.volume(block.region) <= _MEASURED_ELEMENTS
-    return replace(block, values=InMemory.of(*block.values.read())) if small else block
+    return replace(block, values=InMemory.of(*block.values.read_alone())) if small else block
 
 
 def _sample(block: VariableBlock) -> str:
     """Returns a digest of a bounded region in the middle of the block."""
     parts = list(grid.bounded(grid.whole(block.values.shape), _MEASURED_ELEMENTS))
-    return digest(block.name, *block.values.cut(parts[len(parts) // 2]).read())
+    return digest(block.name, *block.values.cut(parts[len(parts) // 2]).read_alone())
 
 
 def fingerprint(
