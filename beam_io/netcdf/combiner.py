@@ -124,7 +124,7 @@ class DatasetCombiner:
     def recognise(
         self, files: list[DatasetDescription], existing: ExistingStore, continues: bool
     ) -> Recognised:
-        files = named_alike(files, existing.groups[""])
+        files = named_alike(files, existing)
         return recognise(files, existing, self.options, continues, self.updates)
 
     def draft(

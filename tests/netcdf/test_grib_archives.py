@@ -11,6 +11,8 @@ from beam_io.netcdf.compute.selecting import Selection
 from tests.support import serial
 from tests.support.climate import assert_no_store, stored
 from tests.support.grib import (
+    DEGREE,
+    GRID,
     aloft,
     assert_has_every_message,
     member,
@@ -110,16 +112,139 @@ def test_files_that_each_fit_cfgrib_keep_its_names(tmp_path):
     assert set(store.data_vars) == {"t2m", "tp"} and "heightAboveGround" in store.coords
 
 
-def test_periods_of_changing_length_are_one_variable_that_says_so(tmp_path):
+def in_hours(variable):
+    return (variable / np.timedelta64(1, "h")).fillna(-1).values.tolist()
+
+
+@pytest.mark.parametrize("name", ["tp", pytest.param("tp_accum", marks=slow)])
+@pytest.mark.parametrize("one_file", [False, True])
+def test_periods_of_changing_length_are_one_variable_that_has_their_starts(
+    tmp_path, name, one_file
+):
     files = [rain(1, "0-3")], [rain(2, "0-6")], [rain(3, "6-9")]
-    store, notes = converted(tmp_path, *files)
-    assert list(store.data_vars) == ["tp"] and "different lengths (hours 0-3, 0-6, 6-9)" in notes
-    store, notes = converted(tmp_path, *files, open_kwargs=FULL, if_exists="replace")
-    assert (store.tp_accum_start / np.timedelta64(1, "h")).values.tolist() == [
-        0,
-        0,
-        6,
-    ] and "different" not in notes
+    files = [[one for (one,) in files]] if one_file else files
+    store, notes = converted(tmp_path, *files, open_kwargs={"full_names": name != "tp"})
+    assert list(store.data_vars) == [name] and "Warning" not in notes
+    assert in_hours(store[name][f"{name}_start"]) == [0, 0, 6]
+
+
+def buckets(folder):
+    """As in GFS, the bucket is emptied every six hours, and step 0 has none."""
+    steps = [[t2m(end), rain(end, f"{(end - 1) // 6 * 6}-{end}")] for end in (3, 6, 9, 12)]
+    return write_all(folder, [t2m(0)], *steps)
+
+
+@slow
+def test_a_store_without_starts_is_rebuilt_for_periods_that_need_them(tmp_path, target):
+    files = buckets(tmp_path)
+    serial.netcdf(files[:3], target)
+    assert "tp_start" not in stored(target)
+    with pytest.raises(SchemaConflict, match=r"(?s)hours 0-3, 0-6, 6-9.*--accept meanings"):
+        serial.netcdf(files[3:4], target, if_exists="append")
+    serial.netcdf(files[:4], target, if_exists="replace")
+    serial.netcdf(files[3:], target, if_exists="append")
+    assert in_hours(assert_has_every_message(target, *files).tp_start) == [-1, 0, 0, 6, 6]
+
+
+@slow
+def test_a_store_without_starts_takes_any_period_once_that_is_accepted(tmp_path, target):
+    files = buckets(tmp_path)
+    serial.netcdf(files[:3], target)
+    serial.netcdf(files[3:4], target, if_exists="append", accept=["meanings"])
+    notes = serial.netcdf(files[4:], target, if_exists="append").notes
+    assert any("Warning: 'tp' covers periods of different lengths" in note for note in notes)
+    assert_has_every_message(target, *files)
+
+
+def editions(days, *names):
+    """The first two days are in GRIB 1, as ECMWF writes it, and later ones in GRIB 2."""
+    coarse = {key: n // 1000 if n >= DEGREE else n for key, n in GRID.items()}
+    forms = (("regular_ll_sfc_grib1", coarse) if day < 3 else () for day in days)
+    return [
+        [
+            message(10 * day + i, *form, shortName=n, dataDate=20200100 + day)
+            for i, n in enumerate(names)
+        ]
+        for day, form in zip(days, forms, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"2t": "t2m", "10u": "u10", "msl": "msl", "sp": "sp"},
+        pytest.param({"sp": "sp"}, marks=slow),
+        pytest.param({"2t": "t2m"}, marks=slow),
+        pytest.param({"tcwv": "tcwv"}, marks=slow),
+    ],
+)
+def test_a_series_goes_on_in_the_second_edition(tmp_path, target, names):
+    files = write_all(tmp_path, *editions((1, 2, 3, 4), *names))
+    serial.netcdf(files[:3], target)
+    serial.netcdf(files[3:], target, if_exists="append")
+    assert {name: field[:, 0, 0].values.tolist() for name, field in stored(target).items()} == {
+        name: [10 * day + i for day in (1, 2, 3, 4)] for i, name in enumerate(names.values())
+    }
+
+
+@slow
+@pytest.mark.parametrize(("name", "options"), [("sp", {}), ("msl", FULL)])
+def test_a_store_of_the_first_edition_takes_the_second(tmp_path, target, name, options):
+    files = write_all(tmp_path, *editions((1, 2, 3), name))
+    for listed in (files[:2], files[2:]):
+        serial.netcdf(listed, target, icechunk=True, if_exists="update", open_kwargs=options)
+    assert opened(tip(target))["/"][name][:, 0, 0].values.tolist() == [10, 20, 30]
+
+
+@slow
+def test_a_surface_field_of_the_first_edition_is_not_continued_aloft(tmp_path, target):
+    files = write_all(tmp_path, *editions((1, 2), "t"), [aloft(3, 500, dataDate=20200103)])
+    with pytest.raises(SchemaConflict, match="'t_isobaricInhPa' is absent"):
+        serial.netcdf(files, target)
+
+
+def run(hour, *steps, day=1):
+    when = {"dataDate": 20200100 + day, "dataTime": 100 * hour}
+    return [message(1000 * day + 20 * hour + step, step=step, **when) for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("short", "per_run"),
+    [((0, 6), True), ((0, 6), False), pytest.param((3, 6, 12, 18), True, marks=slow)],
+)
+def test_runs_may_have_different_lead_times(tmp_path, short, per_run):
+    runs = run(0, 0, 6, 12), run(6, *short), run(12, 0, 6, 12)
+    store, notes = converted(tmp_path, *(runs if per_run else ([m] for r in runs for m in r)))
+    assert in_hours(store.step) == sorted({0, 6, 12, *short}) and store.sizes["time"] == 3
+    assert "Warning: 't' is absent" in notes
+    present = store.t[..., 0, 0].notnull()
+    assert (store.valid_time == store.time + store.step).where(present, True).all()
+
+
+@slow
+@pytest.mark.parametrize("steps", [(0, 12), (6, 12)])
+def test_a_run_that_lacks_a_file_before_its_last_is_refused(tmp_path, target, steps):
+    files = write_all(tmp_path, *([one] for one in run(0, 0, 6, 12) + run(6, *steps)))
+    with pytest.raises(SchemaConflict, match="'t' is absent where no file lies"):
+        serial.netcdf(files, target)
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, FULL])
+@pytest.mark.parametrize(
+    "how", [{"if_exists": "append"}, {"if_exists": "update", "icechunk": True}]
+)
+def test_a_store_of_runs_with_different_lead_times_takes_more(tmp_path, target, options, how):
+    def with_rain(hour, *steps, day=1):
+        when = {"dataDate": 20200100 + day, "dataTime": 100 * hour}
+        return [rain(100 * day + hour + n, f"0-{n}", **when) for n in steps]
+
+    hours = [(hour, day) for day in (1, 2) for hour in (0, 6, 12, 18)]
+    runs = (with_rain(h, *(6, 12, 18)[: 2 if h % 12 else 3], day=day) for h, day in hours)
+    files = write_all(tmp_path, *runs)
+    for listed in (files[:2], files[2:3], files[3:4], files[:6], files[4:]):
+        serial.netcdf(listed, target, open_kwargs=options, **how)
+    assert_has_every_message(tip(target) if "icechunk" in how else target, *files)
 
 
 def height(value, level):

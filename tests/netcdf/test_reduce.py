@@ -405,7 +405,7 @@ def test_an_update_completes_a_period_and_never_takes_steps_from_one(tmp_path):
     for listed in (files, files[3:]):
         write(listed, target, reduce, if_exists="update")
         assert_reduced(repositories.dataset(target), reduced_by_xarray(whole, "MS"))
-    with pytest.raises(beam_io.SchemaConflict, match="now gives only 0 steps"):
+    with pytest.raises(beam_io.SchemaConflict, match="the period 2000-02-01 now has only 0 steps"):
         write([files[0], *files[2:]], target, reduce, if_exists="update")
 
 

@@ -22,6 +22,11 @@ class Run(NamedTuple):
     target: int
     length: int
 
+    @property
+    def slot(self) -> "Run":
+        """The steps of the store that it takes, wherever they lie in its file."""
+        return Run(0, self.target, self.length) if self.source else self
+
 
 @dataclass(frozen=True, eq=False)
 class Axis:
@@ -70,9 +75,13 @@ class Axis:
     @cached_property
     def slots(self) -> list[Run]:
         """The places of the files along an outer axis, and the stretches between those."""
-        runs = {run for own in self.runs for run in own or ()}
+        runs = {run.slot for own in self.runs for run in own or ()}
         free = ~mask_of(((run.target, run.target + run.length) for run in runs), self.size)
         return sorted([*runs, *(Run(0, a, b - a) for a, b in stretches(free))])
+
+    def run_at(self, slot: Run, i: int) -> Run:
+        """Returns the run of file number `i` that takes a slot."""
+        return next((run for run in self.runs[i] or () if run.target == slot.target), slot)
 
     def is_dated_by(self, variable: Variable) -> bool:
         """Whether the variable gives times that go with the filled steps, as their bounds do."""

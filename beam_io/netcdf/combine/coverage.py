@@ -61,7 +61,8 @@ class Cover:
                         free.append(run)
                     window[:] = True
                 if free:
-                    key, own = files[i].input.id, [(*outer_slot, run) for run in free]
+                    outer = [a.run_at(slot, i) for a, slot in zip(axes, outer_slot, strict=False)]
+                    key, own = files[i].input.id, [(*outer, run) for run in free]
                     parts[key] = (*parts.get(key, ()), *own)
             supplied |= taken
             holes += [(*outer_slot, Run(0, a, b - a)) for a, b in stretches(wanted & ~taken)]
@@ -147,7 +148,7 @@ def _by_outer_slot(holders: Sequence[int], outer: Sequence[Axis]) -> Mapping[Par
     members: dict[Part, list[int]] = {slot: [] for slot in itertools.product(*slots)}
     for i in holders:
         own = [
-            every if a.runs[i] is None else a.runs[i] or ()
+            every if a.runs[i] is None else [run.slot for run in a.runs[i] or ()]
             for a, every in zip(outer, slots, strict=True)
         ]
         for outer_slot in itertools.product(*own):

@@ -1,5 +1,6 @@
 """The rules for GRIB files that are cut by run, member, lead time or level."""
 
+import collections
 import itertools
 from collections.abc import Callable, Collection, Sequence
 
@@ -17,10 +18,17 @@ from beam_io.netcdf.description import (
 from beam_io.text import listed
 
 Files = Sequence[DatasetDescription]
+_DAY = 86400 * 10**6
 
 
 def are_grib(files: Files) -> bool:
     return all(file.grib for file in files)
+
+
+def editions(files: Files) -> set[str]:
+    """Returns the editions of GRIB that the files are in, but for those that mix them."""
+    distinct = {file.attrs for file in files}
+    return {value for attrs in distinct for key, value in attrs if key == "GRIB_edition"}
 
 
 def forecast_dims(files: Files, asked: Sequence[str]) -> list[str]:
@@ -37,7 +45,18 @@ def forecast_dims(files: Files, asked: Sequence[str]) -> list[str]:
     uneven = [dim for dim in dims if len({file.size(dim) for file in files}) > 1]
     if asked and not uneven:
         return []
+    if "time" in dims and share_lead_times(files):
+        uneven = [dim for dim in uneven if dim != "step"]
     return sorted(dims, key=lambda dim: (dim in uneven, dim == "time"))
+
+
+def share_lead_times(files: Files) -> bool:
+    """Whether GRIB files of one run each have only some of their lead times in common."""
+    if not are_grib(files) or any((file.size("time") or 1) > 1 for file in files):
+        return False
+    distinct = {index.steps for file in files if (index := file.index("step"))}
+    steps = [step for own in distinct for step in own.array().ravel().tolist()]
+    return len(set(steps)) < len(steps)
 
 
 def in_asked_order(dims: tuple[str, ...], files: Files, asked: Sequence[str]) -> tuple[str, ...]:
@@ -81,20 +100,59 @@ def may_lack(name: str, holders: Files, others: Files, concat: Sequence[str]) ->
     """Whether it is usual that a variable has no message at some places of the store.
 
     `holders` are the files that have it, and `others` those that lie at such places. A member may
-    lack a step, and a forecast has some fields only at some lead times. But where the files of a
-    variable are absent altogether, they have more likely been forgotten.
+    lack a step, and a forecast has some fields only at some lead times. Runs may have different
+    lead times. But where files are absent in any other way, they have more likely been forgotten.
     """
     if not are_grib([*holders, *others]):
         return False
+    if _is_of_one_edition(name, holders, others):
+        return True
     fields = (field for file in holders[:1] if file.grib for field in file.grib.variables)
     if "number" in concat or any(f.extra and name in (f.name, f.name + GRIB_START) for f in fields):
         return True
+    if "step" not in concat:
+        return False
+    if not others:
+        return "time" in concat and _runs_are_whole(holders)
     beside = _data_names(holders)
+    return all(beside & _data_names([file]) or _is_first_step(file) for file in others)
+
+
+def _is_of_one_edition(name: str, holders: Files, others: Files) -> bool:
+    """Whether it is a scalar coordinate that only one edition of GRIB gives to the same fields.
+
+    ECMWF's GRIB 1 has the member 0 outside ensembles too, and has 2 m fields at the surface.
+    """
+    if any((variable := file.variable(name)) is None or variable.dims for file in holders):
+        return False
+    labels = {x.steps for file in holders if (x := file.index(name))}
+    if len(labels) != 1 or (name == "number" and labels.pop().array().any()):
+        return False
     return (
         bool(others)
-        and "step" in concat
-        and all(beside & _data_names([file]) or _is_first_step(file) for file in others)
+        and len(editions(holders)) == 1
+        and editions(holders).isdisjoint(editions(others))
     )
+
+
+def _runs_are_whole(files: Files) -> bool:
+    """Whether runs that have different lead times seem to lack no file.
+
+    That is so if each run is one file, or if the hour of the day decides where a run ends.
+    """
+    runs: dict[int, list[int]] = collections.defaultdict(list)
+    for file in files:
+        time, step = file.index("time"), file.index("step")
+        if time is None or step is None or time.steps.array().size > 1:
+            return False
+        runs[time.steps.array().item()] += step.steps.array().ravel().tolist()
+    if len(runs) == len(files):
+        return any(len(steps) > 1 for steps in runs.values())
+    by_hour = {(run % _DAY, tuple(sorted(set(steps)))) for run, steps in runs.items()}
+    kinds = {steps for _, steps in by_hour}
+    longest = max(kinds, key=len)
+    only_end_earlier = len(kinds) > 1 and all(own == longest[: len(own)] for own in kinds)
+    return only_end_earlier and len(by_hour) == len(dict(by_hour))
 
 
 def _data_names(files: Files) -> set[str]:

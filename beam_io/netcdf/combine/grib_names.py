@@ -2,43 +2,82 @@
 
 import collections
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from beam_io.engine.layout import Note
-from beam_io.engine.target import REBUILD
+from beam_io.engine.refusals import Refusal
+from beam_io.engine.target import REBUILD, ExistingStore
 from beam_io.errors import SchemaConflict
+from beam_io.manifest.states import DatasetState
 from beam_io.netcdf.combine.existing import ExistingDataset
-from beam_io.netcdf.description import GRIB_NAMES, DatasetDescription, as_attrs
+from beam_io.netcdf.combine.forecasts import editions
+from beam_io.netcdf.description import (
+    GRIB_NAMES,
+    GRIB_START,
+    DatasetDescription,
+    GribFacts,
+    as_attrs,
+    distinct_variables,
+)
 from beam_io.text import listed
-from beam_io.values import JSON
 
 Files = list[DatasetDescription]
 Field = tuple[str, str, str]
 """The variable, the kind and the level of a field, as `GribVariable` has them."""
+Period = tuple[str, float, float]
+"""A variable, and the lead times in hours at which one of its periods starts and ends."""
 _FULL_NAMES = """open_kwargs={"full_names": True} (--open-kwargs '{"full_names": true}')"""
 
 
-def named_alike(files: Files, store: Mapping[str, JSON] | None) -> Files:
-    """Returns the files under their full names, if the store or any of them needs those.
+def named_alike(files: Files, store: ExistingStore | ExistingDataset | None) -> Files:
+    """Returns the files under their full names, if the continued store or any of them needs those.
 
-    `store` has the global attributes of the store that the job continues.
+    Otherwise they gain the starts of their periods, if the store has those or the files need them.
+    A field of GRIB 2 that continues one of GRIB 1 gets the full name that it has there.
     """
     if not any(file.grib for file in files):
         return files
+    stored: Collection[str] = ()
     if store is not None:
-        full = GRIB_NAMES.items() <= store.items()
+        state = store.state
+        assert isinstance(state, DatasetState)
+        full, stored = GRIB_NAMES.items() <= store.groups[""].items(), state.variables
+        starts = any(name + GRIB_START in stored for name, *_ in state.grib_fields)
     else:
         full = any(map(_has_full_names, files)) or _short_names_clash(files)
-    others = ((file, full and file.grib and file.grib.with_full_names) for file in files)
+        starts = bool(_uneven(periods_of(files)))
+
+    def chosen(file: DatasetDescription) -> DatasetDescription | None:
+        facts = file.grib or GribFacts()
+        return facts.with_full_names if full else facts.with_starts
+
+    files = _replaced(files, chosen) if full or starts else files
+    first = [file for file in files if editions([file]) == {"1"}]
+    known = {*stored, *(v.name for v in distinct_variables(first))}
+
+    def as_in_first_edition(file: DatasetDescription) -> DatasetDescription | None:
+        if not (file.grib and (older := file.grib.with_older_names)):
+            return None
+        ours, theirs = ({v.name for v in own.variables} for own in (file, older))
+        is_continued = all(name in stored for name in ours - theirs)
+        return None if is_continued or known.isdisjoint(theirs - ours) else older
+
+    return _replaced(files, as_in_first_edition)
+
+
+def _replaced(
+    files: Files, other: Callable[[DatasetDescription], DatasetDescription | None]
+) -> Files:
+    """Puts the `other` description in the place of each file that has one."""
     # An input learns more after it is described, such as how many bytes it carries.
-    return [replace(other, input=file.input) if other else file for file, other in others]
+    return [replace(own, input=file.input) if (own := other(file)) else file for file in files]
 
 
 def checked_names(files: Files, existing: ExistingDataset | None) -> Files:
     """Returns the files `named_alike`, and refuses a field that would still have two names."""
     store = None if existing is None else existing.groups[""]
-    given, files = files, named_alike(files, store)
+    given, files = files, named_alike(files, existing)
     if not (grib := [file for file in files if file.grib]):
         return files
     full = [file.input.name for file in grib if _has_full_names(file)]
@@ -59,11 +98,9 @@ def checked_names(files: Files, existing: ExistingDataset | None) -> Files:
             f"or computed under their short ones in {listed(short)}.\nOpen all with {_FULL_NAMES}."
         )
     _check_not_contested(grib)
-    if any(map(operator.is_not, given, files)):
+    if full and any(map(operator.is_not, given, files)):
         _check_renamed_alike(grib)
-    # An append plans only some of the files, so each carries the notes.
-    notes = tuple(_uneven_periods(grib if short else []))
-    return [replace(file, notes=(*file.notes, *notes)) for file in files] if notes else files
+    return _with_periods_checked(files, existing) if short and existing else files
 
 
 def short_named(files: Files, existing: ExistingDataset | None = None) -> list[Field]:
@@ -72,6 +109,13 @@ def short_named(files: Files, existing: ExistingDataset | None = None) -> list[F
     variables = {variable for facts in own for variable in facts.variables}
     fields = {(v.name, v.kind, level) for v in variables for level in v.levels}
     return sorted(fields.union(existing.state.grib_fields if existing else ()))
+
+
+def periods_of(files: Files, stored: Iterable[Period] = ()) -> list[Period]:
+    """Lists the `stored` periods, and those of the fields that have cfgrib's names in the files."""
+    own = (file.grib for file in files if file.grib and not _has_full_names(file))
+    variables = {variable for facts in own for variable in facts.variables}
+    return sorted({(v.name, *period) for v in variables for period in v.periods}.union(stored))
 
 
 def _has_full_names(file: DatasetDescription) -> bool:
@@ -134,18 +178,36 @@ def _check_renamed_alike(files: Files) -> None:
                 )
 
 
-def _uneven_periods(files: Sequence[DatasetDescription]) -> Iterator[Note]:
-    """Warns of accumulations that have neither one start nor one length, under short names."""
-    periods: dict[str, set[tuple[float, float]]] = collections.defaultdict(set)
-    for field in {v for file in files if file.grib for v in file.grib.variables}:
-        periods[field.name] |= field.periods
-    for name, own in sorted(periods.items()):
-        if len({start for start, _ in own}) > 1 and len({end - start for start, end in own}) > 1:
-            hours = listed(
-                f"{start:g}-{end:g}" for start, end in sorted(own, key=lambda p: p[::-1])
-            )
-            yield Note(
-                f"{name!r} covers periods of different lengths (hours {hours}). To store where "
-                f"each starts, use {_FULL_NAMES}.",
-                warning=True,
-            )
+def _uneven(periods: Iterable[Period]) -> dict[str, str]:
+    """Describes the periods of each variable in which they have neither one start nor length."""
+    spans = collections.defaultdict(list)
+    for name, start, end in sorted(periods, key=lambda period: period[::-1]):
+        spans[name].append((start, end))
+    return {
+        name: listed(f"{start:g}-{end:g}" for start, end in own)
+        for name, own in spans.items()
+        if len({start for start, _ in own}) > 1 and len({end - start for start, end in own}) > 1
+    }
+
+
+def _with_periods_checked(files: Files, existing: ExistingDataset) -> Files:
+    """Refuses periods that need their starts, in a store that has no coordinate for those.
+
+    It only warns if the store may have such periods already. An append plans only some of the
+    files, so each carries the finding.
+    """
+    stored = existing.state.grib_periods
+    for name, hours in _uneven(periods_of(files, stored or ())).items():
+        if name + GRIB_START in existing.variables:
+            continue
+        what = (
+            f"{name!r} covers periods of different lengths (hours {hours}), and the store does not "
+            "say where each starts."
+        )
+        if stored is None or name in _uneven(stored):
+            note = Note(f"{what} {REBUILD}", warning=True)
+            files = [replace(file, notes=(*file.notes, note)) for file in files]
+        else:
+            refusal = Refusal(what, REBUILD, "meanings")
+            files = [replace(file, refusals=(*file.refusals, refusal)) for file in files]
+    return files

@@ -86,6 +86,8 @@ def resolve_overlaps(
             ]
             for j in outer_slot[fields]:
                 other = spans[j]
+                if _lies_in_gap(span, other):
+                    continue
                 if policy == "error":
                     clashes.append(Clash.of(other, span, label))
                 if policy == "last":
@@ -103,6 +105,15 @@ def resolve_overlaps(
             f"{listed(spans[i].input.name for i in sorted(masks))}, as overlap is {policy!r}."
         )
     return [masks.get(i) for i in range(len(spans))], clashes
+
+
+def _lies_in_gap(late: FileSteps, other: FileSteps) -> bool:
+    """Whether a file lies within one gap of a source store, which was written without it."""
+    if not other.input.origin.is_store:
+        return False
+    before = int(other.steps.searchsorted(late.steps[0])) - 1
+    gaps = find_gaps(other.steps)
+    return gaps is not None and before in gaps and late.steps[-1] < other.steps[before + 1]
 
 
 def _rivals(kinds: set[frozenset[str]]) -> dict[frozenset[str], list[frozenset[str]]]:

@@ -18,6 +18,7 @@ from beam_io.manifest.sources import Extent
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.axis import Axis, Run, mask_of, runs_of, stretches
 from beam_io.netcdf.combine.filling import absent_steps, beside_store, report_filled
+from beam_io.netcdf.combine.forecasts import share_lead_times
 from beam_io.netcdf.combine.key_order import take_outer_slots, take_slots
 from beam_io.netcdf.combine.overlaps import FileSteps, Label, report_gaps, resolve_overlaps
 from beam_io.netcdf.combine.shared_runs import without_false_overlaps
@@ -99,6 +100,8 @@ def _place_outer(
 ) -> Axis:
     """Places the files along a concat dimension other than the last, in whole slots."""
     stored = update.existing.sizes.get(seen.dim, 0) if update else 0
+    if seen.dim == "step" and "time" in others and share_lead_times(seen.files):
+        return _place_lead_times(seen, update.existing.steps[seen.dim] if update else None)
     if update and stored:
         found = (update.starts.get((file.input.id, seen.dim)) for file in seen.files)
         starts, size = {i: at for i, at in enumerate(found) if at is not None}, stored
@@ -109,6 +112,25 @@ def _place_outer(
         for i, n in enumerate(seen.lengths)
     ]
     return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate, stored=stored)
+
+
+def _place_lead_times(seen: Survey, stored: np.ndarray | None) -> Axis:
+    """Places runs with different lead times along all of those, or along the `stored` ones.
+
+    A slot ends wherever some file's lead times begin or end, so that files share whole slots.
+    """
+    union = _union(np.concatenate(list(seen.values.values()))) if stored is None else stored
+    whole = {i: runs_of(own, None, union) for i, own in seen.values.items()}
+    ends = sorted({r.target + n for own in whole.values() for r in own for n in (0, r.length)})
+
+    def cut(run: Run) -> Iterator[Run]:
+        within = (at for at in ends if run.target <= at <= run.target + run.length)
+        return (Run(run.source + a - run.target, a, b - a) for a, b in itertools.pairwise(within))
+
+    slots = {own: tuple(slot for run in own for slot in cut(run)) for own in set(whole.values())}
+    runs = [slots[whole[i]] if i in whole else None for i in range(len(seen.files))]
+    size, had = len(union), 0 if stored is None else len(stored)
+    return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate, union, stored=had)
 
 
 def _place_inner(

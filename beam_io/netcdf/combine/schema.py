@@ -25,7 +25,7 @@ from beam_io.netcdf.combine.existing import ExistingDataset
 from beam_io.netcdf.combine.filled_dates import dates_at_filled_steps, lacks_values
 from beam_io.netcdf.combine.filling import filled_gaps
 from beam_io.netcdf.combine.forecasts import are_grib, in_asked_order
-from beam_io.netcdf.combine.grib_names import short_named
+from beam_io.netcdf.combine.grib_names import periods_of, short_named
 from beam_io.netcdf.combine.merging_attrs import merge_attrs
 from beam_io.netcdf.combine.pieces import DatasetPlacement, StoreVariable
 from beam_io.netcdf.combine.questions import Answers
@@ -111,9 +111,11 @@ def make_schema(
         if draft.options.encoding.keys() - new.keys():
             findings.note("The store keeps its encodings, whatever the encoding option says.")
     state = _with_arrays(state, draft, stored)
+    periods = state.grib_periods if existing else [] if state.exact_grib else None
     state = structs.replace(
         state,
         grib_fields=short_named(draft.files, existing),
+        grib_periods=None if periods is None else periods_of(draft.files, periods),
         before_steps=draft.before_steps | state.before_steps,
         simulations=recorded_simulations(draft.files, draft.axes, existing) or state.simulations,
         overlap=state.overlap if draft.options.overlap == "error" else draft.options.overlap,

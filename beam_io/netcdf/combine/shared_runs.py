@@ -139,8 +139,8 @@ def _divided_steps(
                 taken = taken | mask
         if shares:
             rest = ~np.any([mask for *_, mask in shares], axis=0)
-            outer = (run for other in along[:-1] for run in other.runs[keeper] or ())
-            yield (*outer, Run(first, target, 1)), [(keeper, first, rest), *shares]
+            for outer in itertools.product(*filter(None, (a.runs[keeper] for a in along[:-1]))):
+                yield (*outer, Run(first, target, 1)), [(keeper, first, rest), *shares]
 
 
 def _dims_of(files: Files, name: str) -> list[str]:

@@ -84,7 +84,7 @@ class Supply:
             return
         supplied: dict[Part, list[tuple[int, int]]] = {}
         for part in self._supplied():
-            supplied.setdefault(part[:-1], []).append(_span(part[-1]))
+            supplied.setdefault(tuple(run.slot for run in part[:-1]), []).append(_span(part[-1]))
         stored_at = axis.stored_at()
         for slot in itertools.product(*(own.slots for own in outer)):
             rest = self.written & ~mask_of(supplied.get(slot, ()), axis.size)

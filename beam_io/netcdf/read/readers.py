@@ -136,6 +136,10 @@ class ZarrStore(NetCDF4):
         file, source = cast(File, store), replace(source, ranged=False)
         return contents_of(groups, file, source, reading.kwargs, reading.drop, Traces())
 
+    def open(self, source: Source, contents: Contents | None) -> Opened:
+        dataset, group = super().open(source, contents)[0], self.reading.kwargs.get("group")
+        return zarr_stores.without_filled_steps(dataset, open_store(source), group)
+
 
 class GRIB(Reader):
     _START = re.compile(rb"GRIB|[\0-\x04\r\n -~]+GRIB...[\x01\x02]", re.DOTALL)

@@ -51,11 +51,14 @@ def lacks_reduced_steps(
             fewer = steps < had or (partial and had > 0 and shrunk)
             only_lost_its_start = had_first < first and last <= had_last
         what = f"{file.input.name} now gives only {count(steps, 'step')}"
+        if one.period:
+            what = f"the period {one.period.name} now has only {count(steps, 'step')}"
+            what += f", from {file.input.name}" if steps else ""
         if fewer and only_lost_its_start:
             findings.note(f"The store keeps what it made from more steps, where {what}.")
         elif fewer:
             findings.conflict(
-                f"{what}, and lacks some of those from which the store's value was made.",
+                f"The store's value was made from steps that are not listed: {what}.",
                 'List the files that are missing. Or use partial="drop", so that a period '
                 f"is stored only once it is whole. {OR_REPLACE_STORE}",
             )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from beam_io.engine.combiner import Findings
 from beam_io.manifest.sources import KnownSources
 from beam_io.netcdf.combine.existing import ExistingDataset
+from beam_io.netcdf.combine.forecasts import share_lead_times
 from beam_io.netcdf.combine.key_order import take_outer_slots
 from beam_io.netcdf.combine.survey import Survey, survey
 from beam_io.netcdf.combine.update.constraints import REPLACE_STORE
@@ -32,7 +33,8 @@ def find_slots(
             starts = _by_labels(seen, existing, findings)
         else:
             starts = _by_order(seen, existing, known, findings)
-        _check_cut_alike(seen, starts, findings)
+        if dim != "step" or not share_lead_times(files):
+            _check_cut_alike(seen, starts, findings)
         for i, start in starts.items():
             slots[i] += ((dim, start),)
     return slots
