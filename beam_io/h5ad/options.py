@@ -25,6 +25,7 @@ Acceptable = Literal[
     "missing-column",
     "missing-genes",
     "mixed-scales",
+    "nan-counts",
     "not-counts",
     "other-function",
     "same-cells",
@@ -127,6 +128,9 @@ class Options:
 
 
 def _positive(value: int | None, option: str) -> int | None:
+    """Checks a count, which may be written like 2e3."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     check_positive(value, option)
     return None if value is None else int(value)
 

@@ -8,7 +8,7 @@ import pytest
 import scanpy
 
 from beam_io import OpenH5AD, errors
-from tests.support import ROOT, cells, serial, studies
+from tests.support import ROOT, cells, repositories, serial, studies
 from tests.support.studies import convert
 
 METRICS = ["n_cells_by_counts", "mean_counts", "pct_dropout_by_counts", "total_counts"]
@@ -85,11 +85,41 @@ def test_a_scaled_x_keeps_the_moments_that_undo_it(tmp_path, target):
     cells.assert_same_frame(cells.stored(target).var, data.var, types=False)
 
 
-def test_an_append_warns_of_statistics_that_it_cannot_refresh(tmp_path, target):
-    files = cells.save_all([measured("a"), measured("b")], tmp_path / "in")
+@pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"icechunk": True}])
+def test_an_append_takes_out_the_statistics_that_it_makes_untrue(tmp_path, target, options):
+    parts = [marked(name) for name in "abc"]
+    parts[0].raw = parts[0]
+    parts[1].raw, parts[2].raw = parts[1], parts[2]
+    files = cells.save_all(parts, tmp_path / "in")
+    read = repositories.atlas if "icechunk" in options else cells.stored
+    convert(files[:1], target, **options)
+    assert "highly_variable" in read(target).var
+    result = convert(files[:2], target, if_exists="append", **options)
+    (note,) = (note for note in result.notes if "store's var loses" in note)
+    assert "new cells do not count" in note and "mean_counts" in note and "highly_variable" in note
+    convert(files, target, if_exists="append", **options)
+    store = read(target)
+    assert list(store.var) == list(store.raw.var) == ["symbol", "kind"]
+    expected = scanpy.pp.pca(anndata.concat(parts), 2, copy=True).uns["pca"]["variance"]
+    found = scanpy.pp.pca(store, 2, copy=True).uns["pca"]["variance"]
+    np.testing.assert_allclose(found, expected, 1e-4)
+
+
+def test_an_append_keeps_the_statistics_that_its_files_share(tmp_path, target):
+    whole = marked("a")
+    files = cells.save_all([whole[:9].copy(), whole[9:, ::-1].copy()], tmp_path / "in")
     convert(files[:1], target)
-    result = convert(files, target, if_exists="append")
-    assert any("new cells do not count" in note and "mean_counts" in note for note in result.notes)
+    convert(files, target, if_exists="append")
+    cells.assert_same_frame(cells.stored(target).var, whole.var, types=False)
+
+
+def test_marks_do_not_keep_an_append_from_adding_genes(tmp_path, target):
+    parts = [marked("a")[:, :100].copy(), marked("b")]
+    files = cells.save_all(parts, tmp_path / "in")
+    convert(files[:1], target)
+    convert(files, target, if_exists="append", new_genes="add")
+    assert list((store := cells.stored(target)).var) == ["symbol", "kind"]
+    assert set(store.var_names) == set(parts[1].var_names)
 
 
 @pytest.mark.parametrize("remedy", [{"qc": True}, {"drop": "obs/log1p_total_counts"}])
@@ -168,7 +198,7 @@ def test_the_pseudobulk_example_sums_counts_and_never_logs(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("with_sparse", [False, True])
 @pytest.mark.parametrize("metrics", [{"qc": True}, {"percent_top": [5], "min_cells": 1}])
-def test_the_gaps_of_a_dense_atlas_count_as_zero(tmp_path, target, with_sparse, metrics):
+def test_the_gaps_of_a_dense_atlas_may_count_as_zero(tmp_path, target, with_sparse, metrics):
     truths = [
         studies.counts_of("a", layout="dense"),
         studies.counts_of("b", 40, np.arange(120), "dense"),
@@ -177,7 +207,7 @@ def test_the_gaps_of_a_dense_atlas_count_as_zero(tmp_path, target, with_sparse, 
     truths += [studies.counts_of("c")] * with_sparse
     sources = [atlas, *(cells.save(truth, tmp_path / "c.h5ad") for truth in truths[2:])]
     options = {"normalize": 1e4, "log1p": True, "n_top_genes": 20}
-    convert(sources, target, **options, **metrics)
+    convert(sources, target, accept=["nan-counts"], **options, **metrics)
     store = cells.stored(target)
     expected = studies.in_memory(truths, min_cells=metrics.get("min_cells"), **options)
     np.testing.assert_allclose(np.nan_to_num(cells.dense(store.X)), cells.dense(expected.X), 1e-6)
@@ -189,3 +219,54 @@ def test_the_gaps_of_a_dense_atlas_count_as_zero(tmp_path, target, with_sparse, 
         counts = np.sort(cells.dense(studies.in_memory(truths).X))
         share = counts[:, -5:].sum(axis=1) / counts.sum(axis=1) * 100
         np.testing.assert_allclose(store.obs["pct_counts_in_top_5_genes"], share, 1e-6)
+
+
+def with_nan(tmp_path, layout):
+    """A sample whose fourth cell has NaN for one gene, that gene's name, and the file."""
+    data = studies.counts_of("a", layout=layout)
+    data.X = data.X.astype(np.float32)
+    gene = np.flatnonzero(cells.dense(data.X)[3])[0]
+    data.X[3, gene] = np.nan
+    return data, data.var_names[gene], cells.save(data, tmp_path / "a.h5ad")
+
+
+@pytest.mark.parametrize("layout", ["csr", "dense"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"qc": True},
+        {"normalize": 1e4},
+        {"n_top_genes": 2e1},
+        {"keep_cells": "n_genes_by_counts > 1"},
+        {"keep_cells": "mads(total_counts) < 5"},
+    ],
+)
+def test_nan_is_not_summed_as_zero_unasked(tmp_path, target, layout, options):
+    *_, file = with_nan(tmp_path, layout)
+    with pytest.raises(errors.SchemaConflict, match=r"(?s)X in \S*a.h5ad holds NaN.*nan-counts"):
+        convert([file], target, **options)
+    result = convert([file], target, accept=["nan-counts"], **options)
+    assert any("NaN in X counts as zero" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("layout", ["csr", "dense"])
+def test_nan_that_is_replaced_dropped_or_not_summed_converts(tmp_path, layout):
+    def replaced(handle):
+        loaded = handle.to_memory()
+        np.nan_to_num(loaded.X if layout == "dense" else loaded.X.data, copy=False)
+        return loaded
+
+    data, gene, file = with_nan(tmp_path, layout)
+    serial.h5ad([file], tmp_path / "replaced", replaced, qc=True)
+    totals = np.nansum(cells.dense(data.X), axis=1)
+    np.testing.assert_array_equal(cells.stored(tmp_path / "replaced").obs["total_counts"], totals)
+
+    convert([file], tmp_path / "logged", log1p=True)
+    logged = cells.dense(cells.stored(tmp_path / "logged").X)
+    np.testing.assert_allclose(logged, np.log1p(cells.dense(data.X)), 1e-6)
+
+    rest = data[:, data.var_names != gene].copy()
+    convert([file], tmp_path / "dropped", genes=list(rest.var_names), normalize=1e4)
+    scanpy.pp.normalize_total(rest, target_sum=1e4)
+    dropped = cells.dense(cells.stored(tmp_path / "dropped").X)
+    np.testing.assert_allclose(dropped, cells.dense(rest.X), 1e-6)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from beam_io.h5ad.cells.summaries import DenseValues, SparseValues, Summary
+from beam_io.h5ad.cells.summaries import NAN_COUNTS, DenseValues, SparseValues, Summary
 from beam_io.h5ad.options import Options
 
 
@@ -32,12 +32,16 @@ class Treatment:
     """The genes' moments are summed, for `n_top_genes`."""
     log_base: float | None
     """The base of the logarithms that the inputs hold already, if they hold any."""
+    refuses_nan: bool
+    """The values are summed, and the user has not accepted that NaN counts as zero."""
 
     @classmethod
     def of(cls, options: Options, log_base: float | None) -> "Treatment | None":
         """Returns None if X is only copied."""
         wanted = options.normalize, options.log1p, options.qc, bool(options.n_top_genes)
-        return cls(*wanted, log_base) if any(wanted) else None
+        sums = bool(options.normalize or options.qc or options.n_top_genes)
+        refuses_nan = sums and NAN_COUNTS not in options.accept
+        return cls(*wanted, log_base, refuses_nan) if any(wanted) else None
 
     @property
     def rescales(self) -> bool:

@@ -16,6 +16,7 @@ from beam_io.engine import grid
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.expression import INDEX, Expression, mads
+from beam_io.h5ad.cells.summaries import NAN_COUNTS, refuse_nan
 from beam_io.h5ad.column_conversion import Conversion, as_pandas, distinct
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.combine.matrix_windows import Columns
@@ -213,13 +214,18 @@ class _CellRange:
         if x and not (expression and expression.compared):
             return [(block, self._filter_x(block, block.start - first, True)) for block in x]
         for block in x if self.screening.measures else ():
-            self.metrics += map(self.measure.cells, map(as_csr, block.rows.bands(scale=3)))
+            self.metrics += (self._measured(block, as_csr(b)) for b in block.rows.bands(scale=3))
         names = self.metrics[0] if self.metrics else ()
         wanted = [name for name in names if expression and name in expression.names]
         found = {name: np.concatenate([own[name] for own in self.metrics]) for name in wanted}
         self._judge(slice(None), found)
         counted = x if self.options.min_cells is not None else ()
         return [(block, self._filter_x(block, block.start - first, False)) for block in counted]
+
+    def _measured(self, block: MatrixBlock, band: scipy.sparse.csr_matrix) -> dict[str, np.ndarray]:
+        if NAN_COUNTS not in self.options.accept:
+            refuse_nan(band.data, f"X in {block.file}")
+        return self.measure.cells(band)
 
     def _judge(self, rows: slice, found: Mapping[str, np.ndarray]) -> None:
         """Evaluates the expression for some rows, whose metrics were `found`."""
@@ -244,7 +250,7 @@ class _CellRange:
         for band in map(as_csr, block.rows.bands(scale=3)):
             rows = slice(start, start := start + band.shape[0])
             if judge:
-                self.metrics += [self.measure.cells(band)] if self.screening.measures else []
+                self.metrics += [self._measured(block, band)] if self.screening.measures else []
                 self._judge(rows, self.metrics[-1] if self.metrics else {})
             keep = self.keep[rows]
             band = columns.place(band if keep.all() else band[keep])

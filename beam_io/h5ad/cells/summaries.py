@@ -1,7 +1,8 @@
 """This module sums the values of X while tasks write them. The sums of all tasks add up to the
 count metrics, and to the moments from which highly variable genes are found.
 
-NaN stands for a gene that a file lacks, also in an atlas that is a source, and counts as zero.
+In a dense store NaN stands for a gene that a file lacks, and counts as zero. A NaN that an input
+brings along does so only if the user accepts that.
 """
 
 from collections.abc import Iterator
@@ -11,10 +12,14 @@ from typing import NamedTuple, Self
 import numcodecs
 import numpy as np
 
+from beam_io.engine.refusals import Refusal
+from beam_io.errors import SchemaConflict
 from beam_io.h5ad.rows import cached_parts
 from beam_io.limits import LIMITS
 
 _ZSTD = numcodecs.Zstd(1)
+NAN_COUNTS = "nan-counts"
+"""The word for `accept` under which an input's NaN counts as zero."""
 
 
 class Summary(NamedTuple):
@@ -131,10 +136,24 @@ class DenseValues:
             yield without_nan(self.data[start : start + step])
 
 
+def _has_nan(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool(np.isnan(values.max(initial=0)))
+
+
+def refuse_nan(values: np.ndarray, what: str) -> None:
+    """Refuses values that are about to be summed if any is NaN. `what` names their matrix."""
+    if _has_nan(values):
+        refusal = Refusal(
+            f"{what} holds NaN, so scanpy's sums over those cells and genes would be NaN too.",
+            "Replace it in a step before the writer, or have it count as zero.",
+            NAN_COUNTS,
+        )
+        raise SchemaConflict(str(refusal))
+
+
 def without_nan(values: np.ndarray) -> np.ndarray:
     """Returns the values with zero for NaN. It makes no copy if there is none."""
-    some = values.dtype.kind == "f" and np.isnan(values.max(initial=0))
-    return np.where(np.isnan(values), 0, values) if some else values
+    return np.where(np.isnan(values), 0, values) if _has_nan(values) else values
 
 
 def _without_logarithm(values: np.ndarray, base: float | None) -> np.ndarray:

@@ -11,6 +11,7 @@ from beam_io.engine.target import REBUILD
 from beam_io.h5ad.cells import metrics
 from beam_io.h5ad.cells.filter_checks import check_categories, check_filters
 from beam_io.h5ad.cells.normalisation import rescaled_type
+from beam_io.h5ad.cells.summaries import NAN_COUNTS
 from beam_io.h5ad.combine import recognition, stale_annotations, stale_statistics
 from beam_io.h5ad.combine.column_types import extend_column, merge_columns
 from beam_io.h5ad.combine.comparison import Verdict
@@ -87,6 +88,8 @@ def _report_choices(draft: AtlasDraft) -> None:
 def _check_values(draft: AtlasDraft) -> None:
     """Checks that `normalize`, `log1p` and `n_top_genes` suit the values of X."""
     options, findings, existing = draft.options, draft.findings, draft.existing
+    if NAN_COUNTS in options.accept:
+        findings.warn(f'Any NaN in X counts as zero in all sums. Accepted as "{NAN_COUNTS}".')
     if options.rescales:
         check_unlogged(draft.files, options, findings)
     if not options.n_top_genes:

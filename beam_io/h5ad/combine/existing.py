@@ -1,7 +1,7 @@
 """This module reads what the planner must know of the store that an append continues."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +44,8 @@ class ExistingAtlas:
     gene_columns: dict[str, list[Column]]
     """The types of the columns of var and raw/var. They are read only if the append may add
     genes."""
+    gene_arrays: dict[str, LazyArray]
+    """The plain columns of var and raw/var, by path."""
     gene_totals: np.ndarray
     """The number of cells and the total count of each gene, if the store has metrics."""
     gene_moments: np.ndarray
@@ -56,6 +58,8 @@ class ExistingAtlas:
     """The same frames as `genes`, with the columns that hold gene IDs."""
     x: StoredMatrix | None
     scales: dict[str, Scale]
+    shortened: tuple[str, ...] = ()
+    """The frames of genes that the append takes columns out of."""
 
     @classmethod
     def load(cls, stored: ExistingStore, adds_genes: bool) -> "ExistingAtlas":
@@ -102,8 +106,27 @@ class ExistingAtlas:
         numbers = [m for m in matrices.values() if m.genes and np.dtype(m.dtype).kind in "biuf"]
         rows = {matrix.path: StoredMatrix.of(stored, matrix, state.rows) for matrix in numbers}
         scales = _scales(state, rows, "uns/log1p" in stored.groups)
-        parts = genes, frames, matrices, gene_columns, totals, moments, cells, measured
+        plain = {p: stored.lazy(p) for p in stored.arrays if p.rpartition("/")[0] in genes}
+        parts = genes, frames, matrices, gene_columns, plain, totals, moments, cells, measured
         return cls(state, stored.arrays, stored.groups, *parts, ids, rows.get("X"), scales)
+
+    def column_order(self, frame: str) -> list[str]:
+        """Returns the names of a frame's columns."""
+        names = self.groups[frame]["column-order"]
+        assert isinstance(names, list)
+        return names
+
+    def without(self, frame: str, names: Collection[str]) -> "ExistingAtlas":
+        """Returns the store without these columns of var or raw/var. They leave the list that
+        anndata reads by, and their arrays stay, since an append deletes nothing."""
+        order = [name for name in self.column_order(frame) if name not in names]
+        columns = [column for column in self.gene_columns[frame] if column.name not in names]
+        return replace(
+            self,
+            groups={**self.groups, frame: {**self.groups[frame], "column-order": order}},
+            gene_columns=self.gene_columns | {frame: columns},
+            shortened=(*self.shortened, frame),
+        )
 
     @property
     def rows(self) -> int:

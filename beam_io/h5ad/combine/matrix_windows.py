@@ -13,7 +13,7 @@ from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import DamagedStore
 from beam_io.h5ad.cells.normalisation import Treatment
-from beam_io.h5ad.cells.summaries import DenseValues, SparseValues, row_sums
+from beam_io.h5ad.cells.summaries import DenseValues, SparseValues, refuse_nan, row_sums
 from beam_io.h5ad.column_conversion import blank, cast
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.description import MatrixBlock
@@ -137,6 +137,8 @@ class SparseWindow(_Window):
                 )
             if not band.has_sorted_indices:
                 band = band.sorted_indices()
+            if self.treatment and self.treatment.refuses_nan:
+                refuse_nan(band.data, self.what)
             if totals is not None:
                 totals[row : row + band.shape[0]] = row_sums(band.data, band.indptr)
             start, stop = max(at, 0), min(at + band.nnz, self.shape[0])
@@ -177,10 +179,12 @@ class DenseWindow(_Window):
                 view = out[row + start : row + stop]
                 if moved is None and values.shape == view.shape:
                     view[...] = values
-                    continue
-                at = np.arange(values.shape[1]) if moved is None else moved
-                view[...] = 0 if self.zeros else blank(out.dtype)
-                view[:, at[at >= 0]] = values[:, at >= 0]
+                else:
+                    at = np.arange(values.shape[1]) if moved is None else moved
+                    view[...] = 0 if self.zeros else blank(out.dtype)
+                    view[:, at[at >= 0]] = values = values[:, at >= 0]
+                if self.treatment and self.treatment.refuses_nan:
+                    refuse_nan(values, self.what)
             row += band.shape[0]
         if self.treatment is not None:
             own = DenseValues(out)

@@ -26,6 +26,8 @@ def add_genes(store: StoreArrays, draft: AtlasDraft, genes: Genes, cells: int) -
     """
     path, (size,), existing = genes.path, genes.names.shape, draft.existing
     counted = _add_derived(store, draft, size, cells) if path == "var" else []
+    if existing and path in existing.shortened:
+        store.groups[path] = dict(existing.groups[path])
     if existing and genes.names.shape == existing.genes[path].names.shape:
         return
 
