@@ -16,6 +16,7 @@ from beam_io.limits import LIMITS
 from beam_io.values import Values
 
 _CACHED = 2**16
+_LONG_ROW = 32
 Band: TypeAlias = np.ndarray | scipy.sparse.csr_matrix
 """A band is some consecutive rows of a matrix, loaded into memory."""
 
@@ -131,6 +132,30 @@ def band_edges(indptr: np.ndarray, most: int | None = None) -> list[tuple[int, i
         fitting = int(np.searchsorted(indptr, int(indptr[at]) + most, "right")) - 1
         edges.append(min(max(fitting, at + 1), rows))
     return list(itertools.pairwise(edges))
+
+
+def sorted_rows(band: scipy.sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a band's `data` and `indices` with each row in the order of its columns.
+
+    NumPy sorts plain integers with vector instructions, which for long rows is ten times as fast
+    as SciPy. So each column is packed into one integer with the position of its value.
+    """
+    if not band.has_sorted_indices and band.nnz < _LONG_ROW * band.shape[0]:
+        band = band.sorted_indices()
+    if band.has_sorted_indices:
+        return band.data, band.indices
+    data, indices = np.empty_like(band.data), np.empty_like(band.indices)
+    for first, last in band_edges(band.indptr, _CACHED):
+        edges = band.indptr[first : last + 1]
+        part, size = slice(edges[0], edges[-1]), int(edges[-1] - edges[0])
+        bits = (size - 1).bit_length()
+        keys = band.indices[part].astype(np.uint32 if band.shape[1] << bits <= 2**32 else np.int64)
+        keys <<= bits
+        keys |= np.arange(size, dtype=keys.dtype)
+        for start, stop in itertools.pairwise((edges - edges[0]).tolist()):
+            keys[start:stop].sort()
+        indices[part], data[part] = keys >> bits, band.data[part].take(keys & (1 << bits) - 1)
+    return data, indices
 
 
 def cached_parts(size: int) -> Iterator[slice]:

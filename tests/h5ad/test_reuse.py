@@ -245,8 +245,19 @@ def test_nan_is_not_summed_as_zero_unasked(tmp_path, target, layout, options):
     *_, file = with_nan(tmp_path, layout)
     with pytest.raises(errors.SchemaConflict, match=r"(?s)X in \S*a.h5ad holds NaN.*nan-counts"):
         convert([file], target, **options)
-    result = convert([file], target, accept=["nan-counts"], **options)
+    result = convert([file], target, accept=["nan-counts"], if_exists="replace", **options)
     assert any("NaN in X counts as zero" in note for note in result.notes)
+
+
+def test_an_append_that_nan_has_stopped_can_be_run_again(tmp_path, target):
+    data, _, file = with_nan(tmp_path, "csr")
+    files = [cells.save(first := studies.counts_of("b"), tmp_path / "b.h5ad"), file]
+    convert(files[:1], target, qc=True)
+    with pytest.raises(errors.SchemaConflict, match="nan-counts"):
+        convert(files, target, if_exists="append")
+    convert(files, target, if_exists="append", accept=["nan-counts"])
+    totals = np.nansum(np.vstack([cells.dense(first.X), cells.dense(data.X)]), axis=1)
+    np.testing.assert_array_equal(cells.stored(target).obs["total_counts"], totals)
 
 
 @pytest.mark.parametrize("layout", ["csr", "dense"])

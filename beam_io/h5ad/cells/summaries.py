@@ -145,7 +145,8 @@ def refuse_nan(values: np.ndarray, what: str) -> None:
     if _has_nan(values):
         refusal = Refusal(
             f"{what} holds NaN, so scanpy's sums over those cells and genes would be NaN too.",
-            "Replace it in a step before the writer, or have it count as zero.",
+            'If this job has begun a new store, run it again with if_exists="replace". '
+            "Set NaN to a number in a step before the writer, or have it count as zero.",
             NAN_COUNTS,
         )
         raise SchemaConflict(str(refusal))

@@ -17,7 +17,7 @@ from beam_io.h5ad.cells.summaries import DenseValues, SparseValues, refuse_nan, 
 from beam_io.h5ad.column_conversion import blank, cast
 from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.description import MatrixBlock
-from beam_io.h5ad.rows import Rows, as_csr, look_up, to_indptr
+from beam_io.h5ad.rows import Rows, as_csr, look_up, sorted_rows, to_indptr
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
 from beam_io.values import Values
@@ -135,21 +135,20 @@ class SparseWindow(_Window):
                 raise DamagedStore(
                     f"{self.what} is not what it was when the job was planned.\nRun the job again."
                 )
-            if not band.has_sorted_indices:
-                band = band.sorted_indices()
+            values, columns = sorted_rows(band)
             if self.treatment and self.treatment.refuses_nan:
-                refuse_nan(band.data, self.what)
+                refuse_nan(values, self.what)
             if totals is not None:
-                totals[row : row + band.shape[0]] = row_sums(band.data, band.indptr)
+                totals[row : row + band.shape[0]] = row_sums(values, band.indptr)
             start, stop = max(at, 0), min(at + band.nnz, self.shape[0])
             if stop > start:
-                data[start:stop] = self._cast(band.data[start - at : stop - at], data.dtype)
-                indices[start:stop] = band.indices[start - at : stop - at]
+                data[start:stop] = self._cast(values[start - at : stop - at], data.dtype)
+                indices[start:stop] = columns[start - at : stop - at]
             row, at = row + band.shape[0], at + band.nnz
         if self.treatment is not None:
             indptr = (to_indptr(counts) - self.skip).clip(0, self.shape[0])
-            values = SparseValues(data, indices, indptr, self.columns.width)
-            self._summary[:] = [self.treatment.apply(values, self.first_row, totals)]
+            own = SparseValues(data, indices, indptr, self.columns.width)
+            self._summary[:] = [self.treatment.apply(own, self.first_row, totals)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,7 @@
 """This module turns a data frame's column into a `Column` and a lazy array of its values."""
 
+import functools
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -8,7 +10,7 @@ import pandas as pd
 from beam_io.engine import grid
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.column_conversion import is_missing
-from beam_io.h5ad.description import Column
+from beam_io.h5ad.description import Column, GeneColumn
 from beam_io.h5ad.read import tree
 from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.limits import LIMITS
@@ -50,7 +52,7 @@ def staged_column(
         raise Unsupported(f"it has the type {values.dtype} and the shape {values.shape}")
     cells = InFile.of(source, values, *([] if mask is None else [mask]))
 
-    labels = None if categories is None else tree.read(values_of(categories))
+    labels = None if categories is None else tree.read_packed(values_of(categories))
     some, every = False, True
     if mask is not None or labels is not None or values.dtype.kind == "f":
         telling = cells if mask is None else InFile.of(source, mask)
@@ -58,7 +60,7 @@ def staged_column(
             (part,) = telling.cut(region).read_from(file)
             if labels is not None:
                 # pandas validates the codes and the categories, as it does for anndata.
-                pd.Categorical.from_codes(part, pd.Index(labels, dtype=labels.dtype))
+                pd.Categorical.from_codes(part, dtype=_pandas_type(labels))
             missing = is_missing(part, None if mask is None else part, codes=labels is not None)
             some, every = some or bool(missing.any()), every and bool(missing.all())
     if labels is not None:
@@ -67,11 +69,47 @@ def staged_column(
     return Column(name, dtype, masked=mask is not None, missing=some, empty=empty), cells
 
 
-def _categorical(name: str, categories: np.ndarray, ordered: object, missing: bool) -> Column:
-    frozen = Values.of(categories, compress=True)
-    return Column(
-        name, frozen.dtype, frozen, bool(ordered), missing=missing, empty=not categories.size
-    )
+@functools.lru_cache(maxsize=8)
+def _pandas_type(categories: Values) -> pd.CategoricalDtype:
+    return pd.CategoricalDtype(pd.Index(categories.array(), dtype=np.dtype(categories.dtype)))
+
+
+def _categorical(name: str, categories: Values, ordered: object, missing: bool) -> Column:
+    empty = 0 in categories.shape
+    return Column(name, categories.dtype, categories, bool(ordered), missing=missing, empty=empty)
+
+
+def staged_gene_column(
+    name: str, node: tree.Node, source: Source, file: Container, rows: int
+) -> GeneColumn:
+    """Reads a column of var from an open file, with the result that `loaded_gene_column` gives for
+    what anndata would load."""
+    column, cells = staged_column(name, node, source, file, rows)
+    coded = column.categories is not None
+    column = replace(column, masked=column.masked and np.dtype(column.dtype).kind in "biu")
+    if column.is_text and not (coded or column.missing):
+        none = Values.of(np.zeros(rows, bool), compress=True)
+        return GeneColumn(column, tree.read_packed(values_of(node)), none)
+    values, *mask = cells.read_from(file)
+    missing = is_missing(values, *mask, codes=coded)
+    if not coded:
+        values[missing] = "" if column.is_text else 0
+    return _gene_column(column, values, missing)
+
+
+def loaded_gene_column(name: str, data: Loaded) -> GeneColumn:
+    column, cells = loaded_column(name, data)
+    return _gene_column(column, *cells.arrays)
+
+
+def _gene_column(column: Column, values: np.ndarray, missing: np.ndarray) -> GeneColumn:
+    return GeneColumn(column, Values.of(values, compress=True), Values.of(missing, compress=True))
+
+
+def names_of(index: pd.Index) -> np.ndarray:
+    """Returns the labels of an index as text."""
+    is_text = index.inferred_type == "string" and not index.hasnans
+    return np.asarray(index if is_text else index.map(str), object)
 
 
 def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
@@ -86,18 +124,17 @@ def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
         categories = array.categories
         if isinstance(categories, pd.IntervalIndex):
             categories = categories.astype(str)
-        values = loaded_column(name, categories)[1].arrays[0]
-        return _categorical(name, values, array.ordered, some), InMemory.of(array.codes, missing)
+        labels = Values.of(loaded_column(name, categories)[1].arrays[0], compress=True)
+        return _categorical(name, labels, array.ordered, some), InMemory.of(array.codes, missing)
 
     masked = not isinstance(array, pd.arrays.NumpyExtensionArray)
-    present = np.asarray(array[~missing])
+    present = np.asarray(array[~missing] if some else array)
     if present.dtype == object:
         kind = pd.api.types.infer_dtype(present)
         if kind in ("string", "bytes", "empty"):
             texts = present.tolist()
             if kind == "bytes" or not "".join(texts).isascii():
-                texts = list(map(as_text, texts))
-            present = np.array(texts, object)
+                present = np.array(list(map(as_text, texts)), object)
         elif kind in ("boolean", "integer", "floating", "mixed-integer-float"):
             present, masked = np.array(present.tolist()), masked or some
         else:
@@ -106,8 +143,10 @@ def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
         present = present.astype(object)
     elif present.dtype.kind not in "biufc":
         raise Unsupported(f"AnnData has no encoding for {array.dtype}")
-    values = np.full(len(array), "" if present.dtype == object else 0, native(present.dtype))
-    values[~missing] = present
+    values = present.astype(native(present.dtype))
+    if some:
+        values = np.full(len(array), "" if values.dtype == object else 0, values.dtype)
+        values[~missing] = present
     masked = masked and values.dtype.kind in "biu"
     column = Column(name, values.dtype.str, masked=masked, missing=some, empty=bool(missing.all()))
     return column, InMemory.of(values, missing)

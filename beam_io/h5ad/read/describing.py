@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import anndata
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -18,12 +17,12 @@ from beam_io.h5ad.cells.barcodes import hash_names
 from beam_io.h5ad.column_conversion import as_names
 from beam_io.h5ad.combine.gene_names import share_of_ids
 from beam_io.h5ad.description import (
+    NAMES,
     Column,
     ColumnBlock,
     Extra,
     ExtraBlock,
     Frame,
-    GeneColumn,
     Genes,
     Matrix,
     MatrixBlock,
@@ -31,7 +30,14 @@ from beam_io.h5ad.description import (
     SampleDescription,
 )
 from beam_io.h5ad.read import digests, extras, loading, opening, tree
-from beam_io.h5ad.read.columns import Unsupported, loaded_column, staged_column
+from beam_io.h5ad.read.columns import (
+    Unsupported,
+    loaded_column,
+    loaded_gene_column,
+    names_of,
+    staged_column,
+    staged_gene_column,
+)
 from beam_io.h5ad.read.elements import Elements, Symbols, from_anndata, loaded_matrix, renamed
 from beam_io.h5ad.read.evidence import Evidence
 from beam_io.h5ad.read.frames import StoredFrame, Table, is_frame
@@ -58,26 +64,11 @@ def describe(
     """Yields an input's blocks and then its description. For an input that the store has already,
     it yields only a stub, and a handle's file is not opened. A handle whose file proves to be
     unreadable yields only a `BadFile`."""
-    if isinstance(value, anndata.AnnData):
-        data = value.to_memory() if value.isbacked else value
-        elements, provenance = from_anndata(data), Provenance.of(data)
-        elements.notes += provenance.notes
-        elements.x, elements.chosen = provenance.x, dict(provenance.chosen)
-        # A copy has lost its provenance, but still shows what `var_index` replaced.
-        elements.symbols = (
-            provenance.symbols if provenance.origin else Symbols(FORMER_NAME, guessed=True)
-        )
-        whole = "-".join(digests.of_loaded(elements))
-        source = identify(key, provenance.origin, whole)
-        options = source.options if provenance.options is None else provenance.options
-        if is_known(source := replace(source, view=whole, digest=whole, options=options)):
-            yield SampleDescription(source)
-        else:
-            yield from _Describer(key, source, elements, len(data)).run()
-    elif isinstance(value, StagedAnnData):
-        if is_known(source := _unopened_input(key, value)):
-            yield SampleDescription(source)
-            return
+    if not isinstance(value, StagedAnnData):
+        yield from _of_loaded(key, value, is_known)
+    elif is_known(source := _unopened_input(key, value)):
+        yield SampleDescription(source)
+    else:
         try:
             # Gathered first, so that the file is closed while later steps run.
             items = list(_of_handle(key, value, source, is_known))
@@ -87,11 +78,33 @@ def describe(
             yield replace(bad, allowance=selection.allowance, key=key)
         else:
             yield from items
-    else:
+
+
+def _of_loaded(
+    key: object, value: object, is_known: Callable[[Input], bool]
+) -> Iterator[Block | SampleDescription]:
+    import anndata
+
+    if not isinstance(value, anndata.AnnData):
         raise InvalidArgument(
             f"Expected (key, AnnData or staged handle), but the value is a {type(value).__name__}. "
             "Put OpenH5AD before this transform."
         )
+    data = value.to_memory() if value.isbacked else value
+    elements, provenance = from_anndata(data), Provenance.of(data)
+    elements.notes += provenance.notes
+    elements.x, elements.chosen = provenance.x, dict(provenance.chosen)
+    # A copy has lost its provenance, but still shows what `var_index` replaced.
+    elements.symbols = (
+        provenance.symbols if provenance.origin else Symbols(FORMER_NAME, guessed=True)
+    )
+    whole = "-".join(digests.of_loaded(elements))
+    source = identify(key, provenance.origin, whole)
+    options = source.options if provenance.options is None else provenance.options
+    if is_known(source := replace(source, view=whole, digest=whole, options=options)):
+        yield SampleDescription(source)
+    else:
+        yield from _Describer(key, source, elements, len(data)).run()
 
 
 def _of_handle(
@@ -133,7 +146,7 @@ class _Describer:
         for span in self._spans(_LOADED_BLOCK_ROWS):
             hashes.append(hash_names(self._text(self.names[0], self.names[1].cut((span,)))))
         self.hashes = np.concatenate(hashes)
-        self.genes = {p: self._genes(p, elements.frame(p)) for p in elements.frames if p != "obs"}
+        self.genes = {p: self._genes(p, own) for p, own in elements.frames.items() if p != "obs"}
         # Elements with one key and the same names are one element, whatever their values.
         outline = digest(self.hashes, self.genes["var"].names)
         self.input = replace(source, id=identify(key, source.origin, outline).id)
@@ -179,23 +192,35 @@ class _Describer:
         if isinstance(frame, StoredFrame):
             with loading.as_unreadable("The index of obs", self.elements.name):
                 return self._column("", frame.index, len(frame))
-        return loaded_column("", np.asarray(frame.index.map(str), object))
+        return loaded_column("", names_of(frame.index))
 
     def _text(self, column: Column, cells: LazyArray) -> np.ndarray:
         """Loads the lazy values of an index as text."""
         read = cells.read_from(self.staged[1]) if isinstance(cells, InFile) else cells.read()
         return as_names(column, *read)
 
-    def _genes(self, path: str, frame: pd.DataFrame) -> Genes:
+    def _genes(self, path: str, frame: Table) -> Genes:
         """Packs var or raw/var, with all its values, for the planner."""
-        columns = []
+        names, columns = self._gene_names(path, frame), []
         for name, data in extras.frame_columns(path, frame, self.notes).items():
             with self.elements.or_left_out(f"{path}[{name!r}]"):
-                column, cells = loaded_column(name, data)
-                columns.append(GeneColumn(column, *(Values.of(a, True) for a in cells.arrays)))
-        names = Values.of(self._text(*self._index(frame)), compress=True)
-        symbols = self._symbols(frame, names) if path == "var" else ()
+                if isinstance(loading.usable(data), tree.Node):
+                    columns.append(staged_gene_column(name, data, *self.staged, *names.shape))
+                else:
+                    columns.append(loaded_gene_column(name, data))
+        # The options that say where the symbols are have loaded var.
+        loaded = path == "var" and isinstance(frame, pd.DataFrame)
+        symbols = self._symbols(frame, names) if loaded else ()
         return Genes(path, extras.index_name(frame), names, tuple(columns), symbols)
+
+    def _gene_names(self, path: str, frame: Table) -> Values:
+        if isinstance(frame, StoredFrame):
+            with loading.as_unreadable(path, self.elements.name):
+                found = staged_gene_column("", frame.index, *self.staged, len(frame))
+            if found.column == NAMES:
+                return found.values
+            frame = replace(frame, columns={}).load(path, self.elements.name)
+        return loaded_gene_column("", names_of(frame.index)).values
 
     def _symbols(self, var: pd.DataFrame, names: Values) -> tuple[Values, ...]:
         """Returns `Genes.symbols`. A gene without a symbol goes by its name."""

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from beam_io.engine import grid
 from beam_io.h5ad.read import extras, tree
-from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column
+from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column, names_of
 from beam_io.h5ad.read.elements import Elements, loaded_matrix
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.limits import LIMITS
@@ -79,7 +79,7 @@ def of_leaves(leaves: Sequence[extras.Leaf]) -> str:
 
 
 def _of_names(index: pd.Index) -> str:
-    return digest(np.asarray(index.map(str), object))
+    return digest(names_of(index))
 
 
 def _of_column(data: Loaded) -> str:

@@ -4,8 +4,8 @@ file."""
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-import anndata
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -20,6 +20,9 @@ from beam_io.h5ad.rows import Band, Rows
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.storage.source import Source
 from beam_io.stores.opening import Container
+
+if TYPE_CHECKING:
+    import anndata
 
 STACKED, FIXED = ("layers", "obsm", "obsp"), ("uns", "varm", "varp")
 """The mappings whose entries have a row for each cell, and those whose entries do not."""
@@ -170,8 +173,10 @@ class Elements:
         matrix = matrix if rows is None else matrix[rows]
         return matrix if columns is None else matrix[:, columns]
 
-    def to_anndata(self) -> anndata.AnnData:
+    def to_anndata(self) -> "anndata.AnnData":
         """Loads all elements, unless the result would be too large for Beam to move."""
+        import anndata
+
         columns = {p: f.columns for p, f in self.frames.items() if isinstance(f, StoredFrame)}
         check_loadable(self.name, sum(map(loading.size, (columns, self.matrices, self.mappings))))
         frames = {path: self.frame(path) for path in self.frames}
@@ -215,7 +220,7 @@ def renamed(frame: pd.DataFrame, names: pd.Index) -> pd.DataFrame:
     return frame.set_axis(names.rename(frame.index.name))
 
 
-def from_anndata(data: anndata.AnnData, with_x: bool = True) -> Elements:
+def from_anndata(data: "anndata.AnnData", with_x: bool = True) -> Elements:
     """Collects the elements of an AnnData, without copying their values."""
     matrices = {"X": data.X, "raw/X": getattr(data.raw, "X", None)} if with_x else {}
     elements = Elements(

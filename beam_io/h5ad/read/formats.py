@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
-import anndata
 import numpy as np
 import pandas as pd
 
@@ -106,6 +105,8 @@ def _from_anndata(source: Source, file: Container) -> tuple[Elements, Collection
     oldest h5ad format."""
     root = tree.root_of(file)
     if isinstance(file, File) and isinstance(root["obs"], tree.Array):
+        import anndata
+
         # Before 0.7, frames were records, with their categories in uns. anndata upgrades them.
         backed = anndata.read_h5ad(file.path, backed="r")
         backed.file.close()

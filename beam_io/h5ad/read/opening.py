@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import anndata
 import pandas as pd
 
 from beam_io.errors import InvalidArgument, SchemaConflict
@@ -18,6 +17,9 @@ from beam_io.storage.access import Access
 from beam_io.storage.bad_files import Allowance
 from beam_io.storage.source import Origin, Source
 from beam_io.stores.opening import peek_container
+
+if TYPE_CHECKING:
+    import anndata
 
 _JOIN = "To add a table's columns, use join(table) or join(table, on=COLUMN), which keep the rows."
 
@@ -135,7 +137,7 @@ class StagedAnnData:
         part._frames = {name: frame.copy() for name, frame in frames.items()}
         return part
 
-    def to_memory(self) -> anndata.AnnData:
+    def to_memory(self) -> "anndata.AnnData":
         """Loads all that the handle stands for, with any changes to `obs` and `var`."""
         with staged(self).open({n: frame.copy() for n, frame in edits(self).items()}) as elements:
             if elements.unfiltered:
@@ -277,7 +279,7 @@ class Opener:
 
     def __call__(
         self, sources: Sequence[Source], access: Access, skipping: Skipping
-    ) -> Iterator[StagedAnnData | anndata.AnnData]:
+    ) -> "Iterator[StagedAnnData | anndata.AnnData]":
         """Yields a value for each source, and fetches ahead the files that will be read.
 
         An append may skip files, so where it can, it yields handles unfetched until a later step

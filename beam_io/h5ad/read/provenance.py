@@ -1,11 +1,13 @@
 """What a loaded AnnData remembers of its file, so that the writer can record its source."""
 
 from dataclasses import dataclass
-
-import anndata
+from typing import TYPE_CHECKING
 
 from beam_io.h5ad.read.elements import Symbols
 from beam_io.storage.source import Origin
+
+if TYPE_CHECKING:
+    import anndata
 
 _ATTRIBUTE = "beam_io_provenance"
 
@@ -28,9 +30,9 @@ class Provenance:
     """The column of var that holds the symbols. Its genes may change, so this has no values."""
 
     @classmethod
-    def of(cls, data: anndata.AnnData) -> "Provenance":
+    def of(cls, data: "anndata.AnnData") -> "Provenance":
         """Returns what was attached to `data`, or an empty record if user code made it."""
         return getattr(data, _ATTRIBUTE, cls())
 
-    def attach(self, data: anndata.AnnData) -> None:
+    def attach(self, data: "anndata.AnnData") -> None:
         setattr(data, _ATTRIBUTE, self)

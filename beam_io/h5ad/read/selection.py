@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import anndata
 import numpy as np
 import pandas as pd
 
@@ -38,7 +37,8 @@ class Selection:
     def shape(self, file: Container) -> tuple[int, int]:
         """Returns the file's number of cells and genes, before any are selected."""
         root = recognised_root(file)  # A file that does not open is no fault of an element.
-        if self.choices == Choices() and (plain := plain_shape(root)):
+        as_stored = self.choices.x is None and self.choices.keep_genes is None
+        if as_stored and (plain := plain_shape(root)):
             return plain
         with loading.reading(file.name):
             self.choices.apply(elements := from_file(self.source, file))
@@ -72,6 +72,8 @@ def with_unique_names(var: pd.DataFrame, join: str) -> pd.DataFrame:
     """Returns var with its repeated names numbered, as `AnnData.var_names_make_unique` does."""
     if var.index.is_unique:
         return var
+    import anndata
+
     with quiet():
         genes = anndata.AnnData(var=var[[]].rename(index=str))
         genes.var_names_make_unique(join)
