@@ -1,15 +1,16 @@
 """An opener's options for reaching its sources, and what it does with each before opening it."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from beam_io.errors import InvalidArgument
 from beam_io.storage import cache, checks, copies, prefetch, range_reader, staging
-from beam_io.storage.backend import Options
+from beam_io.storage.backend import NoRanges, Options
 from beam_io.storage.faults import Fault
 from beam_io.storage.location import Location
 from beam_io.storage.source import Source, Staging
-from beam_io.text import check_positive, parse_size
+from beam_io.text import MiB, check_positive, parse_size
 
 
 def pinned(where: object) -> Source | None:
@@ -97,17 +98,26 @@ class Access:
     def ready(self, sources: Sequence[Source], whole: bool) -> Iterator[Source]:
         """Yields each source once it is cached and staged as needed, while the next are fetched.
 
-        Unless `whole`, large files are not staged, since only their headers will be read.
+        Unless `whole`, large files are not staged, since only their headers will be read. Their
+        first bytes are fetched instead.
         """
+
+        def only_header(source: Source) -> bool:
+            return not whole and range_reader.by_range(source)
 
         def fetch(source: Source) -> Source:
             if source.is_store:
                 return source
             source = self.cached(source)
-            if source.remote and (whole or not range_reader.by_range(source)):
-                return copies.bound_to_its_bytes(source)
-            return source
+            if only_header(source):
+                with contextlib.suppress(NoRanges):
+                    range_reader.peek_by_range(source, lambda stream: stream.read(1))
+                return source
+            return copies.bound_to_its_bytes(source) if source.remote else source
+
+        def size(source: Source) -> int:
+            return MiB if self.cache is None and only_header(source) else source.pin.size or 0
 
         if not all(map(prefetch.may_run_ahead, sources)):
             return map(fetch, sources)
-        return prefetch.ahead(fetch, sources, lambda source: source.pin.size or 0)
+        return prefetch.ahead(fetch, sources, size)
