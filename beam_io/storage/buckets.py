@@ -161,7 +161,7 @@ class GCS(Bucket):
             # GCS inflates such objects on the way, so their size and checksum do not apply.
             return Pin(None, str(info["generation"]), ranges=False)
         checksum = checksums.cheapest([("crc32c", info.get("crc32c") or "")])
-        return Pin(int(info["size"]), str(info["generation"]), checksum)
+        return Pin(int(info.get("size", 0)), str(info["generation"]), checksum)
 
     def _resource(self, path: str) -> dict[str, Any]:
         """Asks for an object's metadata. gcsfs's `info` would also list it as a folder."""

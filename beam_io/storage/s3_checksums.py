@@ -54,20 +54,11 @@ def upload(fs: AbstractFileSystem, path: str, data: bytes, mode: Mode) -> None:
     if chosen or len(data) >= _IN_PARTS or not are_taken(fs):
         fs.pipe_file(path, data, mode=mode)
         return
-    (bucket, key, _), crc32 = fs.split_path(path), checksums.in_base64("crc32", data)
-    request = {"Bucket": bucket, "Key": key} | ({"IfNoneMatch": "*"} if mode == "create" else {})
-    answer = fs.call_s3("put_object", Body=_Body(data), ChecksumCRC32=crc32, **request)
-    fs.invalidate_cache(path)
+    crc32 = checksums.in_base64("crc32", data)
+    answer = fs.pipe_file(path, data, mode=mode, ChecksumCRC32=crc32)
     # A service that does not know this checksum may ignore it, and then does not repeat it.
-    if answer.get("ChecksumCRC32") == crc32:
-        _rely_on_crc32(fs, bucket)
-
-
-class _Body(io.BytesIO):
-    """The bytes of an upload. Plain `BytesIO` copies them all when aiohttp asks for their size."""
-
-    def getbuffer(self) -> memoryview:
-        return memoryview(self.getvalue())
+    if (answer or {}).get("ChecksumCRC32") == crc32:
+        _rely_on_crc32(fs, fs.split_path(path)[0])
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,9 +72,13 @@ def _rely_on_crc32(fs: AbstractFileSystem, bucket: str) -> None:
     config.s3 = {"payload_signing_enabled": False, **(config.s3 or {})}
 
     def unsigned(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
-        if isinstance(body := params["body"], _Body):
+        if "x-amz-checksum-crc32" in params["headers"] and isinstance(params["body"], io.BytesIO):
             context["client_config"] = config
-            if len(body.getvalue()) < _SENT_UNASKED:
+            # botocore has made a stream of the bytes, which aiohttp would copy twice.
+            params["body"] = params["body"].getvalue()
+            if len(params["body"]) < _SENT_UNASKED:
                 params["headers"].pop("Expect", None)
 
-    client.meta.events.register_last("before-call.s3.PutObject", unsigned, unique_id=__name__)
+    # On the loop's thread, which alone uses the client.
+    register = client.meta.events.register_last
+    fs.loop.call_soon_threadsafe(register, "before-call.s3.PutObject", unsigned, __name__)

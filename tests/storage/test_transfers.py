@@ -244,6 +244,16 @@ def test_a_pin_a_read_and_a_write_take_one_request_each(bucket, proxy):
     assert len(proxy.requests) == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [0, 5000, len(DATA)])
+def test_an_object_of_any_size_is_created_only_once(bucket, size):
+    folder = bucket.folder("x")
+    folder.put("first", b"data")
+    assert [folder.create("key", data[:size]) for data in (DATA, DATA[1:])] == [True, False]
+    assert bucket.fs.cat_file(f"{bucket.url}/x/key") == DATA[:size]
+    assert (folder.location / "key").pin().size == size
+
+
 @only_gcs
 def test_a_folder_in_gcs_is_not_called_missing(bucket):
     bucket.fill("in/a.nc")
