@@ -203,13 +203,19 @@ def describe_plan(plan: dict[str, Any]) -> str:
     if plan["arrays"]:
         lines += [*_table(plan["arrays"]), ""]
         costs = [
-            count(plan["tasks"], "task"),
+            f"{count(plan['tasks'], 'task')} for {_workers(*plan['workers'])}",
             f"up to {format_size(plan['memory_per_worker'])} of memory per worker",
             *_unless_zero(plan["download_bytes"], "to download"),
             *_unless_zero(plan["scratch_bytes"], "of scratch"),
         ]
         lines += [f"  {', '.join(costs)}", ""]
     return "\n".join(lines)
+
+
+def _workers(first: int, second: int) -> str:
+    """Says how many workers a job can keep busy, given that number for each of its passes."""
+    later = f" ({second:,} in the second pass)" * (second > first > 0)
+    return f"up to {count(first or second, 'worker')}{later}"
 
 
 def _table(arrays: list[dict[str, Any]]) -> list[str]:
