@@ -184,7 +184,7 @@ def _in_part(
     found, names = np.zeros(groups, bool), list[str]()
     for name, placed in placement.variables.items():
         axis = next((at for at, dim in enumerate(placed.dims) if dim in dims), None)
-        if axis is None or name in placement.coordinates:
+        if axis is None or name in placement.coordinates or placed.coding.kind in ("time", "text"):
             continue
         if (own := Unsupplied.of(placed, axis, codes, groups)) and own.in_part.any():
             found, names = found | own.in_part, [*names, name]
