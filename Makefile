@@ -7,6 +7,7 @@ OLD_STACK = .venv-pangeo-forge
 OLDEST = .venv-oldest
 NEWEST = .venv-newest
 MINIO = .tools/minio/bin
+GO_TOOLS = .tools/bin
 AZURITE = .tools/azurite/node_modules/.bin
 # Python compiles each module once, when it is first imported. Compiling all of them takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,15 +63,14 @@ lint: $(VENV)/.tests
 	$(BIN)/shellcheck deploy/template.sh .ci/run
 
 # No tool is timed while it compiles. Some libraries ship files that are not valid Python.
-bench: export PATH := $(CURDIR)/$(MINIO):$(PATH)
-bench: $(VENV)/.tests $(OLD_STACK)/.ready $(if $(shell command -v minio),,$(MINIO)/minio)
+bench bench-quick: export PATH := $(CURDIR)/$(MINIO):$(CURDIR)/$(GO_TOOLS):$(PATH)
+bench-quick: FORM = --quick
+bench: $(if $(shell command -v fake-gcs-server),,$(GO_TOOLS)/fake-gcs-server)
+bench bench-quick: $(VENV)/.tests $(OLD_STACK)/.ready $(if $(shell command -v minio),,$(MINIO)/minio)
 	$(INSTALL) --constraint constraints.txt --editable ".[bench]"
 	-$(BIN)/python -m compileall -qq -j 0 beam_io $(VENV)/lib
 	-$(OLD_STACK)/bin/python -m compileall -qq -j 0 $(OLD_STACK)/lib
-	$(BIN)/python -m benchmarks --pangeo-forge $(OLD_STACK)/bin/python $(BENCH)
-
-bench-quick:
-	$(MAKE) bench BENCH="--quick $(BENCH)"
+	$(BIN)/python -m benchmarks --pangeo-forge $(OLD_STACK)/bin/python $(FORM) $(BENCH)
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
@@ -78,6 +78,9 @@ constraints: $(BIN)/uv
 
 $(MINIO)/minio:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server
+
+$(GO_TOOLS)/fake-gcs-server:
+	GOBIN="$(CURDIR)/$(GO_TOOLS)" go install github.com/fsouza/fake-gcs-server@v1.56.1
 
 # Later versions need a newer Node.js than 20.
 $(AZURITE)/azurite-blob:

@@ -8,7 +8,18 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from benchmarks import atlas, cells, growing, network, overheads, report, reporting, speed
+from benchmarks import (
+    atlas,
+    buckets,
+    cells,
+    clusters,
+    growing,
+    network,
+    overheads,
+    report,
+    reporting,
+    speed,
+)
 from benchmarks.everyday import jobs as everyday
 from benchmarks.jobs import JOBS
 from benchmarks.measure import WORK, measure
@@ -16,6 +27,8 @@ from benchmarks.turns import Effort, summary
 
 PARTS = (
     "jobs",
+    "buckets",
+    "clusters",
     "overheads",
     "scaling",
     "network",
@@ -33,6 +46,10 @@ def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple
             for name in jobs:
                 print(name, flush=True)
                 yield name, JOBS[name].run(effort)
+        case "buckets":
+            yield from buckets.buckets()
+        case "clusters":
+            yield from clusters.results()
         case "overheads":
             yield from overheads.overheads(effort)
         case "scaling":
@@ -85,8 +102,10 @@ def main() -> None:
     copies = [speed.JOBS[name] for name in args.jobs if name in speed.JOBS and "jobs" in parts]
     if not (args.quick or args.pangeo_forge) and any("pangeo-forge" in j.peers for j in copies):
         parser.error("these jobs need --pangeo-forge or --quick")
-    if any(job.in_bucket for job in copies) and not shutil.which("minio"):
-        parser.error("these jobs need minio on the PATH")
+    servers = ["minio"] if any(job.in_bucket for job in copies) else []
+    for server in ["minio", "fake-gcs-server"] if "buckets" in parts else servers:
+        if not shutil.which(server):
+            parser.error(f"these jobs need {server} on the PATH")
     commit = current_commit()
     for part in parts:
         # Jobs that are not run this time keep their last results, also if a later job fails.

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks import cells, goals
+from benchmarks import buckets, cells, clusters, goals
 from benchmarks.jobs import JOBS
 from benchmarks.turns import BARE, OURS, fastest, peers_of
 
@@ -194,16 +194,26 @@ def _measured_at(results: dict[str, Any], commits: dict[str, str]) -> str:
 def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None:
     """Rewrites the part's tables, and prints them with the targets that it misses."""
     page = DOCS / "performance.md"
-    for table in _TABLES[part]:
-        if text := table(results):
+    for name in (part, "tools") if part == "jobs" else (part,):
+        if text := _TABLES[name](results):
             print(text := f"{text}\n\n{_measured_at(results, commits)}")
-            old = re.search(rf"(?s)<!-- {table.__name__} -->\n.*?<!-- end -->", page.read_text())
-            new = f"<!-- {table.__name__} -->\n{text}\n<!-- end -->"
+            old = re.search(rf"(?s)<!-- {name} -->\n.*?<!-- end -->", page.read_text())
+            new = f"<!-- {name} -->\n{text}\n<!-- end -->"
             page.write_text(old.string.replace(old[0], new))
     print(*goals.missed(part, results), sep="\n")
 
 
 _TABLES = {
-    table.__name__: [table]
-    for table in (overheads, scaling, network, planning, atlas, loader, growing, reports)
-} | {"jobs": [jobs, tools]}
+    "jobs": jobs,
+    "tools": tools,
+    "buckets": lambda found: _table(*buckets.rows(found)),
+    "clusters": lambda found: _table(*clusters.rows(found)),
+    "overheads": overheads,
+    "scaling": scaling,
+    "network": network,
+    "planning": planning,
+    "atlas": atlas,
+    "loader": loader,
+    "growing": growing,
+    "reports": reports,
+}
