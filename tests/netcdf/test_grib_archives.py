@@ -222,6 +222,13 @@ def test_runs_may_have_different_lead_times(tmp_path, short, per_run):
 
 
 @slow
+def test_lead_times_that_a_step_has_reversed_keep_their_values(tmp_path, target):
+    files = write_all(tmp_path, run(0, 0, 6, 12), run(6, 0, 6))
+    serial.netcdf(files, target, step=lambda ds: ds.isel(step=slice(None, None, -1)))
+    assert_has_every_message(target, *files)
+
+
+@slow
 @pytest.mark.parametrize("steps", [(0, 12), (6, 12)])
 def test_a_run_that_lacks_a_file_before_its_last_is_refused(tmp_path, target, steps):
     files = write_all(tmp_path, *([one] for one in run(0, 0, 6, 12) + run(6, *steps)))

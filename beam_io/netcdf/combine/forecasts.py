@@ -51,12 +51,15 @@ def forecast_dims(files: Files, asked: Sequence[str]) -> list[str]:
 
 
 def share_lead_times(files: Files) -> bool:
-    """Whether GRIB files of one run each have only some of their lead times in common."""
+    """Whether GRIB files of one run each have only some of their rising lead times in common."""
     if not are_grib(files) or any((file.size("time") or 1) > 1 for file in files):
         return False
+    if any(file.size("step") is not None and not file.index("step") for file in files):
+        return False
     distinct = {index.steps for file in files if (index := file.index("step"))}
-    steps = [step for own in distinct for step in own.array().ravel().tolist()]
-    return len(set(steps)) < len(steps)
+    each = [own.array().ravel().tolist() for own in distinct]
+    rise = all(own and own == sorted(set(own)) for own in each)
+    return rise and len(set().union(*each)) < sum(map(len, each))
 
 
 def in_asked_order(dims: tuple[str, ...], files: Files, asked: Sequence[str]) -> tuple[str, ...]:

@@ -101,7 +101,7 @@ def _place_outer(
     """Places the files along a concat dimension other than the last, in whole slots."""
     stored = update.existing.sizes.get(seen.dim, 0) if update else 0
     if seen.dim == "step" and "time" in others and share_lead_times(seen.files):
-        return _place_lead_times(seen, update.existing.steps[seen.dim] if update else None)
+        return _place_lead_times(seen, update)
     if update and stored:
         found = (update.starts.get((file.input.id, seen.dim)) for file in seen.files)
         starts, size = {i: at for i, at in enumerate(found) if at is not None}, stored
@@ -114,13 +114,18 @@ def _place_outer(
     return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate, stored=stored)
 
 
-def _place_lead_times(seen: Survey, stored: np.ndarray | None) -> Axis:
-    """Places runs with different lead times along all of those, or along the `stored` ones.
+def _place_lead_times(seen: Survey, update: Update | None) -> Axis:
+    """Places runs with different lead times along all of those, or along the store's.
 
     A slot ends wherever some file's lead times begin or end, so that files share whole slots.
     """
-    union = _union(np.concatenate(list(seen.values.values()))) if stored is None else stored
-    whole = {i: runs_of(own, None, union) for i, own in seen.values.items()}
+    if update is None:
+        union = _union(np.concatenate(list(seen.values.values())))
+        whole = {i: runs_of(own, None, union) for i, own in seen.values.items()}
+    else:
+        union = update.existing.steps[seen.dim]
+        starts = {i: update.starts[seen.files[i].input.id, seen.dim] for i in seen.values}
+        whole = {i: (Run(0, at, seen.values[i].size),) for i, at in starts.items()}
     ends = sorted({r.target + n for own in whole.values() for r in own for n in (0, r.length)})
 
     def cut(run: Run) -> Iterator[Run]:
@@ -129,7 +134,7 @@ def _place_lead_times(seen: Survey, stored: np.ndarray | None) -> Axis:
 
     slots = {own: tuple(slot for run in own for slot in cut(run)) for own in set(whole.values())}
     runs = [slots[whole[i]] if i in whole else None for i in range(len(seen.files))]
-    size, had = len(union), 0 if stored is None else len(stored)
+    size, had = len(union), len(union) if update else 0
     return Axis(seen.dim, seen.name, size, runs, seen.stacked, seen.coordinate, union, stored=had)
 
 
