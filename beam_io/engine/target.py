@@ -55,11 +55,14 @@ class Receipt:
     """What else the target's writers must tell its commit. Only the target reads them."""
     referred: int = 0
     """The number of chunks given to `ChunkWriter.refer`, including those that no file stores."""
+    absent: tuple[tuple[str, str], ...] = ()
+    """The chunks of source stores that were read as fill values, as `absent_chunks` has them."""
 
     @classmethod
     def total(cls, receipts: Iterable["Receipt"]) -> "Receipt":
         objects: dict[str, Checksum] = {}
         changes: list[bytes] = []
+        absent: set[tuple[str, str]] = set()
         chunks = written = downloaded = referred = 0
         for receipt in receipts:
             objects |= receipt.objects
@@ -68,7 +71,8 @@ class Receipt:
             written += receipt.written
             downloaded += receipt.downloaded
             referred += receipt.referred
-        return cls(objects, chunks, written, downloaded, tuple(changes), referred)
+            absent.update(receipt.absent)
+        return cls(objects, chunks, written, downloaded, tuple(changes), referred, tuple(absent))
 
 
 class Outcome(NamedTuple):

@@ -24,7 +24,7 @@ from beam_io.engine.target import (
 )
 from beam_io.errors import BeamIOError
 from beam_io.limits import LIMITS
-from beam_io.storage import machine, staging
+from beam_io.storage import absent_chunks, machine, staging
 from beam_io.text import count, format_size
 
 
@@ -130,6 +130,9 @@ def _commit(
 
 def counted(result: WriteResult, done: Receipt) -> WriteResult:
     """Completes a result with the total of the job's receipts."""
+    for note in (Note(text, warning=True) for text in absent_chunks.described(done.absent)):
+        note.log()
+        result = replace(result, notes=(*result.notes, str(note)))
     return replace(
         result, bytes_downloaded=done.downloaded, bytes_written=done.written, chunks=done.chunks
     )

@@ -11,6 +11,7 @@ import numpy as np
 
 from beam_io.engine import grid
 from beam_io.errors import DamagedStore, UnreadableFile
+from beam_io.storage import absent_chunks
 from beam_io.storage.backend import NoRanges
 from beam_io.stores.checksums import Checksums, check_finished
 from beam_io.stores.chunks import READ_BYTES
@@ -107,6 +108,8 @@ class Store:
             data = self.objects.get(key, part)
             if data is None and not self.objects.version:
                 self._check_still_there()
+                if self.checksums is None:
+                    absent_chunks.add(self.name, key)
         if self.checksums is not None and self.checksums.covers(key):
             self.checksums.check(key, data)
         return data

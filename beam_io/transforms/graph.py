@@ -27,7 +27,7 @@ from beam_io.engine.writing import Writing
 from beam_io.errors import SchemaConflict, TooLarge
 from beam_io.gc_pause import without_collections
 from beam_io.manifest.skipped import Skips
-from beam_io.storage import download_meter
+from beam_io.storage import absent_chunks, download_meter
 from beam_io.text import count
 from beam_io.transforms import side_channel, upstream, wiring
 from beam_io.transforms.describing import LEFT_OUT, PLANNING, Describe, downloads
@@ -82,6 +82,7 @@ def run(elements: beam.PCollection, operation: Operation, passes: int = 2) -> Ou
     wire = wiring.choose(elements, operation)
     begin, launch = wire.begin, uuid.uuid4().hex[-16:]
     download_meter.take("receipt")  # What this process downloaded before is no part of this job.
+    absent_chunks.take()
 
     described, stores, bad = wire.describe(Describe(operation))
     steps, compared = [described], ((), ())
@@ -349,6 +350,8 @@ def _run_batch(group: Grouped, jobs: list[Batch]) -> Iterator[Any]:
             yield Send("receipts", output)
         else:
             yield _to_pass(output) if isinstance(output, Assignment) else output
+    if absent := absent_chunks.take():
+        yield Send("receipts", Receipt(absent=absent))
     yield from downloads()
 
 

@@ -15,6 +15,7 @@ import beam_io
 from beam_io import DamagedStore, SourceChanged, StorageCheckFailed, UnreadableFile
 from tests.support import climate, serial, services, slow, stores
 from tests.support.climate import maps, stored
+from tests.support.command import beam_io as command
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CHUNK, UNWRITTEN = "tas/c/1/0/0", "tas/c/2/0/0"
@@ -253,3 +254,41 @@ def test_a_repository_in_a_bucket_is_read(tmp_path, target):
         stores.on_a_new_worker()
         run.finish()
     assert_equal(stored(target), with_a_gap())
+
+
+@pytest.mark.parametrize(
+    ("key", "served"), [("lat/c/0", True), ("time/c/3", False), slow("time/c/5", True)]
+)
+def test_a_coordinate_that_has_lost_a_chunk_is_refused(tmp_path, target, server, key, served):
+    (whole := maps(0, 6)).lat.attrs["units"] = "degrees_north"
+    source = stores.save(whole, tmp_path / "in", time={"chunks": (1,)})
+    assert not (source / "time/c/0").exists()  # Its one value is the fill value.
+    (source / key).unlink()
+    url, name = server.url(source) if served else source, key.partition("/")[0]
+    with pytest.raises(UnreadableFile, match=f"(?s)lacks .*{key}.*--drop-variables {name}"):
+        serial.netcdf([url], target)
+    serial.netcdf([url], target, drop_variables=[name])
+    assert_equal(stored(target), whole.drop_vars(name))
+
+
+@pytest.mark.slow
+def test_coordinates_may_leave_out_chunks_of_fill_values(tmp_path, target):
+    whole = maps(0, 2).assign_coords(nv=[0, 0], station=[7, 0, 9, 3], lon=[180, 270, 0, 90])
+    ones = {name: {"chunks": (1,)} for name in ("time", "station", "lon")}
+    serial.netcdf([stores.save(whole, tmp_path / "in", **ones)], target)
+    assert_equal(stored(target), whole)
+
+
+def test_the_result_counts_the_chunks_that_a_web_server_lacks(source, target, server):
+    (source / CHUNK).unlink()
+    (note,) = serial.netcdf([server.url(source)], target, chunks={"time": 1}).notes
+    assert note.startswith(
+        f"Warning: Read fill values for 2 chunks that {server.url(source)} lacks"
+    )
+
+
+@pytest.mark.slow
+def test_the_command_counts_those_chunks_in_a_copy_and_in_a_reduction(source, tmp_path, server):
+    job, said = ("netcdf", server.url(source), "--workers", "1"), "Read fill values for 1 chunk"
+    assert said in command(*job, "--target", tmp_path / "copy").out
+    assert said in command(*job, "--target", tmp_path / "mean", "--reduce", "time").err

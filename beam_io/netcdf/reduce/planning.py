@@ -34,7 +34,7 @@ from beam_io.netcdf.reduce.statistics import Statistics
 from beam_io.netcdf.reduce.tasks import ReduceJob
 from beam_io.netcdf.reduce.tiling import Tiling
 from beam_io.netcdf.reduce.unsupplied import Unsupplied
-from beam_io.storage import machine
+from beam_io.storage import absent_chunks, machine
 from beam_io.storage.source import Origin
 from beam_io.text import listed
 
@@ -126,7 +126,9 @@ class Reducing:
         exchange.check_room(size)
         return exchange
 
-    def _finish(self, _: Iterable[Receipt]) -> Iterable[WriteResult]:
+    def _finish(self, receipts: Iterable[Receipt]) -> Iterable[WriteResult]:
+        for text in absent_chunks.described(Receipt.total(receipts).absent):
+            events.warn(text)
         if not self.writers.writers:
             self.exchange.remove()
         return ()
