@@ -57,7 +57,8 @@ class Conversion:
         )
         if args.dry_run:
             writer.target = writer.target.for_dry_run()
-        return cls(args, sources, opener, _steps(args) if netcdf else [], writer)
+        steps = _steps(args, isinstance(writer.target, Catalogue)) if netcdf else []
+        return cls(args, sources, opener, steps, writer)
 
     def like_the_store(self, console: Console) -> "Conversion":
         """This conversion with the flags that an append or update takes from the existing store."""
@@ -130,12 +131,13 @@ class _Select(beam.PTransform):
         return isolated(datasets, "Select", self._selection)
 
 
-def _steps(args: argparse.Namespace) -> list[beam.PTransform]:
+def _steps(args: argparse.Namespace, many_stores: bool) -> list[beam.PTransform]:
     """The transforms for --variables, --sel, --rename, --apply, --apply-combined and --reduce."""
     steps = []
     if args.variables or args.sel or args.rename:
         labels = tuple((dim, Labels.of(text)) for dim, text in args.sel or ())
-        selection = Selection(tuple(args.variables or ()), labels, tuple(args.rename or ()))
+        variables, rename = tuple(args.variables or ()), tuple(args.rename or ())
+        selection = Selection(variables, labels, rename, many_stores)
         steps.append("Select" >> _Select(selection))
     if args.apply:
         steps.append(Apply(functions.load(args.apply)))

@@ -5,7 +5,8 @@ import pytest
 import beam_io
 from beam_io import Apply, CombineDatasets, Rechunk, Reduce
 from tests.support import climate
-from tests.support.catalogues import Catalogue, failure, finish
+from tests.support.catalogues import FROM_NAME, Catalogue, failure, finish
+from tests.support.command import beam_io as command
 
 
 def anomaly(dataset):
@@ -84,3 +85,36 @@ def test_all_stores_share_an_argument_from_files_of_its_own(maps):
     finish(opened | Apply(lambda ds, top: ds - top, highest) | maps.writer())
     expected = climate.joined(maps.archives["c"].files) - climate.joined(base).max("time")
     climate.assert_same_values(climate.stored(maps.out / "c.zarr").tas, expected.tas)
+
+
+def with_orography(maps):
+    orography = climate.maps().tas[0].drop_vars("time").to_dataset(name="orog")
+    return orography, [
+        *maps.archives["a"].files,
+        climate.save(orography, maps.folder / "in/fx_0.nc"),
+    ]
+
+
+def test_reduce_passes_on_a_store_without_times(maps):
+    orography, files = with_orography(maps)
+    results = finish(maps.opened(files) | Reduce("3D") | maps.writer())
+    assert "The files have no times" in "".join(results["fx"].notes)
+    assert climate.stored(maps.out / "fx.zarr").drop_vars("model").equals(orography)
+    assert climate.stored(maps.out / "a.zarr").sizes["time"] == 3
+    with pytest.raises(beam_io.SchemaConflict, match="needs one dimension of decoded times"):
+        list(maps.opened(files[-1:]) | Reduce("3D") | maps.writer(maps.folder / "one"))
+
+
+@pytest.mark.slow
+def test_the_command_selects_and_reduces_the_times_of_a_tree_with_static_stores(maps):
+    orography, files = with_orography(maps)
+    flags = "--from-name", FROM_NAME, "--workers", "1", "--if-exists", "append", "--target"
+    tree, first = (*flags, maps.out / "{model}.zarr"), ("--sel", "time=2000-01-01:2000-01-06")
+    command("netcdf", *files, *tree, *first, "--reduce", "3D:max")
+    assert climate.stored(maps.out / "a.zarr").sizes["time"] == 2
+    command("netcdf", *files, *tree)
+    expected = climate.joined(files[:-1]).resample(time="3D").max()
+    climate.assert_same_values(climate.stored(maps.out / "a.zarr").tas, expected.tas)
+    assert climate.stored(maps.out / "fx.zarr").drop_vars("model").equals(orography)
+    alone = command("netcdf", files[-1], *flags, maps.folder / "one", *first, status=1)
+    assert "--sel" in alone.err

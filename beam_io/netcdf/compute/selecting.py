@@ -53,6 +53,8 @@ class Selection:
     variables: tuple[str, ...] = ()
     labels: tuple[tuple[str, Labels], ...] = ()
     rename: tuple[tuple[str, str], ...] = ()
+    many_stores: bool = False
+    """Whether the job writes many stores, of which some may have only files without times."""
 
     def __call__(self, element: tuple[object, xr.Dataset]) -> Iterator[object]:
         """Yields a report on the dataset, and then what is selected of it, if anything is."""
@@ -67,7 +69,10 @@ class Selection:
                 yield key, replace(seen, left_out=source)
                 return
             dataset = dataset.drop_vars([name for name in called if name not in kept])
-        for dim, labels in self.labels:
+        # A range of times says nothing about a static file, such as one of orography.
+        applied = {d: own for d, own in self.labels if d != "time" or not _is_static(dataset)}
+        seen = replace(seen, static=source if len(applied) < len(dict(self.labels)) else None)
+        for dim, labels in (pair for pair in self.labels if pair[0] in applied):
             chosen, lacking = labels.select(dataset, dim, source)
             seen = replace(seen, lacking=(*seen.lacking, (dim, lacking)))
             if chosen is None:
@@ -80,7 +85,7 @@ class Selection:
         names = tuple(map(str, {**dataset.variables, **dataset.sizes}))
         yield key, replace(seen, selected=names)
         dataset = _renamed(dataset, {old: new for old, new in self.rename if old in names}, source)
-        sel = {dim: str(labels) for dim, labels in self.labels}
+        sel = {dim: str(labels) for dim, labels in applied.items()}
         yield key, with_method(dataset, variables=self.variables, sel=sel, rename=dict(self.rename))
 
 
@@ -102,6 +107,8 @@ class _SelectionReport(Remark):
     """The dimension along which no label was selected, and the labels that it has."""
     lacking: tuple[tuple[str, frozenset[str]], ...] = ()
     """For each coordinate that was looked at, those of several labels that it lacks."""
+    static: str | None = None
+    """The file's name, if times were to be selected and it has none."""
 
     @classmethod
     def review(cls, remarks: Sequence[Self]) -> list[Note]:
@@ -111,11 +118,21 @@ class _SelectionReport(Remark):
         for name in (name for name in selection.variables if name not in known):
             raise SchemaConflict(unknown_name(name, known, "variable", "--variables"))
         left_out = [seen.left_out for seen in remarks if seen.left_out is not None]
-        if len(left_out) == len(remarks):
+        static = [seen for seen in remarks if seen.static and seen.left_out is None]
+        if len(left_out) == len(remarks) or (
+            len(left_out) + len(static) == len(remarks)
+            and any(seen.outside and seen.outside[0] == "time" for seen in remarks)
+        ):
             raise SchemaConflict(cls._holds_nothing(remarks))
+        # Files with the same variables are steps, whose times are perhaps in their names.
+        if len({seen.variables for seen in static}) < len(static) or (
+            len(left_out) + len(static) == len(remarks) and not selection.many_stores
+        ):
+            unknown = unknown_name("time", static[0].variables, "coordinate", "--sel")
+            raise SchemaConflict(f"{static[0].static}: {unknown}")
         for dim, labels in selection.labels:
             each = [own for seen in remarks for name, own in seen.lacking if name == dim]
-            if lacking := frozenset.intersection(*each):
+            if each and (lacking := frozenset.intersection(*each)):
                 raise SchemaConflict(
                     f"--sel {dim}={labels} names {listed(sorted(lacking))}, which {dim!r} has in "
                     "no file.\nChoose labels that it has."
@@ -142,6 +159,15 @@ class _SelectionReport(Remark):
         )
         ends = CoordinateEnds.over(ends for name, ends in outside if name == dim)
         return f"--sel {dim}={labels} holds nothing: {dim!r} {ends}.\nChoose labels that it has."
+
+
+def _is_static(dataset: xr.Dataset) -> bool:
+    """Whether no name in the dataset speaks of time, and no variable along an axis holds times."""
+    names = (str(name).lower() for name in (*dataset.dims, *dataset.coords))
+    units = (
+        v.encoding.get("units", v.attrs.get("units")) for v in dataset.variables.values() if v.dims
+    )
+    return not any("time" in name for name in names) and not any(" since " in str(u) for u in units)
 
 
 def _needed(dataset: xr.Dataset, wanted: Sequence[str]) -> set[str]:
