@@ -12,7 +12,7 @@ import os
 import pickle
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -87,8 +87,8 @@ class Template:
         pairs = zip(_FIELD.findall(self.rest), json.loads(store), strict=True)
         return ", ".join(f"{name}={own[0]!r}" for (name, _), own in pairs)
 
-    def check(self, store: str) -> None:
-        """Refuses a store whose fields would give no path, or one outside the root."""
+    def check(self, store: str, files: Collection[str] = ()) -> None:
+        """Refuses a store of these files whose fields give no path, or one outside the root."""
         location = self.location(store)
         parts = location.url[len(self.root.url) :].removeprefix("/").split("/")
         problems = [problem for _, problem in json.loads(store) if problem]
@@ -97,9 +97,10 @@ class Template:
         if any(not p.strip(". ") or p.startswith(".beam_io") or "::" in p for p in parts):
             problems.append("gives a name that no store or folder can have")
         if problems:
+            where = f" for {listed(sorted(files))}" if files else ""
             raise TargetConflict(
                 f"No store in {self.root.name} can be named by {self.label(store)}: a field "
-                f"{problems[0]}.\nChange the file's name or its row, or use other fields."
+                f"{problems[0]}{where}.\nChange the file's name or its row, or use other fields."
             )
 
     def check_inside(self, store: str) -> None:
@@ -202,7 +203,7 @@ class KeyFunction:
     def label(self, store: str) -> str:
         return self.location(store).name
 
-    def check(self, store: str) -> None:
+    def check(self, store: str, files: Collection[str] = ()) -> None:
         if "\0" in (location := self.location(store)).url:
             raise TargetConflict(f"{location.name!r} is no path.\nChange the target's function.")
 

@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from beam_io import events
 from beam_io.engine.failures import Cause, FailedStore, job_error
-from beam_io.engine.inputs import Description, in_order
+from beam_io.engine.inputs import Description, identify, in_order
 from beam_io.engine.later_writers import Borrowed
 from beam_io.errors import TargetConflict
 from beam_io.storage import bad_files
@@ -18,21 +18,30 @@ from beam_io.targets.store_names import clashes
 from beam_io.text import natural
 from beam_io.transforms import each_store, side_channel
 from beam_io.transforms.describing import Describe, as_pair
-from beam_io.transforms.routing import LaterRouting
+from beam_io.transforms.routing import LaterRouting, source_of
+from beam_io.transforms.stale_stores import stale_stores
 from beam_io.transforms.steps import Batch, Send, all_items
 
 
 @dataclass(frozen=True)
 class Routed:
-    """Describes each element for its own store, and reports that store with the stores it reads."""
+    """Describes each element for its own store, and reports that store with the stores it reads.
+
+    If its fields give no path, it also reports its name.
+    """
 
     describe: Describe
     later: LaterRouting
 
     def __call__(self, element: object) -> Iterator[Send]:
         (key, data), store, describe = as_pair(element), "", self.describe
+        unplaced = ""
         if (router := self.later.router) is not None:
             store, key = router.route(key, data)
+            try:
+                router.names.check(store)
+            except TargetConflict:
+                unplaced = source_of(data) or identify(key, None, "").name
 
         def run() -> Iterator[Send]:
             return (describe.for_store(store) if store else describe)((key, data))
@@ -42,7 +51,7 @@ class Routed:
             if isinstance(sent.item, Description):
                 read += (file.name for file in sent.item.input.files if file.is_store)
             yield sent
-        yield Send("stores", (store, tuple(read)), light=True)
+        yield Send("stores", (store, tuple(read), unplaced), light=True)
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,23 @@ class ListStores:
     ) -> Iterator[Send]:
         reports = set(all_items(seen))
         bad, anywhere = self._bad_by_store(undescribed, further[: self.openers])
-        causes: dict[str, list[Cause]] = {store: [] for store in (*dict(reports), *bad)}
+        causes: dict[str, list[Cause]] = {
+            store: [] for store in (*(own[0] for own in reports), *bad)
+        }
         earlier = (batch for batches in further[self.openers :] for batch in batches)
         for store, batches in each_store.by_store(earlier).items():
             causes[store] = each_store.causes_in(batches)
         if not causes:
             bad_files.check_skippable(anywhere, others=False)
             in_order([])  # It refuses a job that has no input.
-        sources = {name for _, read in reports for name in read}
-        for store, error in _misplaced(self.catalogue, sorted(causes), sources):
+        sources = {name for _, read, _ in reports for name in read}
+        unplaced = collections.defaultdict(
+            list, {s: [f.name for f in own] for s, own in bad.items()}
+        )
+        for store, _read, name in (own for own in reports if own[2]):
+            unplaced[store].append(name)
+        refused = _misplaced(self.catalogue, sorted(causes), sources, unplaced)
+        for store, error in [*refused, *stale_stores(self.catalogue, causes)]:
             causes[store] = [Cause.of(error)]
         for store, own in causes.items():
             yield from each_store.failed(store, own, ["stores"])
@@ -109,7 +126,10 @@ class ListStores:
 
 
 def _misplaced(
-    catalogue: Catalogue | None, stores: Iterable[str], sources: Iterable[str]
+    catalogue: Catalogue | None,
+    stores: Iterable[str],
+    sources: Iterable[str],
+    files: Mapping[str, list[str]],
 ) -> Iterator[tuple[str, TargetConflict]]:
     """Yields each store that has no place of its own, with the reason."""
     if catalogue is None:
@@ -117,7 +137,7 @@ def _misplaced(
     placed = []
     for store in stores:
         try:
-            catalogue.names.check(store)
+            catalogue.names.check(store, files.get(store, ()))
             catalogue.names.check_inside(store)
             placed.append(store)
         except TargetConflict as error:

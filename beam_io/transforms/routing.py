@@ -65,7 +65,7 @@ class Router:
             return key.store, key
         if isinstance(key, str) and key.startswith(_COMBINED_FOR):
             return key.removeprefix(_COMBINED_FOR), COMBINED
-        for stores in self._guesses(self.names, key, value, source or _source_of(value)):
+        for stores in self._guesses(self.names, key, value, source or source_of(value)):
             if len(stores) == 1:
                 return stores.pop(), key
         raise InvalidArgument(
@@ -136,7 +136,7 @@ def keyed_for(store: str, element: tuple[object, object]) -> tuple[object, objec
     return replace(key, store=store) if isinstance(key, Offsets) else _COMBINED_FOR + store, value
 
 
-def _source_of(value: object) -> str | None:
+def source_of(value: object) -> str | None:
     """Returns the name of the file that a value was opened from, unless a step has lost it."""
     if isinstance(value, xr.Dataset):
         origin = DatasetProvenance.of(value).origin

@@ -1,5 +1,7 @@
 """Scheduled jobs whose lists, sheets and neighbours change from one night to the next."""
 
+import shutil
+
 import pandas as pd
 import pytest
 import xarray as xr
@@ -108,3 +110,24 @@ def test_a_sample_whose_row_names_another_store_does_not_stay_in_both(tmp_path):
     finish(job(files, ["gut", "lung", "lung"], "append"))
     atlases.assert_stored("lung", files[1:])
     assert cells.stored(atlases.out / "gut.zarr").n_obs == cells.concatenated(files[:1]).n_obs
+
+
+@pytest.mark.parametrize("if_exists", ["append", "replace"])
+def test_a_store_that_the_sheet_no_longer_names_is_not_passed_over(tmp_path, caplog, if_exists):
+    atlases = Catalogue.make("h5ad", tmp_path, "a", 3)
+    files = atlases.files
+
+    def job(files, tissues, target=None):
+        opened = atlases.opened(
+            files, from_name=None, samples=pd.DataFrame({"path": files, "model": tissues})
+        )
+        return opened | atlases.writer(target, if_exists=if_exists)
+
+    finish(job(files, ["lnug", "gut", "skin"]))
+    list(job(files, ["lnug", "gut", "skin"], atlases.out / "all.zarr"))
+    error = failure(job(files[:2], ["lung", "gut"]), beam_io.SchemaConflict)
+    assert error.startswith(f"1 of 3 stores failed.\n{atlases.out}/lnug.zarr\n")
+    assert f"{files[0]} (model='lung')" in error
+    assert f"no sample of 1 store, which the job does not change: {atlases.out}/skin" in caplog.text
+    shutil.rmtree(atlases.out / "lnug.zarr")
+    assert sorted(finish(job(files[:2], ["lung", "gut"]))) == ["gut", "lung"]
