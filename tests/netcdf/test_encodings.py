@@ -71,6 +71,44 @@ def test_packing_that_differs_is_unpacked(tmp_path, convert, change):
     assert "'tas' is unpacked to float64" in convert(files)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "attrs"),
+    [
+        ("i2", {"_FillValue": -32767, "add_offset": 0.1}),
+        ("i1", {"_FillValue": -1, "_Unsigned": "true"}),
+        ("i1", {"missing_value": np.array([3, 4], "i1"), "add_offset": np.float32(7)}),
+    ],
+)
+def test_every_number_of_a_long_variable_is_unpacked_as_by_xarray(tmp_path, target, dtype, attrs):
+    """There are enough of them to go through a table, in records between another variable's."""
+    numbers = np.arange(256 ** np.dtype(dtype).itemsize).astype(dtype)
+    raw = np.random.default_rng(0).permuted(np.tile(numbers, (5, 1)), axis=1)
+    files = []
+    for n in range(2):
+        variables = {
+            "time": (("time",), 5 * n + np.arange(5.0), {"units": "days since 2000-01-01"}),
+            "v": (("time", "x"), raw, attrs | {"scale_factor": np.float32(0.1 + n)}),
+            "w": (("time", "x"), raw[::-1], {}),
+        }
+        files.append(save_raw(tmp_path / f"{n}.nc", variables, "NETCDF3_CLASSIC", ["time"]))
+    serial.netcdf(files, target)
+    for name in "vw":
+        np.testing.assert_array_equal(stored(target)[name], joined(files)[name], strict=True)
+
+
+def test_only_the_numbers_that_a_long_variable_has_must_fit_the_store(tmp_path, target):
+    def long(start, number, factor):
+        values = np.full(2000, number, "i1")
+        attrs = {"scale_factor": factor, "_FillValue": -128}
+        return raw_file(tmp_path / f"{start}.nc", start, values, attrs)
+
+    serial.netcdf([long(0, 1, 1.0)], target)
+    serial.netcdf([long(2000, 50, 2.0)], target, if_exists="append")
+    assert stored(target).v.values.tolist() == [1] * 2000 + [100] * 2000
+    with pytest.raises(SchemaConflict, match="has the value 200"):
+        serial.netcdf([long(4000, 100, 2.0)], target, if_exists="append")
+
+
 def test_types_that_differ_are_widened(tmp_path, convert):
     files = [
         raw_file(tmp_path / "a.nc", 0, np.int16([1, 2]), {}),

@@ -16,6 +16,8 @@ from beam_io.storage.source import Source
 
 RECODE_ELEMENTS = 2**19
 """The most elements that are recoded at once, which bounds the temporaries."""
+_LOOKED_UP_AT_ONCE = 2**15
+"""The number of elements that go through a table at once, which fit in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,35 @@ class Recoded(LazyArray):
         if self.coding.stores_like(self.stored) and self.adjustment == UNCHANGED:
             self.raw.read_into([view])
         else:
-            (raw,) = self.raw.read()
-            for part in grid.bounded(grid.whole(raw.shape), RECODE_ELEMENTS):
-                view[grid.slices(part)] = recode(
-                    raw[grid.slices(part)], self.coding, self.stored, self.what, self.adjustment
-                )
+            self._recode_into(*self.raw.read(), view)
         if first.shape != out.shape:
             out[...] = first.copy()
+
+    def _recode_into(self, raw: np.ndarray, out: np.ndarray) -> None:
+        if (table := self._table(raw)) is None:
+            for part in map(grid.slices, grid.bounded(grid.whole(raw.shape), RECODE_ELEMENTS)):
+                out[part] = self._recode(raw[part])
+            return
+        places = raw.view(f"u{raw.itemsize}")
+        for part in map(grid.slices, grid.bounded(grid.whole(raw.shape), _LOOKED_UP_AT_ONCE)):
+            table.take(places[part], out=out[part], mode="wrap")  # "raise" would copy `out`.
+
+    def _recode(self, raw: np.ndarray) -> np.ndarray:
+        return recode(raw, self.coding, self.stored, self.what, self.adjustment)
+
+    def _table(self, raw: np.ndarray) -> np.ndarray | None:
+        """Recodes every number of a narrow integer type, if `raw` has several times as many.
+
+        There is no table if any would be refused, since only those that the file has may count.
+        """
+        numbers, is_narrow = 256**raw.itemsize, raw.dtype.kind in "iu" and raw.itemsize <= 2
+        if not is_narrow or self.coding.kind != "number" or raw.size < 4 * numbers:
+            return None
+        try:
+            table = self._recode(np.arange(numbers, dtype=f"u{raw.itemsize}").view(raw.dtype))
+        except SchemaConflict:
+            return None
+        return table.astype(self.stored.dtype, copy=False)
 
 
 def decode(raw: np.ndarray, coding: Coding, what: str) -> np.ndarray:

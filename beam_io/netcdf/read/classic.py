@@ -34,24 +34,27 @@ class ClassicArray:
     chunks = None
 
     def read_into(self, file: File, region: Region, out: np.ndarray) -> None:
-        """Reads the bytes that span the region, in halves if they are many or mostly not wanted."""
-        shape = grid.shape_of(region)
-        wanted = math.prod(shape) * self.dtype.itemsize
-        if not wanted:
-            return
-        span = sum((n - 1) * step for n, step in zip(shape, self.strides, strict=True))
+        corner = zip(region, self.strides, strict=True)
+        if out.size:
+            self._read(file, self.address + sum(at * step for (at, _), step in corner), out)
+
+    def _read(self, file: File, start: int, out: np.ndarray) -> None:
+        """Reads the bytes that span a box, in halves if they are many or many are not wanted.
+
+        Between a variable's records lie those of the others, which on a disk are cheap to skip.
+        """
+        wanted = out.size * self.dtype.itemsize
+        span = sum((n - 1) * step for n, step in zip(out.shape, self.strides, strict=True))
         span += self.dtype.itemsize
-        if span > min(8 * MiB, 4 * wanted + 32 * KiB):
-            axis = next(axis for axis, n in enumerate(shape) if n > 1)
-            half = tuple(grid.ceil_div(n, 2) if a == axis else n for a, n in enumerate(shape))
-            for _, part in grid.split(grid.whole(shape), half):
-                self.read_into(file, grid.absolute(part, region), out[grid.slices(part)])
+        most, tolerated = (MiB, wanted + wanted // 4) if file.path else (8 * MiB, 4 * wanted)
+        if span > min(most, tolerated + 32 * KiB):
+            axis = next(axis for axis, n in enumerate(out.shape) if n > 1)
+            half, before = out.shape[axis] // 2, (slice(None),) * axis
+            self._read(file, start, out[*before, :half])
+            self._read(file, start + half * self.strides[axis], out[*before, half:])
             return
-        start = self.address + sum(
-            a * step for (a, _), step in zip(region, self.strides, strict=True)
-        )
         stored = self.dtype.newbyteorder(">")
-        out[...] = np.ndarray(shape, stored, file.read(start, span), strides=self.strides)
+        out[...] = np.ndarray(out.shape, stored, file.read(start, span), strides=self.strides)
 
 
 def read_header(file: File) -> dict[str, Group]:
