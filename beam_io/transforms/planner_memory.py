@@ -13,8 +13,10 @@ each object until it has written the last, which takes more memory than the obje
 `InParts` pickles those a few thousand records at a time, as the `Packed` of values.py.
 """
 
+import contextlib
 import dataclasses
 import io
+import itertools
 import pickle
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -45,7 +47,10 @@ def merged(batches: Iterable[list[Any]]) -> list[Any]:
     """
     parts: Parts = {}
     reports = []
-    for batch in batches:
+    first = list(itertools.islice(batches := iter(batches), 2))
+    if len(first) == 1:
+        return first[0]
+    for batch in itertools.chain(first, batches):
         leading = [part for report in batch[:_COMPARED] for part in _fields_of(report).values()]
         leading += [item for part in leading if type(part) is tuple for item in part]
         held = {id(part): _interned(part, parts) for part in leading}
@@ -84,6 +89,10 @@ class InParts:
 
     @without_collections()
     def __reduce__(self) -> tuple[object, ...]:
+        # Looking at each object for such collections takes five times as long as pickling it.
+        with contextlib.suppress(_Overflow):
+            pickle.dump(self.item, whole := _SmallBuffer(), pickle.HIGHEST_PROTOCOL)
+            return pickle.loads, (whole.getvalue(),)
         pickler = _Pickler(outline := io.BytesIO())
         pickler.dump(self.item)
         large = [
@@ -91,6 +100,19 @@ class InParts:
             for one in pickler.large.values()
         ]
         return _joined, (outline.getvalue(), large)
+
+
+class _Overflow(Exception):
+    """A pickle is too long for a `_SmallBuffer`."""
+
+
+class _SmallBuffer(io.BytesIO):
+    """A buffer for a pickle that is too short to gain by going in parts."""
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > 16 * Packed.PART:
+            raise _Overflow
+        return super().write(data)
 
 
 class _Pickler(pickle.Pickler):
