@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, TypeVar, cast
 
 from beam_io.hdf5.files import File
+from beam_io.hdf5.recent import Recent
 
 T = TypeVar("T")
 
@@ -44,17 +45,12 @@ class _Superblock(NamedTuple):
 
 
 class Traces:
-    """Remembers each kind of reading from the first file, and reuses it for files that match.
-
-    A trace that has been of use gives way to that of the next file which differs, since files of
-    one kind mostly come in a row.
-    """
+    """Remembers each kind of reading from some files, and reuses it for files that match."""
 
     def __init__(self) -> None:
         self.worthwhile = False
         """Whether to trace at all. The caller sets it once there are files enough to repay that."""
-        self._traces: dict[Hashable, tuple[_Trace | None, object]] = {}
-        self._used: set[Hashable] = set()
+        self._traces: Recent[_Trace] = Recent()
         self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
 
     def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
@@ -64,15 +60,12 @@ class Traces:
         """
         if not (self.worthwhile and file.path) or (superblock := self._superblock(file)) is None:
             return read(file)
-        trace, known = self._traces.get(kind, (None, None))
-        if trace and trace.holds_for(file, superblock):
+        if trace := self._traces.use(kind, lambda own: own.if_true_of(file, superblock)):
             _ = file.hdf5  # HDF5 judges the superblock, and so whether the file is truncated.
-            self._used.add(kind)
-            return cast(T, known)
+            return cast(T, trace.result)
         result = read(file)
-        if kind not in self._traces or kind in self._used:
-            self._used.discard(kind)
-            self._traces[kind] = _Trace.of(file, superblock, read, pickle.dumps(result)), result
+        if self._traces.wants(kind) and (trace := _Trace.of(file, superblock, read, result)):
+            self._traces.add(kind, trace, 2 * sum(len(data) for _, data in trace.ranges))
         return result
 
 
@@ -80,15 +73,17 @@ class Traces:
 class _Trace:
     """The bytes that one reading took from a file: its superblock's fields, and other ranges."""
 
+    result: object
     fields: bytes
-    ranges: tuple[tuple[int, bytes], ...]
+    ranges: list[tuple[int, bytes]]
+    """The offset and bytes of each. That in which a file last differed comes first."""
     end: int
 
     @classmethod
     def of(
-        cls, file: File, superblock: _Superblock, read: Callable[[File], object], result: bytes
+        cls, file: File, superblock: _Superblock, read: Callable[[File], object], result: object
     ) -> "_Trace | None":
-        """Traces `read`, or returns None if it does not give the pickled `result` again.
+        """Traces `read`, or returns None if it does not give `result` again.
 
         It uses a fresh handle, since HDF5 would not read again what it has cached.
         """
@@ -96,24 +91,27 @@ class _Trace:
         try:
             with contextlib.closing(File(cast(BinaryIO, stream), file.name)) as traced:
                 # It differs where the reading followed a link into another file.
-                if pickle.dumps(read(traced)) != result:
+                if pickle.dumps(read(traced)) != pickle.dumps(result):
                     return None
         except (OSError, KeyError, RuntimeError, ValueError):
             return None
         start = superblock.length
         ranges = {(max(at, start), data[max(start - at, 0) :]) for at, data in stream.ranges}
         end = max(at + len(data) for at, data in ranges)
-        return cls(superblock.fields, _joined(ranges), end)
+        return cls(result, superblock.fields, _joined(ranges), end)
 
-    def holds_for(self, file: File, superblock: _Superblock) -> bool:
-        return (
-            superblock.fields == self.fields
-            and superblock.file_size >= self.end
-            and all(file.read(at, len(data)) == data for at, data in self.ranges)
-        )
+    def if_true_of(self, file: File, superblock: _Superblock) -> "_Trace | None":
+        """Returns this trace if the file has the same bytes."""
+        if superblock.fields != self.fields or superblock.file_size < self.end:
+            return None
+        for number, (at, data) in enumerate(self.ranges):
+            if file.read(at, len(data)) != data:
+                self.ranges.insert(0, self.ranges.pop(number))
+                return None
+        return self
 
 
-def _joined(ranges: Iterable[tuple[int, bytes]]) -> tuple[tuple[int, bytes], ...]:
+def _joined(ranges: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
     """Merges ranges that touch, so that they cost one read."""
     joined: list[tuple[int, bytes]] = []
     for at, data in sorted(ranges):
@@ -121,7 +119,7 @@ def _joined(ranges: Iterable[tuple[int, bytes]]) -> tuple[tuple[int, bytes], ...
             first, before = joined.pop()
             at, data = first, before + data[end - at :]
         joined.append((at, data))
-    return tuple(joined)
+    return joined
 
 
 class _Tracing(io.RawIOBase):

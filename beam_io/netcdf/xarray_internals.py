@@ -6,14 +6,16 @@ load the values or take longer than all else in opening a small file.
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
 from xarray.coding.times import decode_cf_datetime
+from xarray.conventions import decode_cf_variables
 from xarray.core import indexing
+from xarray.core.indexes import create_default_index_implicit
 
 Key = int | slice | np.ndarray
 """What is selected along one axis."""
@@ -39,7 +41,7 @@ class OuterIndexedArray(BackendArray):
 
     def as_opened_data(self) -> Any:
         """Returns lazy data that, like `open_dataset`'s, keeps what it loads and can be changed."""
-        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(self.as_lazy_data()))
+        return _as_opened(self.as_lazy_data())
 
 
 class UnreadResult(indexing.ExplicitlyIndexedNDArrayMixin):
@@ -192,6 +194,55 @@ def with_scalar_coords(dataset: xr.Dataset, scalars: Mapping[str, xr.Variable]) 
     variables = dict(dataset._variables)
     variables.update(scalars.items())
     return dataset._replace(variables, coord_names={*dataset._coord_names, *scalars})
+
+
+class DatasetParts(NamedTuple):
+    """What a dataset is made of, without its indexes."""
+
+    variables: Mapping[Any, xr.Variable]
+    coords: Collection[Hashable]
+    attrs: Mapping[Any, object]
+
+
+def decode_variables(
+    variables: Mapping[str, xr.Variable], attrs: Mapping[str, object], **decoders: Any
+) -> DatasetParts:
+    """Decodes variables as `open_dataset` does, and puts the coordinates last as it does.
+
+    The public ways also build a dataset, which takes longer than the decoding.
+    """
+    decoded, attrs, named = decode_cf_variables(dict(variables), dict(attrs), **decoders)
+    coords = {name for name, own in decoded.items() if name in named or own.dims == (name,)}
+    ordered = {name: decoded[name] for name in sorted(decoded, key=coords.__contains__)}
+    dims = {dim for own in decoded.values() for dim in own.dims}
+    return DatasetParts(ordered, coords | (dims & decoded.keys()), attrs)
+
+
+def opened_dataset(parts: DatasetParts) -> xr.Dataset:
+    """Makes a dataset as `open_dataset` does from a backend's, but without aligning anything.
+
+    It has the default indexes. Its other variables keep what is loaded, and can be changed in
+    place. It takes over the given variables.
+    """
+    given = parts.variables
+    coords = {*parts.coords, *(dim for own in given.values() for dim in own.dims if dim in given)}
+    variables: dict[Hashable, xr.Variable] = {}
+    indexes: dict[Hashable, xr.Index] = {}
+    for name in sorted(given, key=coords.__contains__):
+        if (variable := given[name]).dims == (name,):
+            index, made = create_default_index_implicit(variable, given)
+            variables.update(made)
+            indexes |= dict.fromkeys(made, index)
+        elif name not in indexes:
+            if isinstance(variable, xr.IndexVariable):
+                variable = variable.to_base_variable()
+            variable._data = _as_opened(variable._data)
+            variables[name] = variable
+    return xr.Dataset._construct_direct(variables, coords, None, dict(parts.attrs), indexes)
+
+
+def _as_opened(data: Any) -> Any:
+    return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(data))
 
 
 def decode_times(numbers: np.ndarray, units: str, calendar: str) -> np.ndarray:

@@ -12,11 +12,13 @@ import pytest
 import xarray as xr
 
 from beam_io import UnreadableFile
+from beam_io.hdf5.recent import Recent
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read import netcdf4, readers
 from beam_io.netcdf.read.describing import describe
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
 from tests.support import serial, slow
+from tests.support.climate import save_raw
 
 CHOICES = {
     "format": ["NETCDF4", "NETCDF4_CLASSIC", "NETCDF3_CLASSIC"],
@@ -136,6 +138,50 @@ def test_each_run_of_files_with_one_header_is_read_and_decoded_once(tmp_path, mo
     for path, dataset in zip(paths, opened(paths), strict=True):
         xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))
     assert (read.call_count, decode.call_count) == (20, 10)
+
+
+def test_headers_that_take_turns_are_remembered_from_one_group_to_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(netcdf4, "read_groups", read := Mock(wraps=netcdf4.read_groups))
+    monkeypatch.setattr(readers, "decode_contents", decode := Mock(wraps=readers.decode_contents))
+    kinds, options = [{}, {"name": "sss"}, {"lon": 0.5}], OpenOptions()
+    paths = [write(tmp_path / f"{n}.nc", n, **kinds[n % 3]) for n in range(12)]
+    list(open_netcdf(serial.pinned(paths[:9]), options))
+    read.reset_mock(), decode.reset_mock()
+    for path in paths[9:]:
+        (dataset,) = open_netcdf(serial.pinned([path]), options)
+        xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))
+    assert (read.call_count, decode.call_count) == (0, 0)
+    assert len(pickle.dumps(options)) < 1000
+
+
+def test_few_records_are_made_of_files_that_all_differ_and_their_bytes_are_bounded():
+    recent, made = Recent(), []
+    for number in range(1000):
+        assert recent.use("kind", lambda record: None) is None
+        if recent.wants("kind"):
+            recent.add("kind", number, 100)
+            made.append(number)
+    assert len(made) < 12 and made[-1] > 700
+    assert recent.use("kind", lambda record: record) == made[-1]
+    recent.add("other", "large", 2**30)
+    assert recent.use("kind", lambda record: record) is None
+
+
+def test_a_dataset_is_put_together_as_by_xarray(tmp_path):
+    """It holds `decode_variables` and `opened_dataset` equal to the public function."""
+    variables = {
+        "x": (("x",), [1.0, 2.0], {}),
+        "height": ((), 2.0, {}),
+        "y": (("y", "x"), [[1, 2]], {}),
+        "v": (("y", "x"), np.array([[1, -1]], "i2"), {"_FillValue": -1, "coordinates": "height"}),
+        "name": (("name",), ["a", "bc"], {}),
+    }
+    (ours,) = opened([path := str(save_raw(tmp_path / "a.nc", variables))])
+    with xr.open_dataset(path, engine="netcdf4") as theirs:
+        assert type(ours.v.variable._data) is type(theirs.v.variable._data)
+        xr.testing.assert_identical(ours, theirs)
+        assert set(ours.coords) == set(theirs.coords) and set(ours.xindexes) == {"x", "name"}
+    xr.testing.assertions._assert_internal_invariants(ours, check_default_indexes=True)
 
 
 @pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "Gregorian"])

@@ -174,6 +174,15 @@ def test_a_staged_dataset_is_small_and_reads_in_a_fresh_process(tmp_path, server
     assert not list(elsewhere.iterdir())
 
 
+def test_a_scalar_coordinate_is_described_without_the_rest_of_its_file(tmp_path, server):
+    dataset = maps(0, 40, ny=120, nx=240).assign_coords(height=2.5)
+    file = save(dataset, tmp_path / "big.nc", height={"dtype": "i2", "scale_factor": 0.5})
+    *_, description = describe("key", serial.open_one(server.url(file)), ())
+    height = description.index("height")
+    assert (height.raw.array(), height.steps.array()) == (5, 2.5)
+    assert server.sent < file.stat().st_size / 10
+
+
 def test_a_loaded_dataset_outlives_its_source(tmp_path):
     dataset = serial.open_one(file := save(maps(), tmp_path / "a.nc"), "memory")
     file.unlink()

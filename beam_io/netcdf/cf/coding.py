@@ -1,5 +1,6 @@
 """How stored numbers stand for values under CF: packing, missing values and time units."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from beam_io.cached import cached_property
 from beam_io.netcdf.cf import times
+from beam_io.netcdf.xarray_internals import decode_variables
 from beam_io.quiet import quiet
 from beam_io.values import Values, as_text, exact_cast, native
 
@@ -46,10 +48,7 @@ class Coding:
         For numbers, xarray supplies `decoded` if it is not given.
         """
         frozen = tuple((k, Values.of(v)) for k, v in sorted(attrs.items()) if v is not None)
-        coding = cls(native(dtype).str, frozen, native(decoded or dtype).str)
-        if decoded is None and coding.kind == "number" and frozen:
-            return replace(coding, decoded=coding.decode(np.zeros(1, dtype)).dtype.str)
-        return coding
+        return _coding(np.dtype(dtype), frozen, None if decoded is None else np.dtype(decoded))
 
     def __reduce__(self) -> tuple[object, ...]:
         return Coding, (self.dtype, self.frozen_attrs, self.decoded, self.lossy)
@@ -123,8 +122,9 @@ class Coding:
             if numbers.dtype.kind == "f" and np.isnan(numbers).any():
                 raise ValueError("cftime cannot represent missing times")
         with quiet():
-            decoded = xr.decode_cf(
-                xr.Dataset({"values": ("n", raw.reshape(-1), dict(self.attrs))}),
+            decoded = decode_variables(
+                {"values": xr.Variable("n", raw.reshape(-1), self.attrs)},
+                {},
                 decode_times=self._time_coder(),
                 decode_timedelta=self.kind == "duration",
                 decode_coords=False,
@@ -241,6 +241,17 @@ class Coding:
             for name, (dtype, shape, data) in sorted(saved["attrs"].items())
         )
         return cls(saved["dtype"], attrs, saved["decoded"], saved["lossy"])
+
+
+@functools.lru_cache(maxsize=1024)
+def _coding(
+    dtype: np.dtype, attrs: tuple[tuple[str, Values], ...], decoded: np.dtype | None
+) -> Coding:
+    """Makes a coding once for all the variables that have it, and so also what it works out."""
+    coding = Coding(native(dtype).str, attrs, native(dtype if decoded is None else decoded).str)
+    if decoded is None and coding.kind == "number" and attrs:
+        return replace(coding, decoded=coding.decode(np.zeros(1, dtype)).dtype.str)
+    return coding
 
 
 def resolution(values: np.ndarray, coding: Coding) -> int:

@@ -1,12 +1,10 @@
 """Turns the contents of a netCDF file into a lazy dataset, with xarray's own CF decoding."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
 
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
@@ -14,6 +12,7 @@ from beam_io.netcdf.read import stored_numbers
 from beam_io.netcdf.read.contents import Contents, has_time_units, qualified
 from beam_io.netcdf.read.header import Group, RawVariable, copied
 from beam_io.netcdf.read.lazy_variables import FileVariable, LazyValues
+from beam_io.netcdf.xarray_internals import DatasetParts, decode_variables, opened_dataset
 from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
@@ -32,8 +31,9 @@ def decode_contents(source: Source, contents: Contents, kwargs: Mapping[str, Any
     """Returns one dataset for the whole file, in which members of groups are named "group/name"."""
     try:
         decoded = {path: _decode_group(source, path, contents, kwargs) for path in contents.groups}
-        dataset = decoded[""] if len(decoded) == 1 else _flatten(decoded, contents.groups)
-        dataset = as_opened(dataset)
+        parts = decoded[""] if len(decoded) == 1 else _flatten(decoded, contents.groups)
+        with quiet():
+            dataset = opened_dataset(parts)
     except BeamIOError:
         raise
     except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
@@ -48,7 +48,7 @@ def decode_contents(source: Source, contents: Contents, kwargs: Mapping[str, Any
     return dataset
 
 
-def _flatten(decoded: dict[str, xr.Dataset], groups: dict[str, Group]) -> xr.Dataset:
+def _flatten(decoded: dict[str, DatasetParts], groups: dict[str, Group]) -> DatasetParts:
     """Joins the groups' datasets into one. A group's attributes go under the key "group/"."""
     variables, coordinates, attrs = {}, [], dict(decoded[""].attrs)
     for path, dataset in decoded.items():
@@ -58,12 +58,12 @@ def _flatten(decoded: dict[str, xr.Dataset], groups: dict[str, Group]) -> xr.Dat
             renamed = variable.to_base_variable()
             renamed.dims = tuple(groups[path].dims[str(dim)] for dim in variable.dims)
             variables[qualified(path, name)] = renamed
-    return xr.Dataset(variables, attrs=attrs).set_coords(coordinates)
+    return DatasetParts(variables, coordinates, attrs)
 
 
 def _decode_group(
     source: Source, path: str, contents: Contents, kwargs: Mapping[str, Any]
-) -> xr.Dataset:
+) -> DatasetParts:
     """Has xarray decode one group. Times that it cannot decode stay numbers.
 
     Each numeric variable other than an index then gets `LazyValues` in place of xarray's decoding
@@ -82,10 +82,10 @@ def _decode_group(
             data = LazyValues(FileVariable.of(source, variable.array), plain, {}).as_lazy_data()
         return xr.Variable(variable.dims, data, copied(variable.attrs), _encoding(variable))
 
-    def attempt(names: Iterable[str], **changes: Any) -> xr.Dataset:
-        store = _GroupStore({name: raw(name) for name in names}, group)
+    def attempt(names: Iterable[str], **changes: Any) -> DatasetParts:
+        variables = {name: raw(name) for name in names}
         with quiet():
-            dataset = StoreBackendEntrypoint().open_dataset(store, **decoders | changes)
+            dataset = decode_variables(variables, group.attrs, **decoders | changes)
             for name, variable in dataset.variables.items():
                 if (values := contents.preloaded.get((path, str(name)))) is not None:
                     _load_and_check(variable, values)
@@ -132,7 +132,7 @@ def _load_and_check(variable: xr.Variable, raw: np.ndarray) -> None:
             raise ValueError("cftime cannot represent missing times")
 
 
-def _undecodable(group: Group, attempt: Callable[[set[str]], xr.Dataset]) -> set[str]:
+def _undecodable(group: Group, attempt: Callable[[set[str]], object]) -> set[str]:
     """Returns the time variables that fail to decode, each together with its bounds."""
     failing: set[str] = set()
     for name, variable in group.variables.items():
@@ -156,39 +156,3 @@ def _encoding(variable: RawVariable) -> dict[str, object]:
         encoding["chunksizes"] = array.chunks
         encoding["preferred_chunks"] = dict(zip(variable.dims, array.chunks, strict=True))
     return encoding
-
-
-@dataclass
-class _GroupStore(AbstractDataStore):
-    """A data store that offers one group's undecoded variables to xarray."""
-
-    members: dict[str, xr.Variable]
-    group: Group
-
-    def load(self) -> tuple[dict[str, xr.Variable], dict[str, object]]:
-        return self.members, self.group.attrs
-
-
-def as_opened(dataset: xr.Dataset) -> xr.Dataset:
-    """Passes a dataset through `xarray.open_dataset`, which adds wrappers to its lazy variables.
-
-    They keep what is loaded, and let users change the values in place.
-    """
-    opened = xr.open_dataset(
-        AbstractDataStore(),
-        engine=_PassThroughBackend,
-        cache=True,
-        create_default_indexes=False,
-        decoded=dataset,
-    )
-    # The constructor makes indexes in a third of the time that open_dataset takes for them.
-    coords = {name: opened.variables[name] for name in opened.coords}
-    data = {name: variable for name, variable in opened.variables.items() if name not in coords}
-    return xr.Dataset(data, coords, opened.attrs)
-
-
-class _PassThroughBackend(BackendEntrypoint):
-    """A backend that opens nothing, and returns the dataset given to it as `decoded`."""
-
-    def open_dataset(self, filename_or_obj: object, **kwargs: Any) -> xr.Dataset:
-        return kwargs["decoded"]

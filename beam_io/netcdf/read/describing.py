@@ -92,7 +92,6 @@ class _Describer:
 
     def run(self) -> Iterator[VariableBlock | DatasetDescription]:
         """Yields the blocks and then the description, which depends on how they were encoded."""
-        self.values.load_small()
         for name, variable in self.given.items():
             if name not in self.values.inline:
                 dims, source = tuple(map(str, variable.dims)), self.input
@@ -258,14 +257,17 @@ def _is_group(key: object, value: object) -> bool:
 
 def to_json(value: object) -> str:
     """Returns an attribute's value as JSON text, or raises TypeError if it has no such form."""
+    return _ENCODER.encode(value)
 
-    def plain(item: object) -> object:
-        if isinstance(item, bytes):
-            return as_text(item)
-        if hasattr(item, "isoformat") or isinstance(item, np.datetime64 | np.dtype):
-            return item.isoformat() if hasattr(item, "isoformat") else str(item)
-        if isinstance(item, np.ndarray | np.generic):
-            return item.tolist()
-        raise TypeError(type(item))
 
-    return json.dumps(value, default=plain)
+def _plain(item: object) -> object:
+    if isinstance(item, bytes):
+        return as_text(item)
+    if hasattr(item, "isoformat") or isinstance(item, np.datetime64 | np.dtype):
+        return item.isoformat() if hasattr(item, "isoformat") else str(item)
+    if isinstance(item, np.ndarray | np.generic):
+        return item.tolist()
+    raise TypeError(type(item))
+
+
+_ENCODER = json.JSONEncoder(default=_plain)

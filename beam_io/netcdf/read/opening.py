@@ -66,6 +66,11 @@ class OpenOptions:
         return self.kwargs.get("engine") not in (*NETCDF_ENGINES, "cfgrib")
 
     @cached_property
+    def reading(self) -> Reading:
+        """What lasts between calls of `open_netcdf`. Each copy of a step starts with its own."""
+        return Reading(self.kwargs, self.drop_variables)
+
+    @cached_property
     def recorded(self) -> dict[str, Any]:
         """The options that decide the values, as JSON for the manifest.
 
@@ -86,7 +91,7 @@ def open_netcdf(sources: Iterable[Source], options: OpenOptions) -> Iterator[xr.
     Files are opened in batches, one phase at a time, so that the code of h5py and of xarray stays
     in the processor's cache. Where files are alike, both libraries work on the first alone.
     """
-    reading = Reading(options.kwargs, options.drop_variables)
+    reading = options.reading
     for some in _batches(sources):
         reading.traces.worthwhile |= len(some) >= _WORTH_TRACING
         for headers in _read_batch(some, reading):

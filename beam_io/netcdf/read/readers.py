@@ -15,12 +15,13 @@ from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.description import DatasetDescription, VariableBlock
 from beam_io.netcdf.read import classic, netcdf4, zarr_stores
 from beam_io.netcdf.read.contents import Contents, contents_of
-from beam_io.netcdf.read.decoding import DECODERS, as_opened, decode_contents
+from beam_io.netcdf.read.decoding import DECODERS, decode_contents
 from beam_io.netcdf.read.grib import open_grib
 from beam_io.netcdf.read.grib.describing import describe_with_messages
 from beam_io.netcdf.read.header import Group
 from beam_io.netcdf.read.other_backends import open_with_engine
 from beam_io.netcdf.read.templates import Templates
+from beam_io.netcdf.xarray_internals import DatasetParts, opened_dataset
 from beam_io.storage.source import Source
 from beam_io.stores.opening import open_store
 
@@ -35,12 +36,15 @@ Describe = Callable[[object], Described]
 
 
 class Reading:
-    """The user's options, and what readers keep from one source of a group to the next."""
+    """The user's options, and what readers keep from one source to the next."""
 
     def __init__(self, kwargs: Mapping[str, Any], drop: frozenset[str]) -> None:
         self.kwargs, self.drop = kwargs, drop
         self.traces = Traces()
         self.templates = Templates(not kwargs.keys() & {"decode_times", "use_cftime"})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Reading, (self.kwargs, self.drop)
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,11 @@ class OtherBackend(Reader):
 
     def open(self, source: Source, contents: Contents | None) -> Opened:
         return as_opened(open_with_engine(source, self.reading.kwargs, self.reading.drop)), ()
+
+
+def as_opened(dataset: xr.Dataset) -> xr.Dataset:
+    """Returns a reader's new dataset with the behaviour of one from `xarray.open_dataset`."""
+    return opened_dataset(DatasetParts(dataset.variables, dataset.coords, dataset.attrs))
 
 
 READERS: tuple[type[Reader], ...] = (ZarrStore, NetCDF4, NetCDF3, GRIB, OtherBackend)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from beam_io.hdf5.recent import Recent
 from beam_io.netcdf.cf.coding import PACKING
 from beam_io.netcdf.cf.times import canonical, scale
 from beam_io.netcdf.read import stored_numbers
@@ -22,9 +23,6 @@ from beam_io.netcdf.xarray_internals import decode_times, replace_indexes
 from beam_io.quiet import quiet
 from beam_io.storage.source import Source
 
-_MOST_TEMPLATES = 8
-"""The most templates that are held. They are wasted on an archive whose headers all differ, so only
-one that has been of use gives way to a new one."""
 _MOST_STEPS = 2**18
 """The longest axis for which a template is made, since it holds several copies of each."""
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number, pd.Index)
@@ -42,8 +40,7 @@ class Templates:
 
     def __init__(self, default_times: bool) -> None:
         self._default_times = default_times
-        self._templates: dict[tuple[bytes, ...], _Template] = {}
-        self._used: dict[tuple[bytes, ...], None] = {}
+        self._templates: Recent[_Template] = Recent()
 
     def open(
         self, source: Source, contents: Contents, decode: Callable[[], xr.Dataset]
@@ -57,15 +54,17 @@ class Templates:
             *(variable.as_bytes for variable in root.variables.values()),
             pickle.dumps((rest, contents.spelled, contents.unmatched)),
         )
-        template = self._templates.get(header)
-        if template and (copy := template.fill(source, contents, self._default_times)) is not None:
-            self._used[header] = None
-            return copy
+        values = {name: _as_bytes(raw) for (_, name), raw in contents.preloaded.items()}
+
+        def copied(template: _Template) -> xr.Dataset | None:
+            return template.fill(source, contents, values) if template.header == header else None
+
+        if (dataset := self._templates.use(None, copied)) is not None:
+            return dataset
         dataset = decode()
-        if not template and len(self._templates) == _MOST_TEMPLATES and self._used:
-            del self._templates[self._used.popitem()[0]]
-        if not template and len(self._templates) < _MOST_TEMPLATES:
-            self._templates[header] = _Template.of(dataset, contents)
+        if self._templates.wants(None):
+            template = _Template.of(dataset, header, values, self._default_times)
+            self._templates.add(None, template, template.size)
         return dataset
 
 
@@ -73,32 +72,45 @@ class Templates:
 class _Template:
     """One file's decoded dataset, from which those of files with the same header are copied."""
 
+    header: tuple[bytes, ...]
     pickled: bytes
     """The dataset without its source. Unpickled copies share nothing that can be changed."""
     shared: list[object]
     """The classes, functions, dtypes, scalars and indexes that the pickle refers to by number."""
     preloaded: dict[str, bytes]
     """The bytes of each preloaded variable, by which a later file's are seen to differ."""
+    timed: frozenset[str]
+    """The preloaded variables that may differ in a copy, since their times can be decoded here."""
 
     @classmethod
-    def of(cls, dataset: xr.Dataset, contents: Contents) -> "_Template":
+    def of(
+        cls, dataset: xr.Dataset, header: tuple[bytes, ...], values: dict[str, bytes], times: bool
+    ) -> "_Template":
         (pickler := _Emptying(stream := io.BytesIO())).dump(dataset)
-        values = {name: _as_bytes(raw) for (_, name), raw in contents.preloaded.items()}
-        return cls(stream.getvalue(), _own_indexes(pickler.shared), values)
+        timed = frozenset(n for n in values if times and _has_plain_times(dataset.variables[n]))
+        return cls(header, stream.getvalue(), _own_indexes(pickler.shared), values, timed)
 
-    def fill(self, source: Source, contents: Contents, new_times: bool) -> xr.Dataset | None:
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds. A cftime date takes some 15 times its number's."""
+        return 2 * len(self.pickled) + 16 * sum(map(len, self.preloaded.values()))
+
+    def fill(
+        self, source: Source, contents: Contents, values: dict[str, bytes]
+    ) -> xr.Dataset | None:
         """Returns a copy with another file's source, times and global attributes.
 
-        It returns None if any other preloaded values differ, or if times do and `new_times` is
-        false.
+        It returns None if any other of its preloaded `values` differ.
         """
+        differing = [name for name, own in values.items() if own != self.preloaded[name]]
+        if not self.timed.issuperset(differing):
+            return None
         dataset: xr.Dataset = _Filling(self.pickled, source, self.shared).load()
         variables = dataset.variables
         indexes: dict[Hashable, xr.Index] = {}
-        for (_, name), raw in contents.preloaded.items():
-            if _as_bytes(raw) == self.preloaded[name]:
-                continue
-            if not new_times or (times := _times(raw, variable := variables[name])) is None:
+        for name in differing:
+            raw, variable = contents.preloaded["", name], variables[name]
+            if (times := _times(raw, variable)) is None:
                 return None
             stored_numbers.replace_times(variable, raw, times)
             if isinstance(variable, xr.IndexVariable):
@@ -116,16 +128,23 @@ def _as_bytes(raw: np.ndarray) -> bytes:
     return pickle.dumps(raw) if raw.dtype == object else raw.tobytes()
 
 
+def _has_plain_times(variable: xr.Variable) -> bool:
+    """Says whether the variable's times are stored as unpacked numbers."""
+    encoding = variable.encoding
+    is_time = variable.dtype.kind in "MO" and "units" in encoding
+    return is_time and encoding.keys().isdisjoint(PACKING[2:])
+
+
 def _times(raw: np.ndarray, like: xr.Variable) -> np.ndarray | None:
     """Decodes stored numbers as the times of `like` were.
 
-    It returns None unless they are unpacked, none is missing, and they decode to the same type.
+    It returns None if any is missing, or if they decode to another type.
     """
     encoding = like.encoding
-    if like.dtype.kind not in "MO" or raw.dtype.kind not in "iuf" or "units" not in encoding:
+    if raw.dtype.kind not in "iuf":
         return None
     for key in encoding.keys() & PACKING:
-        if key not in PACKING[:2] or raw.dtype.kind != "f" or np.isin(raw, encoding[key]).any():
+        if raw.dtype.kind != "f" or np.isin(raw, encoding[key]).any():
             return None
     if not np.isfinite(raw).all():
         return None
@@ -145,10 +164,13 @@ def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | Non
 
     There is nothing to round, and xarray takes 0.3 ms however few they are.
     """
-    if raw.size > _FEW_TIMES or not all(n == int(n) and abs(int(n)) < 2**31 for n in raw.flat):
+    if raw.size > _FEW_TIMES:
+        return None
+    numbers = raw.ravel().tolist()
+    if not all(n == int(n) and abs(n) < 2**31 for n in numbers):
         return None
     epoch, unit = scale(units, canonical(calendar))
-    counts = [epoch + int(n) * unit for n in raw.flat]
+    counts = [epoch + int(n) * unit for n in numbers]
     if max(map(abs, counts)) > _NANOSECONDS_AROUND_1970:
         return None
     return np.array(counts, "M8[ns]").reshape(raw.shape)

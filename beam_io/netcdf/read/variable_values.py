@@ -76,11 +76,12 @@ class VariableValues:
         self.name = (self.origin or identify(key, None, "")).name
         self.lazy = {name: found for name in self.selected if (found := self._as_lazy(name))}
         self.small: dict[str, np.ndarray] = {}
-        """The stored numbers of the lazy variables that `load_small` has read."""
+        """The stored numbers of the lazy variables that `_load_small` has read."""
         self.codings: dict[str, Codings] = {}
         """The codings of each variable whose blocks have all been taken."""
         self.digests: list[str] = []
         """A digest of what each of the blocks so far holds or selects."""
+        self._load_small()
 
     def decoded(self, name: str) -> np.ndarray:
         """Returns a small variable's decoded values, without staging its file."""
@@ -139,19 +140,20 @@ class VariableValues:
     def index(self, name: str) -> tuple[Index, Coding]:
         """Returns an inline variable's values as the planner takes them, and their coding."""
         variable = self.given[name]
-        if variable.dtype.kind == "U" and not variable.ndim:
-            return _text_index(name, variable.values.item())
+        values = np.asarray(variable.values)
+        if values.dtype.kind == "U" and not values.ndim:
+            return _text_index(name, values.item())
         if found := stored_numbers.file_numbers(variable):
             coding, raw = found
         elif _is_as_stored(variable):
             coding = Coding.of(variable.dtype, {})
-            raw = np.asarray(variable.values, coding.dtype)
+            raw = np.asarray(values, coding.dtype)
         else:
             coding, blocks = self._encode(name)
             raw = np.empty(variable.shape, coding.dtype)
             for region, block in blocks:
                 raw[grid.slices(region)] = block
-        values = self._unpacked(name, np.asarray(variable.values))
+        values = self._unpacked(name, values)
         divisor = resolution(values, coding) if coding.timed else 0
         return Index.of(name, raw, comparable(values, coding), divisor), coding
 
@@ -198,10 +200,11 @@ class VariableValues:
             coding, chunks, None if coding.stores_like(read_as) else read_as
         )
 
-    def load_small(self) -> None:
+    def _load_small(self) -> None:
         """Reads the smallest lazy variables, such as bounds, up to a twentieth of all the bytes.
 
-        They then travel as values. Otherwise one task would stage many files for them.
+        They then travel as values. Otherwise one task would stage many files for them. The scalar
+        coordinates are read in the same look at the file, which need not be staged for that.
         """
         sizes = {name: self.given[name].nbytes for name in self.lazy}
         room = min(sum(sizes.values()) // 20, _SMALL_BYTES)
@@ -212,9 +215,20 @@ class VariableValues:
                 and (room := room - sizes[name]) >= 0
             ):
                 wanted.setdefault(found.source, {})[name] = found
+        scalars = {
+            name: own
+            for name in sorted(self.inline)
+            if not self.given[name].ndim and (own := find_selection(self.given[name]))
+        }
+        for name, (found, _) in scalars.items():
+            if isinstance(found, FileVariable):
+                wanted.setdefault(found.source, {})[name] = found
         for source, selections in wanted.items():
             read = functools.partial(_read_all, selections)
             values, bound_to_its_bytes = peek_container(source, read)
+            for name in scalars.keys() & values:
+                decoded = scalars[name][1].coding.decode(values.pop(name))
+                self.given[name] = self.given[name].copy(deep=False, data=decoded)
             self.small |= values
             for name, (found, lazy) in self.lazy.items():
                 if isinstance(found, FileVariable) and found.source == source:
