@@ -40,8 +40,8 @@ from benchmarks.planning import ERA5_CHUNKS, WORKER, cell_files, era5_files, sch
 from tests.support import runners
 from tests.support.server import Server
 
-HEADER_BYTES = 384 * KiB
-"""The allowance for a netCDF file's header and chunk index, each of which may be read twice."""
+HEADER_BYTES, INDEX_BYTES = 192 * KiB, 800
+"""The allowance for a netCDF file's header and for each entry of its index, both read twice."""
 COLUMNS = "Job", "Sources", "Batches", "Work for each", "Downloaded", "Largest batch"
 _NAMES = {
     "deflated": "165 files of 2 GB, under deflate",
@@ -125,10 +125,9 @@ def project_maps(
 ) -> dict[str, Any]:
     """Projects a job on files of these sizes, which hold so many maps in a chunk each."""
     files = era5_files(len(sizes), steps, shape, source_chunks=1)
+    opening = (HEADER_BYTES + INDEX_BYTES * steps * checksums) * len(sizes)
     arrays = [(steps, *shape)] * len(sizes), sizes, (1, *shape) if checksums else None
-    return project(
-        DatasetCombiner.of(chunks=chunks), files, "t2m", *arrays, HEADER_BYTES * len(sizes)
-    )
+    return project(DatasetCombiner.of(chunks=chunks), files, "t2m", *arrays, opening)
 
 
 def project_cells(count: int, rows: int, entries: int) -> dict[str, Any]:

@@ -26,6 +26,8 @@ FILES_PER_BATCH = 8
 """Small files have a batch for this many, though that is less work than `remote_batch_bytes`."""
 _FEW_PER_CORE = 8
 """With fewer batches for each core than this, one that is left over would be felt."""
+_MOST_PLACED = 50_000
+"""More files than this give batches enough, so the plan saves looking at where each one lies."""
 _LOADED_BYTES = 256 * KiB
 """Arrays with less in each file, such as times and their bounds, travel as values."""
 _GAPS_PER_PART = 16
@@ -89,6 +91,19 @@ class RemoteFiles:
         """Says whether so many batches can each fetch a part of a file that is worth a request."""
         is_large = self._size / len(self) / readers >= _GAPS_PER_PART * LIMITS.gap_bytes
         return is_large and sum(self.whole) * readers <= MOST_REPEATED * self._size
+
+    def within_files(self, route: Route) -> Route:
+        """Shortens tasks that gather several chunks, if they can then end where large files do."""
+        group, axes = route.group, route.group.concat_axes
+        is_large = 4 * _work(route) > len(self) * LIMITS.remote_batch_bytes
+        if self.in_parts or route.slab or group.computed or not (axes and is_large):
+            return route
+        axis, box = axes[-1], list(route.box)
+        start = group.footprint.bounds[axis][0]
+        box[axis] = math.gcd(box[axis], *(start + step for step in self._file_starts(route)))
+        units = group.write_chunks[axis], (group.source_chunks or group.write_chunks)[axis]
+        fits = not any(box[axis] % unit for unit in units)
+        return replace(route, box=tuple(box)) if fits else route
 
     def share(
         self, routes: Sequence[Route], least: int, wanted: int, cores: int, may_align: bool
@@ -169,9 +184,17 @@ class RemoteFiles:
     def _border(self, sizes: Sequence[int], route: Route) -> float:
         """Gives the share of all bytes that lies in those of the files which a border cuts."""
         outer = math.prod(route.first_box[axis] for axis in route.group.concat_axes[:-1])
-        side_by_side = len(self.layout.inputs) / len(self._extents) if self._extents else 1
+        # Each variable may have files of its own.
+        side_by_side = max(len(self.layout.inputs) / self._places(route.group), 1)
         cut = outer * side_by_side * sum(size**2 for size in sizes) / self._size**2
         return min(cut, 1) if route.group.concat_axes else sum(sizes) / self._size
+
+    def _places(self, group: ArrayGroup) -> float:
+        """Estimates how many files follow each other along the concat axes."""
+        if self._extents or group.file_shape is None:
+            return len(self._extents or self.layout.inputs)
+        longest = (max(group.file_shape[axis], 1) for axis in group.concat_axes)
+        return max(math.prod(map(operator.truediv, _lengths(group), longest)), 1)
 
     def _rereads(self, route: Route, axis: int) -> float:
         """Estimates how many boxes along one axis need each chunk of the sources, on average."""
@@ -187,7 +210,7 @@ class RemoteFiles:
     @cached_property
     def _extents(self) -> list[tuple[tuple[int, ...], float, int]]:
         """The distinct places of the files: along other axes, the first step, and their number."""
-        extents = filter(None, self.layout.extents)
+        extents = filter(None, self.layout.extents if len(self) <= _MOST_PLACED else ())
         return sorted({(tuple(own.starts.values()), own.first, own.steps) for own in extents})
 
     def _file_starts(self, route: Route) -> list[int]:

@@ -80,6 +80,8 @@ class Input(Compact):
     """The files behind its origin, if it is several of them combined."""
     in_parts: bool = False
     """Whether a task can fetch just the chunks that it needs of it, whichever block it reads."""
+    unfetched: int = 0
+    """The bytes of its remote files that the job has no need to download."""
 
     @property
     def files(self) -> tuple[Origin, ...]:

@@ -79,6 +79,10 @@ class Job(ABC):
         order = sorted(found, key=lambda t: (t.stage == 1 and self.position(t), t))
         work = {task: [found[task][region] for region in sorted(found[task])] for task in order}
         sources = (s for pieces in work.values() for piece in pieces for s in piece.values.sources)
+        remote = work.values() if self.plan.remote else ()
+        needs = (
+            need for pieces in remote for piece in pieces for need in piece.values.bytes_needed()
+        )
 
         def read(piece: Piece, outs: Buffers) -> None:
             with using(piece.values.sources), self.around_read():
@@ -89,7 +93,7 @@ class Job(ABC):
             if self.takes_turns
             else contextlib.nullcontext()
         )
-        with turn, staging_ahead(sources) as using:
+        with turn, staging_ahead(sources, needs) as using:
             yield work, read
 
     def around_read(self) -> contextlib.AbstractContextManager[None]:

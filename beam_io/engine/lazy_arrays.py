@@ -112,7 +112,7 @@ class LazyArray(ABC):
 
     def read_alone(self) -> list[np.ndarray]:
         """Reads outside any batch of tasks, and fetches only its own chunks where that will do."""
-        with excerpts.offering(excerpts.plan(self.bytes_needed())):
+        with excerpts.planned(self.bytes_needed()) as parts, excerpts.offering(parts):
             return self.read()
 
     def peek(self) -> list[np.ndarray]:

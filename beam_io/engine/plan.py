@@ -159,7 +159,7 @@ class Plan:
             "tasks": sum(1 for _ in self.tasks()),
             "workers": [self.workers(1), self.workers(2)],
             "memory_per_worker": max(self.memory, PROCESS_BYTES + max(planning, commit)),
-            "download_bytes": sum(remote),
+            "download_bytes": max(sum(remote) - sum(own.unfetched for own in layout.inputs), 0),
             "staging_bytes_per_worker": max(remote, default=0),
             "scratch_bytes": self.scratch_bytes,
         }
@@ -213,6 +213,8 @@ def make_plan(
         readers = _readers_per_file(route, batches) if len(files) > 1 else 1
         if readers > LIMITS.max_rereads and not files.are_cheap_to_share(readers):
             route = choose_route(group, budget, whole_files=True, gather=gather)
+        if files and gather:
+            route = files.within_files(route)
         routes[group.path] = replace(route, summarised=group.path in summarised)
     sharing = Sharing()
     if files:

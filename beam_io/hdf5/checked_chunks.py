@@ -56,10 +56,11 @@ class CheckedChunks:
     """An axis for each of those, and a last one for a chunk's start and stop."""
 
     def narrowed(self, chosen: Chosen) -> Self:
-        """Keeps only the chunks that hold these indices."""
-        numbers = tuple(map(chunk_numbers, chosen, self.chunks))
-        at = np.ix_(*map(np.searchsorted, self.numbers, numbers))
-        return replace(self, numbers=numbers, spans=self.spans[at])
+        """Keeps only the chunks that hold these indices. One that is not listed stays unlisted."""
+        wanted = zip(self.numbers, map(chunk_numbers, chosen, self.chunks), strict=True)
+        places = [own.searchsorted(numbers).clip(max=len(own) - 1) for own, numbers in wanted]
+        numbers = tuple(map(np.take, self.numbers, places))
+        return replace(self, numbers=numbers, spans=self.spans[np.ix_(*places)])
 
     def read_into(self, read: Read, region: Region, out: np.ndarray) -> None:
         """Fills `out`, which has the region's shape, from the bytes that `read` gives."""
@@ -72,8 +73,9 @@ class CheckedChunks:
         shuffled = codecs[0].codec_id == "shuffle" and codecs[0].elementsize == self.dtype.itemsize
         size = math.prod(self.chunks) * self.dtype.itemsize
         for corner, part, place in chunks_in(region, self.chunks):
-            span = self.spans[tuple(own[at] for own, at in zip(places, corner, strict=True))]
-            data = _decoded(read(*span.tolist()), codecs[shuffled:], size)
+            if None in (at := tuple(map(dict.get, places, corner))):
+                raise Lacking
+            data = _decoded(read(*self.spans[at].tolist()), codecs[shuffled:], size)
             copy_part(data, self.chunks, self.dtype, shuffled, part, out[place])
 
 

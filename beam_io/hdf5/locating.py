@@ -17,7 +17,7 @@ import numpy as np
 
 from beam_io.engine.byte_ranges import chunk_count
 from beam_io.engine.combiner import Block
-from beam_io.engine.inputs import Description
+from beam_io.engine.inputs import Description, Input
 from beam_io.engine.lazy_arrays import LazyArray
 from beam_io.hdf5.checked_chunks import CheckedChunks, FromDatasets, chunk_numbers, has_checksum
 from beam_io.hdf5.chunk_index import Unreferable, filters_of, read_chunked
@@ -52,19 +52,27 @@ def with_located_chunks(described: Iterable[T]) -> Iterator[T | Block | Descript
             name = None if item.input.made_from else item.input.name
             arrays = _locate([block.values for block in held], name)
             yield from (replace(b, values=own) for b, own in zip(held, arrays, strict=True))
-            yield replace(item, input=replace(item.input, in_parts=_are_in_parts(arrays)))
+            yield replace(item, input=_with_downloads(item.input, arrays))
             held = []
         else:
             yield item
     yield from held
 
 
-def _are_in_parts(arrays: Sequence[LazyArray]) -> bool:
-    """Says whether the files that must be staged whole are next to nothing, such as a mask."""
+def _with_downloads(described: Input, arrays: Sequence[LazyArray]) -> Input:
+    """Returns the input with what the planner must know of how its arrays will be fetched."""
     needs = [need for array in arrays for need in array.bytes_needed() if need[0].remote]
     sizes = {source: source.pin.size or 1 for source, _ in needs}
     whole = {source for source, spans in needs if spans is None}
-    return 100 * sum(sizes[source] for source in whole) <= sum(sizes.values())
+    # What must be staged whole may be next to nothing, as a mask from another file is.
+    in_parts = 100 * sum(sizes[source] for source in whole) <= sum(sizes.values())
+    parts = (own for own in excerpts.plan(needs).values() if not _was_staged(own.source))
+    unfetched = sum(sizes[own.source] - own.size for own in parts)
+    return replace(described, in_parts=in_parts, unfetched=unfetched)
+
+
+def _was_staged(source: Source) -> bool:
+    return any(seen[:2] == (0, source.pin.size) for seen in source.seen)
 
 
 def _locate(arrays: Sequence[LazyArray], name: str | None) -> list[LazyArray]:

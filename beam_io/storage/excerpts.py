@@ -51,10 +51,14 @@ class Lacking(Exception):
 def are_possible(source: Source) -> bool:
     """Says whether a source is a large remote file whose version changes with any of its bytes.
 
-    Ranges of two versions would each pass their own checksum, so a date does not suffice.
+    Ranges of two versions would each pass their own checksum, so a date does not suffice. A bucket
+    holds its objects to their checksums, but a web server may not, and only all of a file can be
+    held to the digest that it gives. CRC-32C is what GCS gives over HTTP.
     """
     pin = source.pin
     if (pin.size or 0) < LIMITS.excerpt_file_bytes or source.maker or source.is_store:
+        return False
+    if pin.checksum and pin.checksum[0] != "crc32c" and source.location.backend.is_web:
         return False
     strong = bool(pin.version) and not pin.version.startswith(_WEAK_VERSIONS)
     return strong and not source.ranged and range_reader.has_ranges(source)
@@ -133,7 +137,8 @@ class Excerpt:
             raise Lacking from None
 
     def discard(self) -> None:
-        staging.area(self.source.staging).discard(self._key)
+        for name in (self._key, f"{self._key}.sum"):
+            staging.area(self.source.staging).discard(name)
 
 
 def plan(needs: Needs) -> dict[Source, Excerpt]:
@@ -146,6 +151,17 @@ def plan(needs: Needs) -> dict[Source, Excerpt]:
             parts[source].append(spans)
     found = (Excerpt(source, np.concatenate(parts[source])) for source in parts.keys() - whole)
     return {excerpt.source: excerpt for excerpt in found if excerpt.is_worthwhile}
+
+
+@contextlib.contextmanager
+def planned(needs: Needs) -> Iterator[Mapping[Source, Excerpt]]:
+    """Gives the `plan` for some reads, and in the end removes whatever was staged of it."""
+    found = plan(needs)
+    try:
+        yield found
+    finally:
+        for excerpt in found.values():
+            excerpt.discard()
 
 
 @contextlib.contextmanager

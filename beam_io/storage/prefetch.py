@@ -62,7 +62,6 @@ def staging_ahead(sources: Iterable[Source], needs: excerpts.Needs = ()) -> Iter
     unique = [source for source in uses if not range_reader.stays_remote(source)]
     largest = max(unique, key=lambda source: source.pin.size or 0, default=None)
     waiting = set(unique) if largest is not None and may_run_ahead(largest) else set()
-    parts = excerpts.plan(needs)
 
     def stage(source: Source) -> Source:
         staged = parts[source].staged() if source in parts else copies.staged(source)
@@ -70,7 +69,10 @@ def staging_ahead(sources: Iterable[Source], needs: excerpts.Needs = ()) -> Iter
             pass
         return source
 
-    arrivals = ahead(stage, unique, lambda s: parts[s].size if s in parts else s.pin.size or 0)
+    def size(source: Source) -> int:
+        return parts[source].size if source in parts else source.pin.size or 0
+
+    arrivals = ahead(stage, unique, size)
 
     @contextlib.contextmanager
     def using(needed: Sequence[Source]) -> Iterator[None]:
@@ -85,5 +87,5 @@ def staging_ahead(sources: Iterable[Source], needs: excerpts.Needs = ()) -> Iter
                 if source in parts:
                     parts[source].discard()
 
-    with contextlib.closing(arrivals):  # type: ignore[type-var]
+    with excerpts.planned(needs) as parts, contextlib.closing(arrivals):  # type: ignore[type-var]
         yield using

@@ -51,19 +51,20 @@ def test_batches_seldom_share_a_remote_file():
 
 
 @pytest.mark.parametrize(
-    ("files", "steps", "checksums", "batches"),
+    ("files", "steps", "chunk", "checksums", "batches"),
     [
-        (12, 730, True, 34),
-        (1, 4000, True, 16),
-        (12, 480, False, 12),
-        pytest.param(40, 481, False, 10, marks=pytest.mark.slow),
-        pytest.param(100, 50, True, 20, marks=pytest.mark.slow),
+        (12, 730, 8, True, 34),
+        (1, 4000, 8, True, 16),
+        (12, 480, 8, False, 12),
+        (6, 365, 1, False, 6),
+        pytest.param(40, 481, 8, False, 10, marks=pytest.mark.slow),
+        pytest.param(100, 50, 8, True, 20, marks=pytest.mark.slow),
     ],
 )
 def test_remote_files_give_many_batches_and_few_repeated_downloads(
-    files, steps, checksums, batches
+    files, steps, chunk, checksums, batches
 ):
-    found = project_maps([steps * 3 * 10**6] * files, steps, {"time": 8}, checksums)
+    found = project_maps([steps * 3 * 10**6] * files, steps, {"time": chunk}, checksums)
     assert found["batches"] == batches
     assert found["sources"] <= found["downloaded"] <= 1.3 * found["sources"]
     assert found["largest"] <= 1.1 / batches

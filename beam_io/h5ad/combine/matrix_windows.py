@@ -1,7 +1,7 @@
 """The lazy arrays here are windows: an input's rows, converted to the form of the store's
 matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -19,6 +19,7 @@ from beam_io.h5ad.combine.genes import GeneOrder
 from beam_io.h5ad.description import MatrixBlock
 from beam_io.h5ad.rows import Rows, as_csr, look_up, sorted_rows, to_indptr
 from beam_io.limits import LIMITS
+from beam_io.storage.excerpts import Spans
 from beam_io.storage.source import Source
 from beam_io.values import Values
 
@@ -86,6 +87,9 @@ class _Window(LazyArray):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.rows.values.sources
+
+    def bytes_needed(self) -> Iterator[tuple[Source, Spans | None]]:
+        return self.rows.values.bytes_needed()
 
     def summarise(self, outs: Buffers) -> bytes:
         return self._summary.pop()

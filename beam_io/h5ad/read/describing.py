@@ -259,8 +259,10 @@ class _Describer:
 
     def _cut(self, cells: LazyArray) -> Iterator[tuple[int, int, LazyArray]]:
         """Yields the start, stop and values of each block of a column. Loaded values travel with
-        their blocks, so those are cut smaller."""
+        their blocks, so those are cut smaller. So are those of a remote file, to be loaded too."""
         step = _STAGED_BLOCK_ROWS if cells.sources else _LOADED_BLOCK_ROWS
+        if any(source.remote and not source.is_store for source in cells.sources):
+            step = _LOADED_BLOCK_ROWS // 2
         for span in self._spans(step):
             yield *span, cells.cut((span,))
 

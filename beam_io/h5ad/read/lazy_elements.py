@@ -13,6 +13,7 @@ from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import UnreadableFile
 from beam_io.h5ad.read import tree
 from beam_io.h5ad.rows import Rows, band_edges, narrowed, to_indptr
+from beam_io.hdf5.checked_chunks import Chosen, FromDatasets, ReadDataset
 from beam_io.limits import LIMITS
 from beam_io.storage import copies
 from beam_io.storage.source import Source
@@ -51,7 +52,7 @@ def check_matrix(value: object) -> object:
 
 
 @dataclass(frozen=True, eq=False)
-class InFile(LazyArray):
+class InFile(FromDatasets):
     """A lazy array that reads the same region of one or more arrays of a source."""
 
     source: Source
@@ -69,28 +70,43 @@ class InFile(LazyArray):
     def sources(self) -> tuple[Source, ...]:
         return (self.source,)
 
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return self.paths
+
+    @property
+    def chosen(self) -> Chosen:
+        return list(itertools.starmap(range, self.region))
+
     def _cut(self, region: Region) -> Self:
         return replace(self, region=grid.absolute(region, self.region))
 
     def read_into(self, outs: Buffers) -> None:
-        with open_container(self.source) as file:
-            self._fill(file, outs)
+        if not self.read_excerpt(functools.partial(self._fill, outs)):
+            with open_container(self.source) as file:
+                self._fill(outs, functools.partial(_read_dataset, file))
 
     def read_from(self, file: Container) -> list[np.ndarray]:
         """Reads the values through a file that is already open."""
-        self._fill(file, outs := [np.empty(self.shape, dtype) for dtype in self.dtypes])
+        outs = [np.empty(self.shape, dtype) for dtype in self.dtypes]
+        self._fill(outs, functools.partial(_read_dataset, file))
         return outs
 
-    def _fill(self, file: Container, outs: Buffers) -> None:
+    def _fill(self, outs: Buffers, read: ReadDataset) -> None:
         """Reads into `outs`, and refuses indices that are out of range, since SciPy trusts them."""
         for path, out in zip(self.paths, outs, strict=True):
-            tree.read_into(file.dataset(path), self.region, out)
+            read(path, self.region, out)
         last = outs[-1]
         if self.limit is not None and last.size and not 0 <= last.min() <= last.max() < self.limit:
-            raise malformed(self.paths[0].rpartition("/")[0], file, "an index beyond its shape")
+            matrix = self.paths[0].rpartition("/")[0]
+            raise malformed(matrix, self.source, "an index beyond its shape")
 
 
-def malformed(path: str, file: Container, what: str) -> UnreadableFile:
+def _read_dataset(file: Container, path: str, region: Region, out: np.ndarray) -> None:
+    tree.read_into(file.dataset(path), region, out)
+
+
+def malformed(path: str, file: "Container | Source", what: str) -> UnreadableFile:
     """Returns the error for a sparse matrix whose arrays contradict each other."""
     return UnreadableFile(f"{path.lstrip('/')} in {file.name} has {what}.\nWrite the file again.")
 
