@@ -89,8 +89,12 @@ class RemoteFiles:
 
     def are_cheap_to_share(self, readers: float) -> bool:
         """Says whether so many batches can each fetch a part of a file that is worth a request."""
-        is_large = self._size / len(self) / readers >= _GAPS_PER_PART * LIMITS.gap_bytes
+        is_large = self._size > len(self) * readers * _GAPS_PER_PART * LIMITS.gap_bytes
         return is_large and sum(self.whole) * readers <= MOST_REPEATED * self._size
+
+    def are_too_few_for(self, readers: int, group: ArrayGroup) -> bool:
+        """Says whether so many readers of an array's parts would often stage the same file."""
+        return sum(self.whole) > sum(self.in_parts) and readers > self._places(group)
 
     def within_files(self, route: Route) -> Route:
         """Shortens tasks that gather several chunks, if they can then end where large files do."""

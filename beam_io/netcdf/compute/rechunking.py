@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 
 from beam_io.engine import grid
+from beam_io.engine.batches import RemoteFiles
 from beam_io.engine.combiner import Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex
@@ -23,6 +24,7 @@ from beam_io.engine.inputs import Offsets
 from beam_io.engine.job import Assignment, Begun, Finish, Job
 from beam_io.engine.layout import Layout, Note, Piece
 from beam_io.engine.plan import Plan, Task, make_plan, memory_budget
+from beam_io.engine.routes.choosing import work_bytes
 from beam_io.engine.routes.route import Reader
 from beam_io.engine.target import Receipt, WriteResult
 from beam_io.errors import SchemaConflict, TooLarge
@@ -90,9 +92,12 @@ class Rechunking:
         exchange = replace(self.exchange, job=begun.id)
         exchange.check_room(plan.scratch_bytes)
         exchange.prepare()
+        leading = _leading_path(layout, plan, math.prod(len(own) - 1 for own in edges.values()))
         first, layout = layout.inputs[0], replace(layout, inputs=(), extents=())
         method = json.loads(first.options) | {"apply": None, "apply_before_rechunk": first.token}
-        job = RechunkJob(placement, plan, exchange, layout, edges, origins, periods, method)
+        job = RechunkJob(
+            placement, plan, exchange, layout, edges, origins, periods, method, leading
+        )
         return job, (), functools.partial(_finish, exchange)
 
     def _periods(self, dim: str, dates: np.ndarray) -> list[Period]:
@@ -137,6 +142,15 @@ class Rechunking:
         return plan
 
 
+def _leading_path(layout: Layout, plan: Plan, datasets: int) -> str | None:
+    """Names the largest array, if datasets that each had a worker would download the same files."""
+    routes = plan.routes.values()
+    if not routes or any(route.slab for route in routes):
+        return None
+    group = max((route.group for route in routes), key=work_bytes)
+    return group.path if RemoteFiles.of(layout).are_too_few_for(datasets, group) else None
+
+
 def _partial_period_notes(periods: Sequence[Period]) -> Iterator[Note]:
     """Yields a note on the periods that lack steps, or refuses if dropping them leaves none."""
     if not (partial := [period for period in periods if period.lacks_steps]):
@@ -176,6 +190,8 @@ class RechunkJob(Job):
     periods: Mapping[str, Sequence[Period]] = field(default_factory=dict)
     method: Mapping[str, Any] = field(default_factory=dict)
     """The options that made the inputs, which the output datasets pass on to the manifest."""
+    leading: str | None = None
+    """The array by whose tasks the datasets find their batches. With None, each is a batch."""
 
     def assign(self, piece: Piece) -> Iterator[Assignment]:
         """Sends a piece to a first-pass task if its array has slabs, and else to its datasets."""
@@ -184,7 +200,7 @@ class RechunkJob(Job):
 
     def _to_datasets(self, piece: Piece) -> Iterator[Assignment]:
         """Cuts a piece at the edges, and assigns the parts to the datasets that are kept."""
-        dims = next(v.dims for v in self.placement.variables.values() if v.path == piece.path)
+        dims = self._dims(piece.path)
         spans = dict(zip(dims, piece.region, strict=True))
         each = (cuts(edges, spans.get(dim, (0, edges[-1]))) for dim, edges in self.edges.items())
         for chosen in itertools.product(*each) if grid.volume(piece.region) else ():
@@ -193,7 +209,17 @@ class RechunkJob(Job):
             if not any(p.lacks_steps and p.partial == "drop" for p in self._periods_at(index)):
                 values = piece.values.cut(grid.relative(region, piece.region))
                 task = Task(piece.path, index, stage=2)
-                yield Assignment(index, task, Piece(piece.path, region, values))
+                yield Assignment(self._batch(index), task, Piece(piece.path, region, values))
+
+    def _dims(self, path: str) -> Sequence[str]:
+        return next(own.dims for own in self.placement.variables.values() if own.path == path)
+
+    def _batch(self, index: ChunkIndex) -> Hashable:
+        if self.leading is None:
+            return index
+        starts = {dim: self.edges[dim][at] for dim, at in zip(self.edges, index, strict=True)}
+        sides = zip(self._dims(self.leading), self.plan.routes[self.leading].box, strict=True)
+        return self.plan.batch(Task(self.leading, tuple(starts.get(d, 0) // n for d, n in sides)))
 
     def _periods_at(self, index: ChunkIndex) -> tuple[Period, ...]:
         at = zip(self.edges, index, strict=True)
