@@ -2,26 +2,31 @@
 
 import base64
 import gzip
+import itertools
 import os
 import re
 import struct
 import zipfile
 
+import fsspec
 import google_crc32c
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 import scipy.sparse
 
 import beam_io
-from beam_io.engine.writing import WriteJob
+from beam_io.engine.job import Job
 from beam_io.errors import SourceChanged, UnreadableFile
+from beam_io.hdf5.locating import with_located_chunks
 from beam_io.limits import LIMITS
-from beam_io.storage import staging
+from beam_io.netcdf.combiner import DatasetCombiner
+from beam_io.storage import download_meter, excerpts, staging
 from beam_io.storage.source import Staging
 from beam_io.text import KiB, MiB
 from benchmarks import clusters
-from tests.support import cells, climate, command, runners, serial
+from tests.support import cells, climate, command, references, runners, serial, services
 
 slow = pytest.mark.slow
 SHAPE = 48, 128, 256
@@ -33,13 +38,21 @@ SOME = slice(20, 24)
 def machines(monkeypatch):
     """Small files count as large, and each batch runs as on a machine of its own."""
     monkeypatch.setattr(LIMITS, "excerpt_file_bytes", 0)
-    run = WriteJob.run
+    working_on = Job.working_on
 
     def elsewhere(job, batch):
         staging.clear_temporary()
-        return run(job, batch)
+        return working_on(job, batch)
 
-    monkeypatch.setattr(WriteJob, "run", elsewhere)
+    monkeypatch.setattr(Job, "working_on", elsewhere)
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(LIMITS, "remote_batch_bytes", MiB)
+    monkeypatch.setattr(LIMITS, "matrix_shard_bytes", 256 * KiB)
+    monkeypatch.setattr(LIMITS, "gap_bytes", 4 * KiB)
+    monkeypatch.setattr("beam_io.storage.machine.cores", lambda: 2)
 
 
 def noise(dtype="f4", seed=0):
@@ -75,26 +88,52 @@ def chunk_of(path, step):
         return file["tas"].id.get_chunk_info_by_coord((step, 0, 0))
 
 
-def flip_once(server, offset):
-    """Damages the next answer that holds this byte. The list that it gives then has an item."""
+def once(server, offset, fault):
+    """Calls `fault` with the next request for this byte, and the byte's place in its answer.
+
+    The list that it gives then has an item.
+    """
     done = []
 
     def before(request):
         span = re.findall(r"\d+", request.headers.get("Range", ""))
         if span and not done and int(span[0]) <= offset <= int(span[1]):
-            request.flip = offset - int(span[0])
             done.append(request)
+            fault(request, offset - int(span[0]))
 
     server.before = before
     return done
 
 
+def flip_once(server, offset):
+    return once(server, offset, lambda request, at: setattr(request, "flip", at))
+
+
+def whole_downloads(server):
+    return sum("Range" not in request.headers for request in server.gets())
+
+
+def located(server, path):
+    """Gives the lazy array of all of tas, as it leaves the worker that describes the file."""
+    dataset = serial.open_one(server.url(path))
+    described = DatasetCombiner.of().describe(0, dataset, lambda _: False)
+    with LIMITS.using(remote_batch_bytes=MiB):
+        (values,) = (
+            b.values for b in with_located_chunks(described) if getattr(b, "name", 0) == "tas"
+        )
+    return values
+
+
+def steps_of(values, start, stop):
+    return values.cut(((start, stop), (0, SHAPE[1]), (0, SHAPE[2])))
+
+
 def overwrite(path, offset, data):
-    """Damages the file, and leaves it its version."""
+    """Damages the file, or with None cuts it, and leaves it its version."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(offset)
-        file.write(data)
+        file.truncate() if data is None else file.write(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -104,6 +143,9 @@ def overwrite(path, offset, data):
         ("f4", {}),
         pytest.param("f4", {"fletcher32": True}, marks=slow),
         pytest.param(">i4", {"compression": 1, "shuffle": True, "fletcher32": True}, marks=slow),
+        pytest.param("f4", {**hdf5plugin.Zstd(), "fletcher32": True}, marks=slow),
+        pytest.param("f4", {**hdf5plugin.Blosc(), "fletcher32": True}, marks=slow),
+        pytest.param("f4", {**hdf5plugin.BZip2(1), "fletcher32": True}, marks=slow),
         pytest.param(">f8", {"compression": 1, "chunks": (3, 50, 100)}, marks=slow),
     ],
 )
@@ -204,11 +246,11 @@ def test_packed_and_cached_files_are_fetched_once(tmp_path, server, kind):
 
 
 @slow
-def test_a_dry_run_tells_the_bytes_of_a_selection(tmp_path, server):
+def test_a_dry_run_tells_the_workers_and_the_bytes_of_a_selection(tmp_path, server):
     url = server.url(save(tmp_path / "a.nc", noise("f8"), fletcher32=True))
     flags = "--sel", "time=1020:1023", "--dry-run"
     printed = command.beam_io("netcdf", url, "--target", tmp_path / "a.zarr", *flags).out
-    assert " 1.0 MiB to download" in printed
+    assert re.search(r"tasks? for up to \d workers?, .* 1\.0 MiB to download", printed)
 
 
 @slow
@@ -269,11 +311,248 @@ def test_a_coordinate_that_is_damaged_on_the_way_stops_the_job(tmp_path, server)
 
 
 @slow
-def test_a_file_that_changes_stops_the_job(tmp_path, server):
-    run = start(server, path := save(tmp_path / "a.nc", fletcher32=True))
-    save(path, noise(seed=1), fletcher32=True)
-    with pytest.raises(SourceChanged):
+def test_an_index_that_is_damaged_on_the_way_is_not_used(tmp_path, server):
+    path = save(tmp_path / "a.nc", chunks=(1, 32, 256), fletcher32=True)
+    dataset = serial.open_one(server.url(path)).isel(time=slice(44, 48))
+    entry = path.read_bytes().index(struct.pack("<5Q", 45, 0, 0, 0, chunk_of(path, 45).byte_offset))
+    flipped = flip_once(server, entry)
+    serial.datasets([(0, dataset)], tmp_path / "a.zarr")
+    assert flipped
+    assert whole_downloads(server) == 1
+    np.testing.assert_array_equal(stored(path).tas, noise()[44:])
+
+
+@slow
+@pytest.mark.parametrize("if_match", [True, False])
+@pytest.mark.parametrize("change", ["rewritten", "cut", "removed"])
+def test_a_file_that_changes_between_two_ranges_stops_the_job(tmp_path, server, change, if_match):
+    path, server.if_match = save(tmp_path / "a.nc", fletcher32=True), if_match
+    run = start(server, path, lambda ds: ds.isel(time=[20, 40]), max_concurrency=1)
+    # Each chunk of the other file is sound, and lies where the first file has its own.
+    other = save(tmp_path / "b.nc", noise(seed=1), fletcher32=True)
+    changes = {
+        "rewritten": lambda *_: other.replace(path),
+        "cut": lambda *_: overwrite(path, chunk_of(path, 40).byte_offset + 8, None),
+        "removed": lambda *_: path.unlink(),
+    }
+    changed = once(server, chunk_of(path, 40).byte_offset, changes[change])
+    with pytest.raises(SourceChanged, match=r"a\.nc"):
         run.finish()
+    assert changed
+    climate.assert_no_store(path.with_suffix(".zarr"))
+
+
+@slow
+@pytest.mark.parametrize("length", [True, False])
+@pytest.mark.parametrize(("fault", "value"), [("cut", 0.5), ("hang_up", True), ("status", 503)])
+def test_a_range_that_fails_is_fetched_again(tmp_path, server, fault, value, length):
+    run = start(server, path := save(tmp_path / "a.nc", fletcher32=True))
+    server.length = length
+    failed = once(server, chunk_of(path, 21).byte_offset, lambda r, _: setattr(r, fault, value))
+    run.finish()
+    assert failed
+    assert not whole_downloads(server)
+    np.testing.assert_array_equal(stored(path).tas, noise()[SOME])
+
+
+@slow
+def test_a_batch_that_got_only_some_of_its_ranges_can_be_tried_again(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("BEAM_IO_ATTEMPTS", "1")
+    run = start(server, path := save(tmp_path / "a.nc"), lambda ds: ds.isel(time=[20, 30, 40]))
+    once(server, chunk_of(path, 30).byte_offset, lambda request, _: setattr(request, "cut", 0.5))
+    with pytest.raises(beam_io.BeamIOError, match=r"a\.nc"):
+        run.write()
+    climate.assert_no_store(path.with_suffix(".zarr"))
+    run.write().finish()
+    np.testing.assert_array_equal(stored(path).tas, noise()[[20, 30, 40]])
+    assert not whole_downloads(server)
+
+
+@slow
+@pytest.mark.parametrize("answer", ["capped", "another range", "encoded"])
+def test_a_server_may_answer_a_range_in_its_own_way(tmp_path, server, answer):
+    run = start(server, path := save(tmp_path / "a.nc", fletcher32=True))
+    other = chunk_of(path, 30).byte_offset
+
+    def elsewhere(request, _):
+        request.status, request.page = 206, "\0" * 8
+        request.extra_headers = {
+            "Content-Range": f"bytes {other}-{other + 7}/{path.stat().st_size}"
+        }
+
+    if answer == "another range":
+        once(server, chunk_of(path, 21).byte_offset, elsewhere)
+    server.gzip, server.longest_range = answer == "encoded", 100_000
+    run.finish()
+    np.testing.assert_array_equal(stored(path).tas, noise()[SOME])
+    assert whole_downloads(server) == (answer != "capped")
+
+
+@pytest.mark.parametrize("filters", [{}, pytest.param({"fletcher32": True}, marks=slow)])
+def test_a_chunk_that_was_not_fetched_is_never_read_from_the_excerpt(tmp_path, server, filters):
+    values = located(server, save(tmp_path / "a.nc", **filters))
+    needs = [need for at in (20, 30) for need in steps_of(values, at, at + 2).bytes_needed()]
+    (leaf,), out = values.leaves(), np.empty(CHUNK, "f4")
+    (chunks,) = leaf.located.values()
+    listed = chunks.narrowed([range(20, 21), *map(range, SHAPE[1:])])
+    with excerpts.planned(needs) as parts, excerpts.offering(parts):
+        with excerpts.opened(leaf.source) as read:
+            for step in (0, 19, 22, 29, 32, 47):
+                with pytest.raises(excerpts.Lacking):
+                    chunks.read_into(read, ((step, step + 1), (0, 128), (0, 256)), out)
+            # These were fetched, but the piece's own part of the index does not list them.
+            for step, own in itertools.product((21, 30), (False, True)):
+                index = listed.narrowed([step, *map(range, SHAPE[1:])]) if own else listed
+                with pytest.raises(excerpts.Lacking):
+                    index.read_into(read, ((step, step + 1), (0, 128), (0, 256)), out)
+        np.testing.assert_array_equal(*steps_of(values, 20, 22).read(), noise()[20:22])
+        assert not whole_downloads(server)
+        np.testing.assert_array_equal(*steps_of(values, 21, 31).read(), noise()[21:31])
+        assert whole_downloads(server) == 1
+
+
+@slow
+@pytest.mark.parametrize("fate", ["evicted", "zeroed", "cut"])
+def test_an_excerpt_that_is_lost_on_the_disk_is_fetched_again(tmp_path, server, fate):
+    values = steps_of(located(server, save(tmp_path / "a.nc", fletcher32=True)), 20, 24)
+    with excerpts.planned(values.bytes_needed()) as parts, excerpts.offering(parts):
+        values.read()
+        copy = max(staging.area(Staging()).folder.iterdir(), key=os.path.getsize)
+        if fate == "evicted":
+            staging.clear_temporary()
+        else:
+            overwrite(copy, 1000, bytes(300_000) if fate == "zeroed" else None)
+        np.testing.assert_array_equal(*values.read(), noise()[SOME])
+    assert not whole_downloads(server)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(24))
+def test_any_selection_of_any_layout_is_right_though_ranges_go_wrong(
+    tmp_path, server, small_batches, monkeypatch, seed
+):
+    monkeypatch.setenv("BEAM_IO_ATTEMPTS", "6")
+    random = np.random.default_rng(seed)
+
+    def one_of(*choices):
+        return choices[random.integers(len(choices))]
+
+    def indices(size):
+        low, high = np.sort(random.choice(size + 1, 2, replace=False))
+        scattered = np.sort(random.choice(size, 3, replace=False))
+        return one_of(slice(None), slice(low, high), slice(low, high, one_of(2, 9)), scattered)
+
+    values = noise(one_of("f4", ">f4", "f8", "i4", ">u4"), seed)
+    filters = one_of(
+        {"compression": 1}, {"fletcher32": True}, {"compression": 1, "fletcher32": True}
+    )
+    chunks = one_of(1, 2, 5), one_of(50, 128), one_of(100, 256)
+    path = save(tmp_path / "a.nc", values, chunks, shuffle=one_of(False, True), **filters)
+    chosen = {dim: indices(size) for dim, size in zip(("time", "lat", "lon"), SHAPE, strict=True)}
+    order, flipped = (
+        ["time", *random.permutation(["lat", "lon"])],
+        {"lat": slice(None, None, one_of(1, -1))},
+    )
+
+    def step(dataset):
+        return dataset.isel(chosen).isel(flipped).transpose(*order)
+
+    elements = [(0, step(serial.open_one(server.url(path))))]
+    run = serial.start_datasets(elements, tmp_path / "a.zarr", chunks={"time": one_of(1, 3, 48)})
+    fault, at, count = (
+        one_of(("flip", 9999), ("cut", 0.9), ("flip", None)),
+        one_of(0, 1),
+        itertools.count(),
+    )
+    server.before = lambda r: "Range" in r.headers and next(count) == at and setattr(r, *fault)
+    run.finish()
+    np.testing.assert_array_equal(stored(path).tas, step(climate.read(path)).tas)
+
+
+@slow
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_buckets_give_pinned_ranges_of_sources_and_of_a_cache(tmp_path, scheme):
+    path = save(tmp_path / "a.nc", fletcher32=True)
+    (tmp_path / "service").mkdir()
+    with (services.fake_gcs if scheme == "gs" else services.minio)(tmp_path / "service") as options:
+        fs = fsspec.filesystem(scheme, use_listings_cache=False, **options)
+        fs.mkdir("data")
+        fs.pipe_file("data/a.nc", path.read_bytes())
+
+        def planned(target, **cache):
+            staging.clear_temporary()
+            dataset = serial.open_one(f"{scheme}://data/a.nc", storage_options=options, **cache)
+            return serial.start_datasets([(0, dataset.isel(time=SOME))], tmp_path / target)
+
+        planned("filled", cache=f"{scheme}://data/cache")
+        for target, cache in (("plain", {}), ("cached", {"cache": f"{scheme}://data/cache"})):
+            run = planned(target, **cache)
+            download_meter.take("test")
+            run.finish()
+            assert 0 < download_meter.take("test") < path.stat().st_size / 4
+            np.testing.assert_array_equal(climate.stored(tmp_path / target).tas, noise()[SOME])
+        run = planned("late")
+        other = save(tmp_path / "b.nc", noise(seed=1), fletcher32=True)
+        fs.pipe_file("data/a.nc", other.read_bytes())
+        with pytest.raises(SourceChanged):
+            run.finish()
+
+
+@slow
+@pytest.mark.parametrize("materialize", ["ranges", "staged"])
+def test_references_to_a_large_file_fetch_none_of_its_chunks(
+    tmp_path, server, small_batches, materialize
+):
+    path = save(tmp_path / "a.nc")
+    references.write([server.url(path)], tmp_path / "a.json", materialize=materialize)
+    assert materialize == "staged" or server.sent < path.stat().st_size / 10
+    np.testing.assert_array_equal(references.read(tmp_path / "a.json").tas, noise())
+
+
+@slow
+@pytest.mark.parametrize("zlib", [True, False])
+@pytest.mark.parametrize("what", ["series", "reduce", "rechunk", "combined"])
+def test_many_batches_download_little_twice(tmp_path, server, small_batches, what, zlib):
+    maps = climate.maps(0, 121, ny=SHAPE[1], nx=SHAPE[2])
+    maps.tas.values[:] = np.random.default_rng(0).random(maps.tas.shape)
+    coding = {"zlib": zlib, "complevel": zlib, "chunksizes": CHUNK}
+    parts = [maps.isel(time=slice(at, at + 24)) for at in range(0, 97, 24)]
+    parts[-1] = maps.isel(time=slice(96, None))
+    opened = serial.Pipeline().create(server.urls(climate.save_all(parts, tmp_path, tas=coding)))
+    transform, chunks, expected = {
+        "series": (beam_io.CombineDatasets(), {"time": -1, "lat": 16, "lon": 16}, maps),
+        "reduce": (beam_io.Reduce("MS", "max"), None, maps.resample(time="MS").max()),
+        "rechunk": (beam_io.Rechunk({"time": 5}), None, maps),
+        "combined": (beam_io.CombineDatasets(), {"time": 5}, maps),
+    }[what]
+    writer = beam_io.WriteToZarr(tmp_path / "a.zarr", chunks=chunks)
+    serial.Run(opened | beam_io.OpenNetCDF() | transform, writer).finish()
+    np.testing.assert_array_equal(climate.stored(tmp_path / "a.zarr").tas, expected.tas)
+    assert server.sent < 1.3 * sum(path.stat().st_size for path in tmp_path.glob("*.nc"))
+
+
+@slow
+@pytest.mark.parametrize("what", ["apply", "others", "reduce", "step"])
+def test_a_damaged_chunk_reaches_no_computation(tmp_path, server, what):
+    maps = climate.maps(0, *SHAPE[:1], ny=SHAPE[1], nx=SHAPE[2])
+    maps.tas.values[:] = noise() % 2**20
+    path = climate.save(maps, tmp_path / "a.nc", tas={"fletcher32": True, "chunksizes": CHUNK})
+    dataset, maps = serial.open_one(server.url(path)).isel(time=SOME), maps.isel(time=SOME)
+    opened = serial.Pipeline().create([(0, dataset + 1 if what == "step" else dataset)])
+    elements, expected = {
+        "apply": lambda: (opened | beam_io.Apply(lambda ds: ds * 2), maps * 2),
+        "others": lambda: (
+            opened | beam_io.Apply(np.subtract, opened | beam_io.Reduce("time", "max")),
+            maps - maps.max("time"),
+        ),
+        "reduce": lambda: (opened | beam_io.Reduce("time", "min"), maps.min("time")),
+        "step": lambda: (opened, maps + 1),
+    }[what]()
+    flipped = flip_once(server, chunk_of(path, 21).byte_offset + 40_003)
+    serial.Run(elements, beam_io.WriteToZarr(tmp_path / "a.zarr")).finish()
+    assert flipped
+    assert whole_downloads(server)
+    np.testing.assert_array_equal(stored(path).tas.squeeze(), expected.tas)
 
 
 @slow
@@ -298,10 +577,10 @@ def test_an_index_of_tiny_chunks_is_not_walked_by_range(tmp_path, server):
 @pytest.mark.parametrize(
     ("zlib", "steps", "batches"), [(True, 24, 20), (False, 25, 6), (False, 24, 2)]
 )
-def test_a_job_downloads_what_was_projected(tmp_path, server, monkeypatch, zlib, steps, batches):
+def test_a_job_downloads_what_was_projected(
+    tmp_path, server, small_batches, monkeypatch, zlib, steps, batches
+):
     monkeypatch.setattr(LIMITS, "remote_batch_bytes", 2 * MiB)
-    monkeypatch.setattr(LIMITS, "gap_bytes", 4 * KiB)
-    monkeypatch.setattr("beam_io.storage.machine.cores", lambda: 2)
     shape, chunks = (256, 256), {"time": 5}
     paths = clusters.write_maps(tmp_path, 6, steps, shape, zlib)
     sizes = [path.stat().st_size for path in paths]
@@ -323,20 +602,48 @@ def test_isolated_workers_download_what_was_projected(tmp_path):
     assert found["measured"] == pytest.approx(found["downloaded"], rel=0.02)
 
 
-@slow
-@pytest.mark.parametrize("options", [{}, {"qc": True, "shuffle": 1}])
-def test_batches_share_a_large_h5ad_file_by_range(tmp_path, server, monkeypatch, options):
-    monkeypatch.setattr(LIMITS, "remote_batch_bytes", MiB)
-    monkeypatch.setattr(LIMITS, "matrix_shard_bytes", 256 * KiB)
-    monkeypatch.setattr(LIMITS, "gap_bytes", 4 * KiB)
+def cells_in(path, layout="csr"):
     data = cells.sample(rows=2000, genes=[f"g{n}" for n in range(800)])
-    data.X = scipy.sparse.random(*data.shape, 0.5, "csr", "f4", 0)
-    path = cells.save(data, tmp_path / "a.h5ad", compression="gzip")
-    elements = serial.Pipeline().create([server.url(path)]) | beam_io.OpenH5AD()
-    run = serial.Run(elements, beam_io.WriteToAnnDataZarr(tmp_path / "a", chunk_rows=50, **options))
+    data.X = cells.LAYOUTS[layout](scipy.sparse.random(*data.shape, 0.5, "csr", "f4", 0).toarray())
+    return data, cells.save(data, path, compression="gzip", compression_opts=1)
+
+
+def start_cells(server, path, index=slice(None), **options):
+    ((key, handle),) = serial.Pipeline().create([server.url(path)]) | beam_io.OpenH5AD()
+    writer = beam_io.WriteToAnnDataZarr(path.with_suffix(".zarr"), chunk_rows=50, **options)
+    run = serial.Run(serial.Pipeline().create([(key, handle[index])]), writer)
     server.requests.clear()
+    return run
+
+
+def assert_has_cells(path, data):
+    found = cells.stored(path.with_suffix(".zarr"))
+    assert len(found) == len(data)
+    np.testing.assert_array_equal(cells.dense(found[data.obs_names].X), cells.dense(data.X))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "options"), [("csr", {}), ("dense", {}), ("csr", {"qc": True, "shuffle": 1})]
+)
+def test_batches_share_a_large_h5ad_file_by_range(tmp_path, server, small_batches, layout, options):
+    data, path = cells_in(tmp_path / "a.h5ad", layout)
+    run = start_cells(server, path, **options)
     run.finish()
-    found = cells.stored(tmp_path / "a")[data.obs_names]
-    assert (found.X != data.X).nnz == 0
+    assert_has_cells(path, data)
     assert run.job.plan.workers(1) >= 4
     assert server.sent < 1.3 * path.stat().st_size
+
+
+@slow
+@pytest.mark.parametrize("array", ["X/data", "X/indices"])
+def test_a_damaged_chunk_of_a_matrix_is_not_used(tmp_path, server, small_batches, array):
+    data, path = cells_in(tmp_path / "a.h5ad")
+    run = start_cells(server, path, slice(500, 900))
+    with h5py.File(path) as file:
+        size = file[array].chunks[0]
+        chunk = file[array].id.get_chunk_info_by_coord((data.X.indptr[700] // size * size,))
+    flipped = flip_once(server, chunk.byte_offset + chunk.size // 2)
+    run.finish()
+    assert flipped
+    assert_has_cells(path, data[500:900])
