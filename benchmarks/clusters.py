@@ -17,6 +17,7 @@ from typing import Any
 import apache_beam as beam
 import netCDF4
 import numpy as np
+import zarr
 
 import beam_io
 from beam_io.engine import grid
@@ -40,9 +41,9 @@ from benchmarks.planning import ERA5_CHUNKS, WORKER, cell_files, era5_files, sch
 from tests.support import runners
 from tests.support.server import Server
 
-HEADER_BYTES, INDEX_BYTES = 192 * KiB, 800
+OPENING_BYTES, INDEX_BYTES = 192 * KiB, 800
 """The allowance for a netCDF file's header and for each entry of its index, both read twice."""
-COLUMNS = "Job", "Sources", "Batches", "Work for each", "Downloaded", "Largest batch"
+HEADER = ["Job", "Sources", "Batches", "Work for each", "Downloaded", "Largest batch"]
 _NAMES = {
     "deflated": "165 files of 2 GB, under deflate",
     "plain": "The same without checksums, in chunks that end where files do",
@@ -125,7 +126,7 @@ def project_maps(
 ) -> dict[str, Any]:
     """Projects a job on files of these sizes, which hold so many maps in a chunk each."""
     files = era5_files(len(sizes), steps, shape, source_chunks=1)
-    opening = (HEADER_BYTES + INDEX_BYTES * steps * checksums) * len(sizes)
+    opening = (OPENING_BYTES + INDEX_BYTES * steps * checksums) * len(sizes)
     arrays = [(steps, *shape)] * len(sizes), sizes, (1, *shape) if checksums else None
     return project(DatasetCombiner.of(chunks=chunks), files, "t2m", *arrays, opening)
 
@@ -159,7 +160,7 @@ def write_maps(folder: Path, count: int, steps: int, shape: Shape, zlib: bool) -
 def on_isolated_workers(folder: Path, count: int, steps: int, batch_bytes: int) -> dict[str, Any]:
     """Projects a job with small batches, runs it, and adds what its server sent as `measured`.
 
-    The store is `folder / "store.zarr"`.
+    The store must hold what the netCDF library reads from the files.
     """
     shape, chunks = (360, 720), {"time": 5}
     paths = write_maps(folder, count, steps, shape, zlib=True)
@@ -174,10 +175,15 @@ def on_isolated_workers(folder: Path, count: int, steps: int, batch_bytes: int) 
             | beam_io.OpenNetCDF(staging_dir=staging)
             | beam_io.WriteToZarr(folder / "store.zarr", chunks=chunks, max_memory=WORKER)
         )
+    stored = zarr.open_array(folder / "store.zarr" / "t2m", mode="r")
+    for number, path in enumerate(paths):
+        with netCDF4.Dataset(path) as file:
+            if not np.array_equal(stored[number * steps : (number + 1) * steps], file["t2m"][:]):
+                raise RuntimeError(f"The store differs from {path.name}.")
     return found | {"measured": server.sent, "requests": len(server.requests)}
 
 
-def results() -> Iterator[tuple[str, dict[str, Any]]]:
+def clusters() -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the name and the figures of each row of the table."""
     large = [2 * 10**9] * 165
     yield "deflated", project_maps(large, 730, {"time": 8}, checksums=True)
@@ -189,15 +195,15 @@ def results() -> Iterator[tuple[str, dict[str, Any]]]:
         yield "isolated", on_isolated_workers(Path(folder), 3, 128, batch_bytes=32 * MiB)
 
 
-def rows(found: dict[str, dict[str, Any]]) -> list[list[str]]:
-    """Gives the cells of a Markdown table under `COLUMNS`, from what `results` has yielded."""
-    table = []
-    for name, own in found.items():
-        downloaded = f"{format_size(own['downloaded'])}, {own['downloaded'] / own['sources']:.2f}x"
+def rows(results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """Returns the table of what `clusters` has yielded, with its header first."""
+    table = [HEADER]
+    for name, own in results.items():
+        downloaded = f"{format_size(own['downloaded'])}, {own['downloaded'] / own['sources']:.3f}x"
         if own["opening"] >= own["sources"]:
             downloaded += f", of which {own['opening'] / own['sources']:.2f}x to open the files"
         if "measured" in own:
-            downloaded += f"; measured {own['measured'] / own['sources']:.2f}x"
+            downloaded += f"; measured {own['measured'] / own['sources']:.3f}x"
             downloaded += f" in {own['requests']:,} requests"
         later = f", then {own['second_pass']:,}" * (own["second_pass"] > own["batches"])
         each = format_size(own["work"] // own["batches"])
@@ -207,5 +213,5 @@ def rows(found: dict[str, dict[str, Any]]) -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    for row in (COLUMNS, ["---"] * len(COLUMNS), *rows(dict(results()))):
+    for row in rows(dict(clusters())):
         print(f"| {' | '.join(row)} |")
