@@ -106,7 +106,11 @@ class Template:
     def check_inside(self, store: str) -> None:
         """Refuses a store that a link would lead out of the root."""
         location = self.location(store)
-        if not all(map(self.root.contains, (location.name, f"{location.name}.scratch"))):
+        places = location.name, f"{location.name}.scratch"
+        # Following the links above the root too would take several times as long.
+        below = (p for p in (*_with_parents(places[0]), places[1]) if len(p) > len(self.root.name))
+        has_link = self.root.remote or any(map(os.path.islink, below))
+        if has_link and not all(map(self.root.contains, places)):
             raise TargetConflict(
                 f"A link leads {location.name} out of {self.root.name}.\nRemove the link, or "
                 "write that store in a job of its own."

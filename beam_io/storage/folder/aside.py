@@ -99,8 +99,11 @@ class AsideFolder:
         """Writes a new file. It fails once the hidden folder has been removed."""
         try:
             self._make_folder(checked_key(key).rpartition("/")[0])
-            with open(f"{self.path}/{key}", "xb") as file:
-                file.write(data)
+            # Opening it with a buffer would double the system calls of a small file.
+            with open(f"{self.path}/{key}", "xb", buffering=0) as file:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[file.write(rest) :]
         except OSError as error:
             raise unwritable((self.location / key).url, error) from None
         self.sizes[key] = len(data)
