@@ -57,8 +57,10 @@ def serve_on_unix_sockets(folder: str) -> Callable[[int], str]:
     return address
 
 
-def watch_bundles(before: Callable[[], None], failed: Callable[[str], None]) -> None:
-    """Has this worker call `before` ahead of each bundle, and `failed` with a failure's traceback.
+def watch_bundles(
+    before: Callable[[], None], after: Callable[[], None], failed: Callable[[str], None]
+) -> None:
+    """Has this worker call `before` and `after` around each bundle, or `failed` with a traceback.
 
     Beam itself reports a failed step only once the other workers have finished their bundles.
     """
@@ -67,7 +69,9 @@ def watch_bundles(before: Callable[[], None], failed: Callable[[str], None]) -> 
         def process_bundle(self, *request: object) -> object:
             before()
             try:
-                return super().process_bundle(*request)
+                response = super().process_bundle(*request)
+                after()
+                return response
             except BaseException:
                 failed(traceback.format_exc())
                 raise

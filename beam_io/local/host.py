@@ -125,16 +125,17 @@ def _hear(
     workers: dict[Connection, BaseProcess],
     deliver: Callable[[Message], None],
 ) -> None:
-    """Passes on a worker's next message. It raises if that is a failure, or if the worker died."""
+    """Passes on a worker's next messages. It raises for a failure, or if the worker died."""
     try:
-        message = connection.recv()
+        messages = connection.recv()
     except (EOFError, OSError):
         process = workers[connection]
         process.join()
         raise death("Worker process", process.pid, process.exitcode or 0) from None
-    if isinstance(message, str):
-        raise _failure(message)
-    deliver(message)
+    for message in messages:
+        if isinstance(message, str):
+            raise _failure(message)
+        deliver(message)
 
 
 def _failure(report: str) -> Exception:

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
@@ -24,6 +23,7 @@ from apache_beam.runners.worker import sdk_worker_main
 
 from beam_io import events
 from beam_io.local import beam_patches
+from beam_io.local.outbox import Outbox
 
 Message = tuple[events.Kind, object] | logging.LogRecord
 """What a worker tells the caller. It may also send the host the traceback of a failed step."""
@@ -46,15 +46,11 @@ def work(connection: Connection, host: int, folder: str, sockets: str) -> None:
     threading.Thread(target=_end_with, args=(host, folder, sockets), daemon=True).start()
     settle_in(folder)
     _tune()
-    lock = threading.Lock()
-
-    def send(message: Message | str) -> None:
-        with lock:
-            connection.send(message)
-
+    outbox = Outbox(connection.send)
+    threading.Thread(target=outbox.keep_sending, daemon=True).start()
     try:
         run, name, address = connection.recv()
-        _serve(run, name, address, send)
+        _serve(run, name, address, outbox)
     except BaseException:
         # Beam's streams may break as they are closed, which is no failure once the host has said
         # that the run is over. And if the host was killed, `_end_with` ends this quietly.
@@ -63,19 +59,19 @@ def work(connection: Connection, host: int, folder: str, sockets: str) -> None:
     threading.Event().wait()  # To the host, a worker that ends by itself has died.
 
 
-def _serve(run: Run, name: str, address: str, send: Callable[[Message | str], None]) -> None:
+def _serve(run: Run, name: str, address: str, outbox: Outbox) -> None:
     """Runs Beam's SDK harness against the host's control server at `address`."""
 
     def failed(report: str) -> None:
         try:
-            send(report)
+            outbox.send(report)
         finally:
             # The host ends this process. Raising on would make Beam print the traceback.
             threading.Event().wait()
 
-    beam_patches.watch_bundles(_trim_heap, failed)
+    beam_patches.watch_bundles(_trim_heap, outbox.send, failed)
     beam_patches.end_bundles_promptly()
-    events.listen(lambda kind, detail: send((kind, detail)))
+    events.listen(outbox.add)
     logging.disable(logging.CRITICAL)
     _, harness, _ = sdk_worker_main.create_harness(
         {
@@ -84,7 +80,7 @@ def _serve(run: Run, name: str, address: str, send: Callable[[Message | str], No
             "PIPELINE_OPTIONS": json.dumps(run.options, default=str),
         }
     )
-    to_caller = logging.handlers.QueueHandler(SimpleNamespace(put_nowait=send))
+    to_caller = logging.handlers.QueueHandler(SimpleNamespace(put_nowait=outbox.send))
     # Of its own running, Beam logs only what the host reports better.
     to_caller.addFilter(lambda record: not record.name.startswith("apache_beam.runners.worker"))
     logging.basicConfig(handlers=[to_caller], format="%(message)s", level=run.log_level, force=True)

@@ -57,7 +57,7 @@ def test_beams_servers_listen_on_sockets_and_on_no_port(monkeypatch):
 def test_a_worker_reports_its_failed_bundle_at_once(monkeypatch):
     monkeypatch.setattr(sdk_worker, "SdkWorker", sdk_worker.SdkWorker)
     heard = []
-    beam_patches.watch_bundles(lambda: heard.append("before"), heard.append)
+    beam_patches.watch_bundles(lambda: heard.append("before"), pytest.fail, heard.append)
     worker = sdk_worker.SdkHarness.create_worker(Mock())
     worker.bundle_processor_cache.get.side_effect = ZeroDivisionError
     request = beam_fn_api_pb2.InstructionRequest(process_bundle={})
