@@ -122,6 +122,10 @@ Finish = Callable[[Iterable[Receipt]], Iterable[WriteResult]]
 """The last step of a job, which gets all its receipts."""
 
 
+class Pause:
+    """A step yields this between its phases. Its worker may then turn to another store."""
+
+
 class Begun(NamedTuple):
     """The name of a drafted job, and what it found. `base` and `found_in` are as in `Proposal`."""
 

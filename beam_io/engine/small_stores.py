@@ -7,14 +7,14 @@ blocks go to the planner, which runs the same tasks at once, in a place of its o
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from beam_io.engine import grid
 from beam_io.engine.combiner import Block, Schema
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.inputs import Description
-from beam_io.engine.job import Begun, Finish, Operation
+from beam_io.engine.job import Begun, Finish, Operation, Pause
 from beam_io.engine.layout import Layout
 from beam_io.engine.plan import Plan
 from beam_io.engine.target import Receipt, Stores, WriteResult
@@ -45,13 +45,14 @@ def write(
     schema: Schema[Any],
     blocks: Iterable[Block],
     earlier: Iterable[Receipt],
-) -> tuple[Receipt, Finish] | None:
-    """Writes all of a store, and gives its receipt and the last step, which publishes it.
+) -> Generator[Pause, None, tuple[Receipt, Finish] | None]:
+    """Writes all of a store, and returns its receipt and the last step, which publishes it.
 
-    `earlier` are the receipts for downloads so far. It gives None, and has changed nothing, if the
-    store proves not to be small or its place is no longer vacant.
+    `earlier` are the receipts for downloads so far. It returns None, and has changed nothing, if
+    the store proves not to be small or its place is no longer vacant.
     """
     assert not isinstance(writing.target, Stores)
+    yield Pause()
     plan, proposal = writing.plan(schema.layout), writing.proposal(begun, schema.layout)
     if not _is_small(schema.layout, plan, writing.small_bytes):
         return None
@@ -61,8 +62,11 @@ def write(
         job = WriteJob(schema.placement, plan, Exchange(), aside)
         result = writing.announce(job, schema.layout)
         pieces = itertools.chain(schema.constants, *map(schema.placement.pieces, blocks))
-        (own,) = job.run(part for piece in pieces for part in job.assign(piece))
+        parts = [part for piece in pieces for part in job.assign(piece)]
+        yield Pause()
+        (own,) = job.run(parts)
         done = Receipt.total([own, Receipt(downloaded=download_meter.take("receipt")), *earlier])
+        yield Pause()
         aside.commit(proposal, done, result := counted(result, done))
     return done, functools.partial(_publish, aside.publication(), writing.exchange, result)
 

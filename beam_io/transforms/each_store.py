@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from beam_io.engine.failures import Cause, may_pass
+from beam_io.engine.job import Pause
 from beam_io.text import KiB
 from beam_io.transforms.routing import LaterRouting, keyed_for
 from beam_io.transforms.steps import Batch, Grouped, Send, all_items, items
@@ -26,12 +27,13 @@ GATHERED = ("gathered",)
 """The key of the batches that bring a small store's blocks to its planner."""
 _LANES = 64
 """The stores are planned and committed in this many groups, which a runner shares out."""
-_THREADS = 16
+_AT_ONCE = 16
 _SMALL_BYTES = 64 * KiB
 """Stores whose batches take less are planned and committed several at a time, so that their waits
 for storage overlap. A larger one has the worker's memory to itself."""
 
 ByStore = dict[str, list[Batch]]
+Outputs = Generator[Any, None, None]
 
 
 def failed(store: str, causes: Iterable[Cause], outputs: Sequence[str]) -> Iterator[Send]:
@@ -54,7 +56,7 @@ def causes_in(batches: Iterable[Batch]) -> list[Cause]:
     return list(all_items(batch for batch in batches if is_failure(batch[0])))
 
 
-def guarded(store: str, outputs: Sequence[str], run: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+def guarded(store: str, outputs: Sequence[str], run: Callable[[], Iterable[Any]]) -> Outputs:
     """Yields a step's outputs for one store. An error that no retry would mend becomes a cause.
 
     The store is "" if the job turns out to have only one, whose error stops the job.
@@ -127,7 +129,7 @@ class EachStore:
     def _causes(self, args: Sequence[Any]) -> list[Cause]:
         return causes_in(batch for at in self._sides for batch in args[at])
 
-    def _run(self, store: str, element: object, args: Sequence[Any]) -> Iterator[Any]:
+    def _run(self, store: str, element: object, args: Sequence[Any]) -> Outputs:
         def run() -> Iterable[object]:
             given = args[: len(args) - self._watched]
             return self._function(element, *(_for_store(arg, store) for arg in given))
@@ -150,7 +152,7 @@ class EachInLane(EachStore):
         self._waits = waits
 
     def __call__(self, element: Any, *args: Any) -> Iterator[object]:
-        small = []
+        small, computing = [], []
         for store, batches in by_store(items(element)).items():
             own = self._of_store(store, args)
             size = sum(
@@ -160,17 +162,38 @@ class EachInLane(EachStore):
                 yield from failed(store, causes, self._outputs)
             elif gathered := [batch for batch in batches if batch[0] == GATHERED]:
                 (draft,) = (batch for batch in batches if batch[0] != GATHERED)
-                yield from self._run(store, draft, [*own, gathered])
+                run = self._run(store, draft, [*own, gathered])
+                if size < _SMALL_BYTES:
+                    computing.append(run)
+                else:
+                    yield from run
             elif store and self._waits and size < _SMALL_BYTES:
                 small.append(self._run(store, batches[0], own))
             else:
                 yield from self._run(store, batches[0], own)
-        pool = ThreadPoolExecutor(_THREADS)
+        for start in range(0, len(computing), _AT_ONCE):
+            yield from _in_turns(computing[start : start + _AT_ONCE])
+        pool = ThreadPoolExecutor(_AT_ONCE)
         try:
             for outputs in pool.map(list, small) if small[1:] else small:
                 yield from outputs
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _in_turns(runs: Sequence[Outputs]) -> Iterator[object]:
+    """Takes each store's step to its next `Pause`, round after round.
+
+    The code of a phase then stays in the processor's cache, which reading values would empty.
+    """
+    with contextlib.ExitStack() as stack:
+        waiting = collections.deque(stack.enter_context(contextlib.closing(run)) for run in runs)
+        while waiting:
+            for output in (run := waiting.popleft()):
+                if isinstance(output, Pause):
+                    waiting.append(run)
+                    break
+                yield output
 
 
 class Isolated:

@@ -19,7 +19,7 @@ from beam_io.engine import later_writers, skips, small_stores
 from beam_io.engine.budget import Budget, check_room
 from beam_io.engine.combiner import Block, Questions
 from beam_io.engine.inputs import Description, in_order
-from beam_io.engine.job import Assignment, Begun, Job, Operation, Remark
+from beam_io.engine.job import Assignment, Begun, Job, Operation, Pause, Remark
 from beam_io.engine.later_writers import Borrowed, LaterWriters
 from beam_io.engine.layout import Note
 from beam_io.engine.target import CONTINUING, ExistingStore, Receipt, Stores, name_job
@@ -266,7 +266,7 @@ def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
 
 def _prepare(
     batch: Batch, operation: Operation, answers: list[Batch], *further: list[Batch]
-) -> Iterator[Send]:
+) -> Iterator[Send | Pause]:
     """Makes the schema from the draft and the answers, plans the tasks, and claims the target.
 
     A small store it writes at once, from the receipts and gathered blocks in `further`. It then
@@ -284,7 +284,9 @@ def _prepare(
             assert isinstance(operation, Writing)
             earlier = all_items(batch for batch in batches if batch[0] != GATHERED)
             blocks = _gathered_blocks(gathered, questions)
-            if written := small_stores.write(operation, begun, schema, blocks, earlier):
+            if written := (
+                yield from small_stores.write(operation, begun, schema, blocks, earlier)
+            ):
                 _count(written[0])
                 yield Send("finish", written[1])
                 return

@@ -19,6 +19,7 @@ import numcodecs
 from apache_beam.pvalue import AsList, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_io.engine.job import Pause
 from beam_io.errors import InvalidArgument
 from beam_io.storage import download_meter
 from beam_io.text import MiB
@@ -43,7 +44,7 @@ _LIGHT_ITEMS = 32
 class Send(NamedTuple):
     """A step yields this to put `item` in a batch for the output `to`, under `key`.
 
-    Anything else that it yields goes to the main output as it is.
+    Anything else that it yields, but for a `Pause`, goes to the main output as it is.
     """
 
     to: str
@@ -163,7 +164,8 @@ class _StepFn(beam.DoFn):
         self._running = outputs if isinstance(outputs, Generator) else None
         for output in outputs:
             if not isinstance(output, Send):
-                yield output
+                if not isinstance(output, Pause):
+                    yield output
                 continue
             if output.share:
                 report = planner_memory.interned_report(output.item, self._parts)

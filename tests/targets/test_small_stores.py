@@ -13,6 +13,7 @@ from beam_io.storage import atomic_swap, durability, machine
 from beam_io.storage.folder import intercepting
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
+from beam_io.transforms import each_store
 from tests.support import climate, serial, slow, small_stores
 from tests.support.catalogues import Catalogue, failure
 from tests.support.climate import assert_equal, maps, stored
@@ -147,6 +148,28 @@ def test_a_store_that_cannot_be_written_leaves_nothing_and_the_others_whole(tmp_
         assert "1 of 2 stores" in failure(catalogue.opened() | catalogue.writer())
     assert os.listdir(catalogue.out) == ["b.zarr"]
     catalogue.assert_stored("b")
+
+
+def test_an_error_that_ends_the_try_leaves_none_of_the_stores_that_took_turns(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(each_store, "_LANES", 1)
+    catalogue, written = Catalogue.make("netcdf", tmp_path, "abc", count=1), set()
+
+    def interrupt(call):
+        if call.key == "zarr.json" and call.writes:
+            raise KeyboardInterrupt
+        if call.location.name.endswith(".zarr") and call.writes:
+            written.add(call.location.name)
+        return call.proceed()
+
+    with intercepting(interrupt), pytest.raises(KeyboardInterrupt):
+        list(catalogue.opened() | catalogue.writer())
+    assert len(written) == 3
+    assert not os.listdir(catalogue.out)
+    list(catalogue.opened() | catalogue.writer())
+    for name in "abc":
+        catalogue.assert_stored(name)
 
 
 @pytest.mark.parametrize("why", ["bytes", "chunks", "folder", "long name", "network"])
