@@ -12,11 +12,9 @@ import beam_io
 
 
 def drop_doublets(key: str, sample: Any) -> tuple[str, Any]:
-    """Only a sample with doublets is loaded. The others pass as handles, and stream."""
+    """Indexing a handle loads no matrix, so the cells that stay stream into the store."""
     doublets = sample.obs.get("predicted_doublet")
-    if doublets is None or not doublets.any():
-        return key, sample
-    return key, sample.to_memory()[~doublets]
+    return key, sample if doublets is None else sample[~doublets]
 
 
 def run(sources: str, target: str, *beam_options: str) -> None:

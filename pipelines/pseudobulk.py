@@ -28,7 +28,7 @@ def sums(key: str, sample: Any, column: str = "cell_type") -> tuple[str, anndata
         weights = scipy.sparse.csr_matrix(members.iloc[cells].to_numpy(np.float64).T)
         values = scipy.sparse.csr_matrix(sample[cells].to_memory().X)
         # The writer sees only the sums, and cannot tell those of logs from those of counts.
-        if (values.data % 1).any():
+        if (values.data != values.data.round()).any():
             raise ValueError(f"{key} holds no whole counts. Name the matrix that does in COUNTS.")
         counts += weights @ values
     types = members.columns.map(str)

@@ -56,6 +56,8 @@ def take(matrix: Rows, rows: np.ndarray | None, columns: np.ndarray | None = Non
     rows = np.arange(matrix.shape[0]) if rows is None else rows
     if matrix.counts is None:
         return Rows.dense(take_rows(matrix.values, rows, columns, matrix.source_chunks))
+    if columns is None and rows.size and (np.diff(rows) == 1).all():
+        return matrix.cut(int(rows[0]), int(rows[-1]) + 1)
     values, counts = take_entries(matrix.values, matrix.counts.array(), rows, columns, matrix.width)
     width = matrix.width if columns is None else len(columns)
     return Rows(values, width, narrowed(counts), file_dtype=matrix.file_dtype)

@@ -11,8 +11,8 @@ import pytest
 import scipy.sparse
 
 from beam_io import OpenH5AD
-from beam_io.h5ad.read import tree
 from beam_io.h5ad.read.describing import describe
+from beam_io.h5ad.read.known_lists import read_packed
 from beam_io.h5ad.rows import sorted_rows
 from beam_io.hdf5.text_digests import text_digest
 from tests.support import ROOT, cells, serial
@@ -43,17 +43,17 @@ def test_lists_that_differ_at_all_are_each_read(tmp_path):
         [*NAMES, ""],
     ]
     for n, names in enumerate(lists):
-        assert tree.read_packed(written(tmp_path / str(n), names)).array().tolist() == names
+        assert read_packed(written(tmp_path / str(n), names)).array().tolist() == names
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "lzf"}, {"compression": "gzip"}])
 def test_a_list_that_was_changed_in_place_is_read_as_it_is_now(tmp_path, options):
     with (dataset := written(tmp_path / "a", NAMES, **options)).file:
-        assert tree.read_packed(dataset).array().tolist() == NAMES
+        assert read_packed(dataset).array().tolist() == NAMES
     with h5py.File(tmp_path / "a", "r+") as file:
         file["names"][1234] = "renamed"
     with h5py.File(tmp_path / "a") as file:
-        assert tree.read_packed(file["names"]).array().tolist() == file["names"].asstr()[:].tolist()
+        assert read_packed(file["names"]).array().tolist() == file["names"].asstr()[:].tolist()
 
 
 @pytest.mark.parametrize("damage", [(b"GCOL", b"XCOL"), (b"\x09" + bytes(7) + b"g", b"\x08")])
@@ -94,6 +94,19 @@ def test_a_stored_table_is_described_as_anndata_loads_it(table):
     for _ in range(2):
         *_, stored = describe(key, handle, lambda _: False)
         assert stored.genes == loaded.genes and len(stored.var.columns) == 9
+
+
+def test_handles_give_their_own_copy_of_each_files_table(table, tmp_path):
+    changed = anndata.read_h5ad(table)
+    changed.var["symbol"] = changed.var["symbol"].array[::-1]
+    changed.var["note"] = changed.var["note"].mask(changed.var_names == "G500")
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        changed.write_h5ad(other := tmp_path / "b.h5ad", convert_strings_to_categoricals=False)
+    for file in (table, str(other), table):
+        ((_, handle),) = serial.Pipeline().create([file]) | OpenH5AD()
+        loaded = handle.to_memory()
+        pd.testing.assert_frame_equal(loaded.var, anndata.read_h5ad(file).var)
+        loaded.var.iloc[1, :2] = "S5"
 
 
 @pytest.mark.slow

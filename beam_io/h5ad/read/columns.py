@@ -12,6 +12,7 @@ from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.column_conversion import is_missing
 from beam_io.h5ad.description import Column, GeneColumn
 from beam_io.h5ad.read import tree
+from beam_io.h5ad.read.known_lists import read_packed
 from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
@@ -52,7 +53,7 @@ def staged_column(
         raise Unsupported(f"it has the type {values.dtype} and the shape {values.shape}")
     cells = InFile.of(source, values, *([] if mask is None else [mask]))
 
-    labels = None if categories is None else tree.read_packed(values_of(categories))
+    labels = None if categories is None else read_packed(values_of(categories))
     some, every = False, True
     if mask is not None or labels is not None or values.dtype.kind == "f":
         telling = cells if mask is None else InFile.of(source, mask)
@@ -89,7 +90,7 @@ def staged_gene_column(
     column = replace(column, masked=column.masked and np.dtype(column.dtype).kind in "biu")
     if column.is_text and not (coded or column.missing):
         none = Values.of(np.zeros(rows, bool), compress=True)
-        return GeneColumn(column, tree.read_packed(values_of(node)), none)
+        return GeneColumn(column, read_packed(values_of(node)), none)
     values, *mask = cells.read_from(file)
     missing = is_missing(values, *mask, codes=coded)
     if not coded:

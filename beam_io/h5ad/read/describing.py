@@ -229,7 +229,7 @@ class _Describer:
         found = var.get(symbols.column, symbols.values)
         if found is None:
             return ()
-        own = np.where(pd.isna(found), names.array(), np.array(list(map(str, found)), object))
+        own = np.where(pd.isna(found), names.array(), names_of(pd.Index(found)))
         if symbols.guessed and share_of_ids(own) > 0.9:
             return ()
         return Values.of(own, compress=True), *[names] * symbols.guessed

@@ -1,13 +1,14 @@
 """This module opens a file's data frames, so that each column is read only if it is wanted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
 import pandas as pd
 
-from beam_io.h5ad.read import loading, tree
+from beam_io.h5ad.read import known_lists, loading, tree
 from beam_io.h5ad.read.columns import values_of
 from beam_io.h5ad.read.lazy_elements import encoding
 from beam_io.values import as_text
@@ -33,12 +34,12 @@ class StoredFrame:
 
     def load(self, path: str, file: str) -> pd.DataFrame:
         """Reads the frame. `path` and `file` only name it in errors."""
-        columns = {}
+        columns, read = {}, known_lists.read_column if path.endswith("var") else loading.read
         for name, node in self.columns.items():
             with loading.as_unreadable(f"{path}[{name!r}]", file, droppable=True):
-                columns[name] = _column(node)
+                columns[name] = _column(node, read)
         with loading.as_unreadable(path, file):
-            frame = pd.DataFrame(columns, _column(self.index), list(columns) or None)
+            frame = pd.DataFrame(columns, _column(self.index, read), list(columns) or None)
         return frame.rename_axis(self.index_name)
 
 
@@ -74,10 +75,10 @@ def open_frame(group: tree.Group, file: str, notes: list[str]) -> Table:
         return StoredFrame(group[keys[0]], name, columns)
 
 
-def _column(node: object) -> object:
+def _column(node: object, read: Callable[[Any], object] = loading.read) -> object:
     """Loads one column, in any of the encodings that anndata has used."""
     if not isinstance(node, tree.Array) or (encoding(node) and "categories" not in node.attrs):
-        return loading.read(node)
+        return read(loading.usable(node))
     if "categories" not in node.attrs:
         return tree.read(node)
     categories = node.parent[node.attrs["categories"]]  # anndata 0.7

@@ -5,6 +5,7 @@ import pandas as pd
 
 from beam_io.errors import SchemaConflict
 from beam_io.h5ad.cells.expression import INDEX, Expression
+from beam_io.h5ad.read.columns import names_of
 from beam_io.h5ad.read.elements import Elements, Symbols
 from beam_io.h5ad.read.entries import Entries, first_of, in_order
 from beam_io.text import count, did_you_mean, listed
@@ -99,4 +100,4 @@ def _rename_genes(elements: Elements, column: str, whole: pd.DataFrame) -> None:
             )
         if (former := frame.index.name or FORMER_NAME) not in frame:
             frame = frame.assign(**{former: np.asarray(frame.index, object)})
-        elements.frames[path] = frame.set_axis(pd.Index([str(name) for name in names]))
+        elements.frames[path] = frame.set_axis(pd.Index(names_of(pd.Index(names))))

@@ -3,7 +3,6 @@
 A store's nodes have the attributes of h5py's. The functions here cover what differs.
 """
 
-import functools
 from typing import Any, TypeAlias
 
 import h5py
@@ -13,16 +12,12 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region
 from beam_io.hdf5 import chunks
 from beam_io.hdf5.files import File
-from beam_io.hdf5.text_digests import text_digest
 from beam_io.stores import nodes
 from beam_io.stores.opening import Container
-from beam_io.values import Values
 
 Group: TypeAlias = h5py.Group | nodes.Group
 Array: TypeAlias = h5py.Dataset | nodes.Array
 Node: TypeAlias = h5py.HLObject | nodes.Group | nodes.Array
-_LONG_LIST = 1000
-"""From this many strings on, recognising a list takes much less time than reading it."""
 
 
 def root_of(container: Container) -> Group:
@@ -45,22 +40,6 @@ def read_into(array: Array, region: Region, out: np.ndarray) -> None:
 def read(array: Array) -> np.ndarray:
     read_into(array, grid.whole(array.shape), out := np.empty(array.shape, loaded_type(array)))
     return out
-
-
-def read_packed(array: Array) -> Values:
-    """Reads an array as compressed `Values`. A long list of strings that an earlier file had too,
-    as the files of one study have their genes, is not read again."""
-    long = isinstance(array, h5py.Dataset) and array.dtype == object and array.size >= _LONG_LIST
-    known = _packed_with(digest) if long and (digest := text_digest(array)) else []
-    if not known:
-        known.append(Values.of(read(array), compress=True))
-    return known[0]
-
-
-@functools.lru_cache(maxsize=32)
-def _packed_with(digest: str) -> list[Values]:
-    """Returns the place that keeps the strings with this digest, which is empty at first."""
-    return []
 
 
 def read_element(node: Node) -> Any:

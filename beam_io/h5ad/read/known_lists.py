@@ -1,0 +1,65 @@
+"""This module reads a long list of strings once for all the files that have it.
+
+The files of one study have the same table of genes, and making its strings would take most of a
+small file's time. So the last few lists are kept, each under a digest of the file's own bytes.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import h5py
+
+from beam_io.h5ad.read import tree
+from beam_io.hdf5.text_digests import text_digest
+from beam_io.values import Values, digest
+
+T = TypeVar("T")
+_LONG = 1000
+"""From this many strings on, recognising a list takes much less time than reading it."""
+_TOO_LONG = 100_000
+"""Longer lists, such as a sample's own peaks, would take too much memory to keep as strings."""
+
+
+def read_packed(array: tree.Array) -> Values:
+    """Reads an array as compressed `Values`."""
+    key = _digest(array) if _strings_in(array) >= _LONG else None
+    return _once(key, lambda: Values.of(tree.read(array), compress=True))
+
+
+def read_column(node: tree.Node) -> Any:
+    """Has anndata load a column of a data frame. Each caller gets a copy of its own."""
+    parts = dict(node) if isinstance(node, h5py.Group) else {"": node}
+    long = _LONG <= sum(map(_strings_in, parts.values())) < _TOO_LONG
+    if not (long and all(digests := list(map(_digest, parts.values())))):
+        return tree.read_element(node)
+    encodings = repr([dict(own.attrs) for own in (node, *parts.values())])
+    return _once((encodings, *parts, *digests), lambda: tree.read_element(node)).copy()
+
+
+def _strings_in(node: object) -> int:
+    """Counts the strings of variable length in an HDF5 dataset. Any other node has none."""
+    objects = isinstance(node, h5py.Dataset) and node.dtype == object
+    return (node.size or 0) if objects and h5py.check_string_dtype(node.dtype) else 0
+
+
+def _digest(node: object) -> str | None:
+    """Digests all the values of an HDF5 dataset, or returns None if that cannot be done quickly."""
+    if not isinstance(node, h5py.Dataset):
+        return None
+    if node.dtype != object:
+        return digest(tree.read(node))
+    text = text_digest(node) if _strings_in(node) else None
+    return text and digest(text, h5py.check_string_dtype(node.dtype))
+
+
+def _once(key: Hashable, read: Callable[[], T]) -> T:
+    """Returns what was last read under that key, or else reads it. The key None keeps nothing."""
+    if not (kept := [] if key is None else _kept_under(key)):
+        kept.append(read())
+    return kept[0]
+
+
+@functools.lru_cache(maxsize=32)
+def _kept_under(key: Hashable) -> list[Any]:
+    return []
