@@ -64,7 +64,7 @@ class NamePattern:
         path = unquote(source.partition("?")[0]) if source.startswith("http") else source
         name = "/".join(path.split("/")[-1 - self.pattern.count("/") :])
         try:
-            found, why = _compiled(self.pattern).parse(name), ""
+            found, why = _parsed(self.pattern, name), ""
         except ValueError as error:  # Digits in the right places, which are no date.
             found, why = None, f" ({error})"
         if found is None:
@@ -73,13 +73,21 @@ class NamePattern:
                 "Change the pattern, in which {} stands for any text, or take the file off "
                 "the list."
             )
-        return {
-            field: Spelt(_plain(value), name[slice(*found.spans.get(field, (0, 0)))])
-            for field, value in found.named.items()
-        }
+        return dict(found)
 
 
 _compiled = functools.lru_cache(maxsize=16)(parse.compile)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(pattern: str, name: str) -> dict[str, Spelt] | None:
+    """Reads a name once for the steps that follow each other on a worker."""
+    if (found := _compiled(pattern).parse(name)) is None:
+        return None
+    return {
+        field: Spelt(_plain(value), name[slice(*found.spans.get(field, (0, 0)))])
+        for field, value in found.named.items()
+    }
 
 
 def _plain(value: object) -> Field:

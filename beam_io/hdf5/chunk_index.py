@@ -120,6 +120,25 @@ def read_chunked(file: File, path: str, shape: Shape, filters: Filters) -> Chunk
     return Chunked(filters, chunks, counts, np.array(rows, np.int64), np.array(blank, dtype))
 
 
+def plain_offset(file: File, dataset: h5py.Dataset, dtype: np.dtype) -> int | None:
+    """Returns where the dataset's values start, if the file has them as an array of `dtype` would.
+
+    That takes numbers in one block or one chunk, without filters.
+    """
+    raw, shape, properties = dataset.id, dataset.shape, dataset.id.get_create_plist()
+    if dtype.kind not in "iuf" or properties.get_nfilters() or not file.head.startswith(b"\x89HDF"):
+        return None
+    if raw.get_type() != h5py.h5t.py_create(dtype):
+        return None
+    if properties.get_layout() != h5py.h5d.CHUNKED:
+        is_whole = raw.get_storage_size() == math.prod(shape) * dtype.itemsize
+        return raw.get_offset() if is_whole else None
+    if (chunks := properties.get_chunk())[1:] != shape[1:] or chunks[0] < shape[0]:
+        return None
+    chunk = raw.get_chunk_info_by_coord((0,) * len(shape))
+    return chunk.byte_offset if chunk.size == math.prod(chunks) * dtype.itemsize else None
+
+
 def _offset_base(file: File, dataset: h5py.Dataset, chunk: h5py.h5d.StoreInfo) -> int:
     """Returns what to add to chunk offsets to get offsets in the file, by trying one chunk.
 

@@ -6,16 +6,22 @@ them takes microseconds.
 """
 
 import contextlib
+import errno
+import fcntl
 import functools
 import io
+import os
 import pickle
 import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, TypeVar, cast
 
+from numcodecs import JenkinsLookup3
+
 from beam_io.hdf5.files import File
 from beam_io.hdf5.recent import Recent
+from beam_io.text import KiB
 
 T = TypeVar("T")
 
@@ -26,22 +32,45 @@ _SUPERBLOCK = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 """A superblock of version 0, 2 or 3 with 8-byte addresses, split around the file's size."""
+_FRONT_BYTES = 64 * KiB
+_GUESSED_BYTES = 512
+"""What HDF5 reads for an object's header before it knows the length."""
 
 
-class _Superblock(NamedTuple):
-    """The header at the start of an HDF5 file."""
+class _Front(NamedTuple):
+    """The start of an HDF5 file, which has its superblock and mostly the rest of its header."""
 
+    data: bytes
     length: int
+    """The length of the superblock."""
     fields: bytes
-    """Its bytes without the file's size and the checksum, which differ from file to file."""
+    """The superblock without the file's size and the checksum, which differ from file to file."""
     file_size: int
 
     @classmethod
-    def of(cls, file: File) -> "_Superblock | None":
-        if not (found := _SUPERBLOCK.match(file.read(0, 96))):
+    def of(cls, file: File) -> "_Front | None":
+        """Returns None for a file that HDF5 itself must judge, as it may refuse to open it."""
+        if not (found := _SUPERBLOCK.match(data := file.read(0, _FRONT_BYTES))):
             return None
         before, size, after = filter(None, found.groups())
-        return cls(found.end(), before + after, int.from_bytes(size, "little"))
+        front = cls(data, found.end(), before + after, int.from_bytes(size, "little"))
+        is_intact = before[0] == 0 or _ends_in_checksum(found[0])
+        return front if is_intact and front.file_size <= file.size and _is_free(file) else None
+
+
+def _ends_in_checksum(data: bytes) -> bool:
+    return bool(JenkinsLookup3().encode(data[:-4]) == data)
+
+
+def _is_free(file: File) -> bool:
+    """Says whether no program is writing the file, by taking the lock that HDF5 would."""
+    if os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):
+        return True
+    try:
+        fcntl.flock(file.stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno == errno.ENOSYS
+    return True
 
 
 class Traces:
@@ -51,20 +80,19 @@ class Traces:
         self.worthwhile = False
         """Whether to trace at all. The caller sets it once there are files enough to repay that."""
         self._traces: Recent[_Trace] = Recent()
-        self._superblock = functools.lru_cache(maxsize=1)(_Superblock.of)
+        self._front = functools.lru_cache(maxsize=1)(_Front.of)
 
     def read(self, file: File, kind: Hashable, read: Callable[[File], T]) -> T:
         """Returns `read(file)`, where `read` uses only `file.hdf5` and is the same for each `kind`.
 
         Files share the result, so the caller must copy whatever it changes or gives to users.
         """
-        if not (self.worthwhile and file.path) or (superblock := self._superblock(file)) is None:
+        if not (self.worthwhile and file.path) or (front := self._front(file)) is None:
             return read(file)
-        if trace := self._traces.use(kind, lambda own: own.if_true_of(file, superblock)):
-            _ = file.hdf5  # HDF5 judges the superblock, and so whether the file is truncated.
+        if trace := self._traces.use(kind, lambda own: own.if_true_of(file, front)):
             return cast(T, trace.result)
         result = read(file)
-        if self._traces.wants(kind) and (trace := _Trace.of(file, superblock, read, result)):
+        if self._traces.wants(kind) and (trace := _Trace.of(file, front, read, result)):
             self._traces.add(kind, trace, 2 * sum(len(data) for _, data in trace.ranges))
         return result
 
@@ -81,7 +109,7 @@ class _Trace:
 
     @classmethod
     def of(
-        cls, file: File, superblock: _Superblock, read: Callable[[File], object], result: object
+        cls, file: File, front: _Front, read: Callable[[File], object], result: object
     ) -> "_Trace | None":
         """Traces `read`, or returns None if it does not give `result` again.
 
@@ -95,17 +123,19 @@ class _Trace:
                     return None
         except (OSError, KeyError, RuntimeError, ValueError):
             return None
-        start = superblock.length
+        start = front.length
         ranges = {(max(at, start), data[max(start - at, 0) :]) for at, data in stream.ranges}
         end = max(at + len(data) for at, data in ranges)
-        return cls(result, superblock.fields, _joined(ranges), end)
+        return cls(result, front.fields, _joined(ranges), end)
 
-    def if_true_of(self, file: File, superblock: _Superblock) -> "_Trace | None":
+    def if_true_of(self, file: File, front: _Front) -> "_Trace | None":
         """Returns this trace if the file has the same bytes."""
-        if superblock.fields != self.fields or superblock.file_size < self.end:
+        if front.fields != self.fields or front.file_size < self.end:
             return None
         for number, (at, data) in enumerate(self.ranges):
-            if file.read(at, len(data)) != data:
+            if not front.data.startswith(data, at) and (
+                at + len(data) <= len(front.data) or file.read(at, len(data)) != data
+            ):
                 self.ranges.insert(0, self.ranges.pop(number))
                 return None
         return self
@@ -123,7 +153,11 @@ def _joined(ranges: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
 
 
 class _Tracing(io.RawIOBase):
-    """A stream that records the offset and the bytes of each read."""
+    """A stream that records the offset and the bytes of each read.
+
+    What follows a short object header is often values. HDF5 gets zeros for that part of its read,
+    so a reading that still gives its result is shown not to depend on them.
+    """
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -135,6 +169,19 @@ class _Tracing(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         view = memoryview(buffer).cast("B")
         at, data = self._stream.tell(), self._stream.read(len(view))
-        view[: len(data)] = data
-        self.ranges.append((at, data))
+        needed = _without_surplus(data)
+        view[: len(data)] = needed.ljust(len(data), b"\0")
+        self.ranges.append((at, needed))
         return len(data)
+
+
+def _without_surplus(data: bytes) -> bytes:
+    """Returns the object header of version 2 with which a read starts, or else all of the read."""
+    if not (data.startswith(b"OHDR\x02") and 5 < len(data) <= _GUESSED_BYTES):
+        return data
+    flags = data[5]
+    # Four times and two limits for attributes may come before the size, which has 1 to 8 bytes.
+    start = 6 + (16 if flags & 0x20 else 0) + (4 if flags & 0x10 else 0)
+    stop = start + 2 ** (flags & 0x03)
+    header = data[: stop + int.from_bytes(data[start:stop], "little") + 4]
+    return header if _ends_in_checksum(header) else data

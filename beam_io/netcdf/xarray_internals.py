@@ -178,17 +178,6 @@ def set_attrs_object(variable: xr.Variable, attrs: dict[Any, Any]) -> None:
     variable._attrs = attrs
 
 
-def replace_indexes(dataset: xr.Dataset, indexes: Mapping[Hashable, xr.Index]) -> None:
-    """Replaces indexes in place with others of the same length, and their coordinates with them.
-
-    The public ways align the whole dataset first.
-    """
-    variables = dict(dataset._variables)
-    for name, index in indexes.items():
-        variables |= index.create_variables({name: variables[name]})
-    dataset._replace(variables, indexes={**dataset._indexes, **indexes}, inplace=True)
-
-
 def with_scalar_coords(dataset: xr.Dataset, scalars: Mapping[str, xr.Variable]) -> xr.Dataset:
     """Returns a copy with these new scalar coordinates. `assign_coords` would align it first."""
     variables = dict(dataset._variables)

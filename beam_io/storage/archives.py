@@ -8,6 +8,7 @@ import bz2
 import contextlib
 import itertools
 import os
+import re
 import stat
 import struct
 import tarfile
@@ -33,12 +34,15 @@ _LONGEST_ZIP_HEADER = _ZIP_HEADER.size + 2 * 0xFFFF
 _LONGEST_ZIP_END = 22 + 0xFFFF
 _UTF8_NAME = 0x800
 _BLOCK = 4 * MiB
+_OCTAL = re.compile(rb"[1-7]")
 
 
 def is_archive(head: bytes) -> bool:
     """Says whether a file that starts with these bytes is a zip or a tar."""
     if head.startswith(_ZIP_MAGIC):
         return True
+    if not _OCTAL.search(head, 148, 156):  # No checksum is there, so none need be computed.
+        return False
     try:
         tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
     except tarfile.HeaderError:

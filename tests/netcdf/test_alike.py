@@ -1,5 +1,6 @@
 """Files that are opened together share work, and each must come out as if opened alone."""
 
+import fcntl
 import pickle
 import random
 from dataclasses import replace
@@ -13,6 +14,7 @@ import xarray as xr
 
 from beam_io import UnreadableFile
 from beam_io.hdf5.recent import Recent
+from beam_io.netcdf.cf import times
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read import netcdf4, readers
 from beam_io.netcdf.read.describing import describe
@@ -31,6 +33,9 @@ CHOICES = {
     "units": ["K", "C", "degC"],
     "scale": [np.float32(0.5), np.float64(0.5), np.float32(0.25)],
     "flags": [np.array([1, 2], "i2"), np.array([1, 3], "i2"), np.array([1, 2], "i4")],
+    "range": [np.array([0, 9], "f4"), np.array([0, 8], "f4"), np.array([0, 9], "f8"), "wide"],
+    "valid": [np.int16(90), np.int16(91), np.float32(90)],
+    "endian": ["native", "big"],
     "padding": [0, 12],
     "history": ["made at 10", "made at 11", "made at noon"],
     "coordinates": ["height", "", "label"],
@@ -53,7 +58,15 @@ def write(path, day=0, **changes):
         nc.setncatts(padding | {"history": c["history"], "coordinates": c["coordinates"]})
         for dim, size in (("time", None), ("lon", c["width"]), ("nv", 2), ("chars", 2)):
             nc.createDimension(dim, size)
-        time = nc.createVariable("time", c["time_type"], ("time",), fill_value=c["time_fill"])
+        dtype = np.dtype(c["time_type"]).newbyteorder(c["endian"][0])
+        order = {"endian": c["endian"]} if c["format"].startswith("NETCDF4") else {}
+        time = nc.createVariable(
+            "time",
+            dtype if order else c["time_type"],
+            ("time",),
+            fill_value=c["time_fill"],
+            **order,
+        )
         time.setncatts({"units": c["epoch"], "calendar": c["calendar"], "bounds": c["bounds"]})
         time.setncatts({"scale_factor": c["time_scale"]} if c["time_scale"] else {})
         nc.createVariable("time_bnds", c["time_type"], ("time", "nv"))
@@ -64,7 +77,7 @@ def write(path, day=0, **changes):
             c["name"], c["dtype"], ("time", "lon"), zlib=c["zlib"], fill_value=c["fill"]
         )
         field.setncatts({"units": c["units"], "scale_factor": c["scale"], "flags": c["flags"]})
-        field.setncatts(padding)
+        field.setncatts(padding | {"actual_range": c["range"], "valid_max": c["valid"]})
         nc.set_auto_maskandscale(False)
         time[:] = days = c["start"] + day + np.arange(c["steps"])
         nc["time_bnds"][:] = np.stack([days, days + 1], 1)
@@ -82,8 +95,8 @@ def facts(dataset):
     """All that a user or a writer can learn of it, with types."""
 
     def shown(value):
-        if isinstance(value, VariableProvenance) and (times := value.float_times):
-            return repr((replace(value, float_times=times.terms), pickle.loads(times.pickled)))
+        if isinstance(value, VariableProvenance) and (own := value.float_times):
+            return repr((replace(value, float_times=own.terms), pickle.loads(own.pickled)))
         return repr(value)
 
     def typed(mapping):
@@ -152,6 +165,80 @@ def test_headers_that_take_turns_are_remembered_from_one_group_to_the_next(tmp_p
         xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))
     assert (read.call_count, decode.call_count) == (0, 0)
     assert len(pickle.dumps(options)) < 1000
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+@pytest.mark.parametrize("start", [0, 0.1])
+def test_files_with_their_own_epoch_and_range_are_decoded_once(
+    tmp_path, monkeypatch, calendar, start
+):
+    monkeypatch.setattr(readers, "decode_contents", decode := Mock(wraps=readers.decode_contents))
+    epochs = [
+        "days since 2001-01-01",
+        "hours since 1700-03-01 06:30",
+        "days since 2199-01-02T01:02:03Z",
+    ]
+    paths = [
+        write(tmp_path / f"{n}.nc", epoch=epoch, range=[0, n], calendar=calendar, start=start)
+        for n, epoch in enumerate(epochs)
+    ]
+    datasets = opened(paths)
+    assert decode.call_count == 1
+    for path, dataset in zip(paths, datasets, strict=True):
+        assert facts(dataset) == facts(*opened([path]))
+        xr.testing.assert_identical(dataset, xr.load_dataset(path, engine="netcdf4"))
+
+
+@pytest.mark.parametrize(
+    "epoch", ["2001-02-30", "2001-01-01 25:00", "2199-12-31", "2001-01-01 -6:00"]
+)
+def test_an_odd_epoch_among_plain_ones_opens_as_it_does_alone(tmp_path, epoch):
+    units = ["days since 2001-01-01", f"days since {epoch}"]
+    paths = [write(tmp_path / f"{n}.nc", epoch=own, start=40_000) for n, own in enumerate(units)]
+    assert facts(opened(paths)[1]) == facts(*opened(paths[1:]))
+
+
+@pytest.mark.parametrize("unit", ["days", "hours", "minutes", "seconds"])
+def test_plain_epochs_are_read_as_by_cftime(unit):
+    for epoch in (
+        "1700-01-01",
+        "1900-03-01 12:30",
+        "2000-02-29T23:59:59Z",
+        "2199-12-31 01:02:03 UTC",
+    ):
+        units = f"{unit} since {epoch}"
+        assert times.PLAIN_UNITS.fullmatch(units)
+        dates = netCDF4.num2date([0, 1], units)
+        zero, one = (10**9 * int(n) for n in netCDF4.date2num(dates, "seconds since 1970-01-01"))
+        assert times.scale(units, "standard") == (zero, one - zero)
+
+
+def written_by_xarray(path, day, **attrs):
+    """xarray writes each variable as it defines it, so that values lie between their headers."""
+    fields = {name: (("time", "x"), np.full((1, 9), day + 0.5), attrs) for name in "abcdef"}
+    time = ("time", [day], {"units": "days since 2001-01-01"})
+    xr.Dataset(fields, {"time": time}).to_netcdf(path, engine="netcdf4")
+    return str(path)
+
+
+def test_values_between_headers_do_not_make_files_unlike(tmp_path, monkeypatch):
+    paths = [written_by_xarray(tmp_path / f"{n}.nc", n, units="K") for n in range(8)]
+    paths.append(written_by_xarray(tmp_path / "other.nc", 8, units="C"))
+    expected = [xr.load_dataset(path, engine="netcdf4") for path in paths]
+    options = OpenOptions()
+    list(open_netcdf(serial.pinned(paths[:4]), options))
+    monkeypatch.setattr(h5py.h5f, "open", opens := Mock(wraps=h5py.h5f.open))
+    datasets = list(open_netcdf(serial.pinned(paths[4:]), options))
+    assert {call.args[0].decode() for call in opens.call_args_list} & {*paths} == {paths[8]}
+    for dataset, theirs in zip(datasets, expected[4:], strict=True):
+        xr.testing.assert_identical(dataset, theirs)
+
+
+def test_a_file_that_is_being_written_is_refused_among_its_like(tmp_path):
+    paths = [written_by_xarray(tmp_path / f"{n}.nc", n) for n in range(5)]
+    with open(paths[4], "rb") as writer, pytest.raises(UnreadableFile, match=r"4\.nc.*lock"):
+        fcntl.flock(writer, fcntl.LOCK_EX)
+        opened(paths)
 
 
 def test_few_records_are_made_of_files_that_all_differ_and_their_bytes_are_bounded():

@@ -2,7 +2,6 @@
 
 import dask.array
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 
@@ -102,15 +101,6 @@ def test_scalar_coordinates_are_added_as_xarray_would():
     found = xarray_internals.with_scalar_coords(dataset, scalars)
     assert found.identical(dataset.assign_coords(scalars)), XARRAY
     assert list(dataset.variables) == ["v", "y"], XARRAY
-
-
-def test_an_index_is_replaced_with_its_coordinate():
-    def dataset(labels):
-        return xr.Dataset({"v": (("y", "x"), VALUES)}, {"y": ("y", labels, {"axis": "Y"})})
-
-    index = xr.indexes.PandasIndex(pd.Index([7, 8, 9]), "y")
-    xarray_internals.replace_indexes(changed := dataset([1, 2, 3]), {"y": index})
-    assert changed.identical(dataset([7, 8, 9])) and changed.v.sel(y=8)[0] == 4, XARRAY
 
 
 @pytest.mark.parametrize("calendar", ["standard", "360_day"])

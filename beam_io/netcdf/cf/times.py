@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 import cftime
@@ -26,6 +27,12 @@ NANOSECONDS_IN = {
 GREGORIAN = ("standard", "proleptic_gregorian")
 GREGORIAN_START = int(np.datetime64("1582-10-15", "us").astype(np.int64))
 """The time, in microseconds, from which the two Gregorian calendars name every day alike."""
+PLAIN_UNITS = re.compile(
+    r"(?P<unit>days|hours|minutes|seconds) since (?P<date>(?:1[7-9]|2[01])\d\d-\d\d-\d\d)"
+    r"(?:[ T](?P<clock>\d\d:\d\d(?::\d\d)?)(?:Z| UTC)?)?",
+    re.ASCII,
+)
+"""Matches time units whose epoch is in ISO form, in UTC, and in the range of datetime64[ns]."""
 _ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _TICKS = "microseconds since 1970-01-01"
 
@@ -99,6 +106,10 @@ def scale(units: str, calendar: str) -> tuple[int, int]:
     """Returns the epoch and the length of one unit, in nanoseconds, as xarray reads the units."""
     if "since" not in units:
         return 0, NANOSECONDS_IN[units]
+    if calendar in GREGORIAN and (plain := PLAIN_UNITS.fullmatch(units)):
+        # An archive may have an epoch for each file, and xarray takes 0.3 ms to read one.
+        epoch = np.datetime64(f"{plain['date']}T{plain['clock'] or '00'}", "s")
+        return int(epoch.astype(np.int64)) * SECOND, NANOSECONDS_IN[plain["unit"]]
     fine = units.strip().lower().startswith("nano")
     sample = xr.Variable("n", np.arange(2), {"units": units, "calendar": calendar})
     with quiet():

@@ -7,7 +7,6 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from beam_io.hdf5.files import File
 from beam_io.hdf5.traces import Traces
 from beam_io.netcdf.axis_memory import check_opening_fits
 from beam_io.netcdf.cf.epochs import respelled
-from beam_io.netcdf.read.header import Group, RawVariable, SourceArray, read_whole
+from beam_io.netcdf.read.header import Group, RawVariable, SourceArray, has_time_units, read_whole
+from beam_io.netcdf.read.netcdf4 import Hdf5Array
 from beam_io.netcdf.virtual.chunk_index import remember_indexes
 from beam_io.storage.source import Source
 from beam_io.text import listed, unknown_name
@@ -115,10 +115,11 @@ def contents_of(
 
 
 def _preload(file: File, array: SourceArray, traces: Traces) -> np.ndarray:
-    """Reads a whole variable. A short one comes from an earlier file if that had the same bytes."""
-    read = partial(read_whole, array)
-    long = math.prod(array.shape) > PRELOADED_ELEMENTS
-    return read(file) if long else traces.read(file, array, read).copy()
+    """Reads a whole variable, a short one with the help of what earlier files have shown."""
+    is_short = math.prod(array.shape) <= PRELOADED_ELEMENTS
+    if isinstance(array, Hdf5Array) and is_short and traces.worthwhile and file.path:
+        return array.read_like_others(file, traces)
+    return read_whole(array, file)
 
 
 def _text_packing(variable: RawVariable) -> list[str]:
@@ -133,10 +134,6 @@ def _packing_from_text(variable: RawVariable) -> dict[str, np.float64]:
         with contextlib.suppress(ValueError):
             numbers[key] = np.float64(str(variable.attrs[key]))
     return numbers
-
-
-def has_time_units(variable: RawVariable) -> bool:
-    return "since" in str(variable.attrs.get("units", ""))
 
 
 def qualified(group: str, name: object) -> str:

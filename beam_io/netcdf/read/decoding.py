@@ -9,8 +9,8 @@ import xarray as xr
 from beam_io.errors import BeamIOError, UnreadableFile
 from beam_io.netcdf.cf.coding import PACKING, TIME, Coding
 from beam_io.netcdf.read import stored_numbers
-from beam_io.netcdf.read.contents import Contents, has_time_units, qualified
-from beam_io.netcdf.read.header import Group, RawVariable, copied
+from beam_io.netcdf.read.contents import Contents, qualified
+from beam_io.netcdf.read.header import Group, RawVariable, copied, has_time_units
 from beam_io.netcdf.read.lazy_variables import FileVariable, LazyValues
 from beam_io.netcdf.xarray_internals import DatasetParts, decode_variables, opened_dataset
 from beam_io.quiet import quiet
@@ -112,12 +112,16 @@ def _decode_group(
         )
         stored_numbers.record(variable, stored, spelled, contents.preloaded.get((path, name)))
         if variable.dims != (name,) and stored.array.dtype.kind not in "OS":
-            attrs = {key: variable.encoding.get(key) for key in (*PACKING, *TIME)}
-            attrs["dtype"] = None if "dtype" in variable.attrs else stored.attrs.get("dtype")
-            coding = Coding.of(stored.array.dtype, attrs, variable.dtype)
-            lazy = LazyValues(FileVariable.of(source, stored.array), coding, variable.encoding)
-            variable.data = lazy.as_lazy_data()
+            variable.data = lazy_values(source, stored, variable).as_lazy_data()
     return dataset
+
+
+def lazy_values(source: Source, stored: RawVariable, decoded: xr.Variable) -> LazyValues:
+    """Returns the array that reads a variable's numbers, and decodes them as its encoding says."""
+    attrs = {key: decoded.encoding.get(key) for key in (*PACKING, *TIME)}
+    attrs["dtype"] = None if "dtype" in decoded.attrs else stored.attrs.get("dtype")
+    coding = Coding.of(stored.array.dtype, attrs, decoded.dtype)
+    return LazyValues(FileVariable.of(source, stored.array), coding, decoded.encoding)
 
 
 def _load_and_check(variable: xr.Variable, raw: np.ndarray) -> None:

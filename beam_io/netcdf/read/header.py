@@ -12,6 +12,11 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.stores.opening import Container
 
+DESCRIPTIVE = frozenset(
+    ("actual_range", "valid_range", "valid_min", "valid_max", "long_name", "comment", "history")
+)
+"""Attributes of a variable that often differ between files, and whose values decoding ignores."""
+
 
 class SourceArray(Protocol):
     """Where a variable's stored numbers lie in its file. It is small and can be pickled."""
@@ -57,9 +62,18 @@ class RawVariable:
     """The labels and numbers of its enum type, if it has one."""
 
     @cached_property
-    def as_bytes(self) -> bytes:
-        """A pickle by which to compare headers. Unlike ==, it tells 1 from 1.0."""
-        return pickle.dumps((self.dims, self.attrs, self.array, self.unsupported, self.enum))
+    def likeness(self) -> bytes:
+        """A pickle by which to compare headers. Unlike ==, it tells 1 from 1.0.
+
+        It has the names of all attributes, but not the values of `DESCRIPTIVE` ones or time units.
+        """
+        left_out = DESCRIPTIVE | {"units"} if has_time_units(self) else DESCRIPTIVE
+        attrs = [key if key in left_out else (key, value) for key, value in self.attrs.items()]
+        return pickle.dumps((self.dims, attrs, self.array, self.unsupported, self.enum))
+
+
+def has_time_units(variable: RawVariable) -> bool:
+    return "since" in str(variable.attrs.get("units", ""))
 
 
 @dataclass

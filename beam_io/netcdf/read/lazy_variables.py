@@ -336,6 +336,8 @@ def find_selection(variable: xr.Variable) -> tuple[ArraySelection, LazyValues] |
         return None
     if pending.vectorized:
         selection = _from_vectorized(lazy, pending.key, variable.shape)
+    elif all(isinstance(key, slice) and key == slice(None) for key in pending.key):
+        selection = lazy.whole
     else:
         selection = lazy.whole.select(pending.key)
     return (selection, lazy) if selection and selection.shape == variable.shape else None

@@ -6,6 +6,7 @@ times as long per file. The tests hold this reader equal to the netCDF library.
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,9 +17,10 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.errors import UnreadableFile
 from beam_io.hdf5 import chunks
+from beam_io.hdf5.chunk_index import check_within, plain_offset
 from beam_io.hdf5.files import File
 from beam_io.hdf5.traces import Traces
-from beam_io.netcdf.read.header import Group, RawVariable, attribute
+from beam_io.netcdf.read.header import Group, RawVariable, attribute, read_whole
 from beam_io.values import as_text, native
 
 _BOOKKEEPING = {
@@ -54,6 +56,21 @@ class Hdf5Array:
                 as_text(dataset.fillvalue or "") if self.dtype == object else dataset.fillvalue
             )
         chunks.read_into(dataset, written, out[grid.slices(grid.relative(written, region))])
+
+    def read_like_others(self, file: File, traces: Traces) -> np.ndarray:
+        """Reads all the values, without HDF5 if `traces` know where they lie or what they are."""
+        found = traces.read(file, self, self._offset_or_values)
+        if isinstance(found, np.ndarray):
+            return found.copy()
+        size = math.prod(self.shape) * self.dtype.itemsize
+        check_within(file, self.address, found + size)
+        return np.frombuffer(file.read(found, size), self.dtype).reshape(self.shape).copy()
+
+    def _offset_or_values(self, file: File) -> int | np.ndarray:
+        dataset = file.dataset(self.address)
+        is_whole = dataset.shape == self.shape and all(self.shape)
+        offset = plain_offset(file, dataset, self.dtype) if is_whole else None
+        return read_whole(self, file) if offset is None else offset
 
 
 @dataclass

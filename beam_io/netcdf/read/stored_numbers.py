@@ -38,7 +38,7 @@ def record(
 def replace_times(variable: xr.Variable, numbers: np.ndarray, values: np.ndarray) -> None:
     """Updates the recorded float times of a variable that was copied for another file."""
     if (known := VariableProvenance.of(variable)).float_times:
-        float_times = FloatTimes(known.float_times.terms, pickle.dumps((numbers, values)))
+        float_times = FloatTimes(encoding_terms(variable.encoding), pickle.dumps((numbers, values)))
         replace(known, float_times=float_times).attach(variable)
 
 
