@@ -110,30 +110,39 @@ class UnreadResult(indexing.ExplicitlyIndexedNDArrayMixin):
         self._loaded().vindex[indexer] = value
 
 
+def count_as_loaded(variable: xr.Variable) -> None:
+    """Makes an opened, unread variable share its values with later copies, as if it were loaded."""
+    cache: Any = variable._data
+    if type(cache) is indexing.MemoryCachedArray and not isinstance(cache.array, UnreadResult):
+        cache.array = UnreadResult(_unheld(cache))
+
+
 def overwrite_unread(variable: xr.Variable, values: OuterIndexedArray) -> bool:
     """Gives an unread variable these values, as an operator like `-=` would.
 
     It returns False, and does nothing, if the variable shares only some of its data with another.
     """
+    count_as_loaded(variable)
     data: Any = variable._data
-    cache = data if type(data) is indexing.MemoryCachedArray else None
-    if isinstance(result := cache.array if cache is not None else data, UnreadResult):
-        if result._base is not None or result._views:
-            return False
-        result.array = values.as_lazy_data()
-    elif cache is not None:
-        cache.array = UnreadResult(values.as_lazy_data())
-    else:
+    result = data.array if type(data) is indexing.MemoryCachedArray else data
+    if not isinstance(result, UnreadResult):
         variable.data = UnreadResult(values.as_lazy_data())
+    elif result._base is not None or result._views:
+        return False
+    else:
+        result.array = values.as_lazy_data()
     return True
 
 
 def read_in_parts(variable: xr.Variable) -> None:
     """Lets each selection from an `UnreadResult` load alone, once no step is left to change it."""
-    data: Any = variable._data
+    variable.data = _unheld(variable._data)
+
+
+def _unheld(data: Any) -> Any:
     while type(data) in _HOLDERS:
         data = data.array
-    variable.data = data
+    return data
 
 
 _HOLDERS = (indexing.MemoryCachedArray, indexing.CopyOnWriteArray, UnreadResult)
@@ -151,9 +160,7 @@ class PendingRead(NamedTuple):
 
 def pending_read(variable: xr.Variable) -> PendingRead | None:
     """Returns what the variable would read, or None if it is loaded or does more than index."""
-    data: Any = variable._data
-    while type(data) in _HOLDERS:
-        data = data.array
+    data = _unheld(variable._data)
     vectorized = type(data) is indexing.LazilyVectorizedIndexedArray
     if vectorized or type(data) is indexing.LazilyIndexedArray:
         return PendingRead(data.array, data.key.tuple, vectorized)

@@ -123,6 +123,23 @@ def source_changed_later(ds):
     return ds
 
 
+def source_changed_through_others(ds):
+    """Arithmetic loads `tas`, whose copies and selections share its memory from then on."""
+    tas = ds.tas
+    ds["celsius"] = tas - 273.15
+    tas.values[tas.values < 280] = 0
+    ds["double"] = ds.pr * 2
+    ds.pr.isel(time=1).values[...] = 5
+    return ds
+
+
+def source_updated_through_another(ds):
+    tas = ds.tas
+    ds["celsius"] = tas - 273.15
+    tas *= 2
+    return ds
+
+
 def only_numpy(values):
     assert type(values) is np.ndarray
     return values + 1
@@ -138,6 +155,8 @@ LOADING = {
     "values changed": values_changed,
     "changed through others": changed_through_others,
     "source changed later": source_changed_later,
+    "source changed through others": source_changed_through_others,
+    "source updated through another": source_updated_through_another,
     "item": lambda ds: ds - (ds.tas * 2).max().item(),
     "dropped": lambda ds: (ds - 273.15).where(ds.lat > 3, drop=True),
     "apply_ufunc": lambda ds: xr.apply_ufunc(only_numpy, ds * 2),

@@ -27,7 +27,12 @@ from beam_io.netcdf.read.lazy_variables import (
     SourceSelection,
     find_selection,
 )
-from beam_io.netcdf.xarray_internals import UnreadResult, overwrite_unread, read_in_parts
+from beam_io.netcdf.xarray_internals import (
+    UnreadResult,
+    count_as_loaded,
+    overwrite_unread,
+    read_in_parts,
+)
 from beam_io.values import digest
 
 Operator = Callable[[Any, Any], Any]
@@ -144,6 +149,8 @@ def _formula(operate: Operator, left: object, right: object) -> FileField | None
     like = operate(_one_value(left), _one_value(right))
     if like.dtype.kind not in "iuf" or _may_only_mask(operate, first, second):
         return None
+    for variable in filter(_unread, variables):
+        count_as_loaded(variable)
     for _, lazy in unread:
         if lazy.seen is not None:
             lazy.seen.mark_as_read()
