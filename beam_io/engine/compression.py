@@ -1,5 +1,6 @@
 """A compressor as a small value. Only those that every Zarr reader has are taken."""
 
+import functools
 import gzip
 import json
 from collections.abc import Mapping
@@ -67,9 +68,13 @@ class Compression:
 
     def encode(self, flat: np.ndarray) -> bytes:
         """Compresses values to the same bytes each time, so gzip gets no timestamp."""
-        if isinstance(codec := self.codec(), numcodecs.GZip):
+        if isinstance(codec := _encoder(self), numcodecs.GZip):
             return gzip.compress(flat.data, codec.level, mtime=0)
         return flat.tobytes() if codec is None else codec.encode(flat)
+
+
+_encoder = functools.lru_cache(maxsize=32)(Compression.codec)
+"""Making a codec takes longer than encoding a small chunk."""
 
 
 def _checked(codec: object) -> dict[str, JSON]:

@@ -96,6 +96,11 @@ class Location(BaseLocation):
 
     def contains(self, name: str) -> bool:
         """Says whether the file or folder of that name lies inside, once links are followed."""
+        (above, own), (its_above, its) = os.path.split(self.name), os.path.split(name)
+        are_neighbours = above == its_above and own != its and own.strip(".") and its.strip(".")
+        # Links above two neighbours lead both the same way, and take long to follow.
+        if not self.remote and are_neighbours and not any(map(os.path.islink, (self.name, name))):
+            return False
         resolve = str if self.remote else os.path.realpath
         return f"{resolve(name)}/".startswith(f"{resolve(self.name)}/")
 

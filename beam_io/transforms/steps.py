@@ -26,7 +26,7 @@ from beam_io.text import MiB
 from beam_io.transforms import graph_secrets, planner_memory
 
 Batch = tuple[Hashable, bytes]
-"""A key, and the compressed pickles of items."""
+"""A key, and the pickles of items, which are compressed unless they are tiny."""
 Grouped = tuple[Hashable, Iterable[bytes]]
 """A key, and the bytes of all the batches that have it."""
 Sent = tuple[str, Batch]
@@ -37,6 +37,8 @@ _HELD_BYTES = 2 * MiB
 """A step sends its batches once it holds this many bytes of pickles."""
 _HELD_REPORTS = 1024
 """It also sends them once it holds this many reports, which are not yet pickled."""
+_PACKED_BYTES = 512
+"""A smaller batch is not compressed, which would take long and save little."""
 _LIGHT_ITEMS = 32
 """This many light items are pickled together."""
 
@@ -206,8 +208,15 @@ class _StepFn(beam.DoFn):
         for place, reports in self._reports.items():
             pickles[place].append(_pickled(reports))
         self._empty()
-        zstd = numcodecs.Zstd(1)
-        return ((to, (key, zstd.encode(b"".join(data)))) for (to, key), data in pickles.items())
+        return ((to, (key, _packed(b"".join(data)))) for (to, key), data in pickles.items())
+
+
+def _packed(pickles: bytes) -> bytes:
+    return pickles if len(pickles) < _PACKED_BYTES else numcodecs.Zstd(1).encode(pickles)
+
+
+def _unpacked(batch: bytes) -> bytes:
+    return batch if batch.startswith(pickle.PROTO) else numcodecs.Zstd().decode(batch)
 
 
 def _pickled(items: list[object]) -> bytes:
@@ -217,7 +226,7 @@ def _pickled(items: list[object]) -> bytes:
 def items(element: Batch | Grouped) -> Iterator[Any]:
     """Fresh copies of the items in a batch, or in a group of batches."""
     for batch in [element[1]] if isinstance(element[1], bytes) else element[1]:
-        stream = io.BytesIO(data := numcodecs.Zstd().decode(batch))
+        stream = io.BytesIO(data := _unpacked(batch))
         while stream.tell() < len(data):
             yield from pickle.load(stream)
 
