@@ -79,16 +79,24 @@ def loaded_type(dataset: h5py.Dataset) -> np.dtype:
 
 def _read_with_library(dataset: h5py.Dataset, region: Region, out: np.ndarray) -> None:
     if out.shape == dataset.shape and out.flags.c_contiguous and out.dtype.kind in "iuf":
+        out.fill(0)  # HDF5 skips what was never written, if the dataset has no fill.
         dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, out)
         return
     # Whole source chunks at a time, so that none is inflated twice.
     box = dataset.chunks or (1,) * len(region)
     most = _LIBRARY_BYTES // item_bytes(dataset.dtype)
     box = grid.grow(box, dataset.shape, reversed(range(len(box))), most)
+    as_stored = out.dtype.kind in "iuf" and out.dtype == dataset.dtype
     for _, part in grid.split(region, box):
-        values = dataset[grid.slices(part)[:-1]]
         view = out[grid.slices(grid.relative(part, region))]
-        view[...] = _decode(values) if out.dtype == object else values
+        if as_stored and view.flags.c_contiguous:  # This saves a copy.
+            view.fill(0)
+            space = dataset.id.get_space()
+            space.select_hyperslab(tuple(start for start, _ in part), view.shape)
+            dataset.id.read(h5py.h5s.create_simple(view.shape), space, view)
+        else:
+            values = dataset[grid.slices(part)[:-1]]
+            view[...] = _decode(values) if out.dtype == object else values
 
 
 def _decode(values: np.ndarray | bytes) -> np.ndarray:

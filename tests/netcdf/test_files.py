@@ -270,6 +270,18 @@ def test_large_shuffled_chunks_read_as_they_were_written(tmp_path, dtype, chunk)
         assert chunks.read(file["v"]).astype(dtype).tobytes() == raw
 
 
+@pytest.mark.parametrize("box", [None, (2, 3)])
+@pytest.mark.parametrize("region", [((0, 6), (0, 5)), ((1, 5), (2, 5))])
+def test_values_never_written_are_not_what_the_buffer_held(tmp_path, box, region):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", (6, 5), "f4", chunks=box, fill_time="never")
+        if box:
+            dataset[:2] = np.arange(10).reshape(2, 5)
+        expected = dataset[tuple(slice(*span) for span in region)]
+        chunks.read_into(dataset, region, out := np.full_like(expected, 77))
+    np.testing.assert_array_equal(out, expected)
+
+
 @given(st.data())
 def test_the_tuned_read_path_equals_the_library(tmp_path_factory, data):
     dtype = np.dtype(
