@@ -8,6 +8,7 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Shape
 from beam_io.engine.layout import ArrayGroup
 from beam_io.engine.routes.by_reference import ByReference
+from beam_io.engine.routes.columns import rechunking
 from beam_io.engine.routes.derived import Derived
 from beam_io.engine.routes.permuted import Permuted
 from beam_io.engine.routes.route import Route
@@ -45,7 +46,7 @@ def choose_route(group: ArrayGroup, budget: int, whole_files: bool, gather: bool
     may_rechunk = group.file_shape is not None and group.arrays[0].dtype != object
     if not may_rechunk or _rereads(source_chunks, direct.box, group.shape) <= LIMITS.max_rereads:
         return direct
-    plain = functools.partial(Route, group)
+    plain = functools.partial(rechunking, group)
     return _in_two_passes(group, plain, LIMITS.slab_bytes, budget, gather) or direct
 
 

@@ -135,18 +135,26 @@ class Route:
     def _write(self, work: Work, writer: ChunkWriter) -> None:
         """Fills a task's box in memory, and puts each of its chunks or shards."""
         group, region = self.group, self.region(work.at, work.stage)
-        # The buffer spans whole objects, but only those chunks of a shard that the array reaches.
-        frame = tuple(
+        frame = self._frame(region)
+        buffers = [np.empty(grid.shape_of(frame), array.dtype) for array in group.arrays]
+        outs = [buffer[grid.slices(grid.relative(region, frame))] for buffer in buffers]
+        fill = self._read if work.stage == 1 else self._receive
+        fill(work, region, outs)
+        self._put(region, buffers, writer)
+
+    def _frame(self, region: Region) -> Region:
+        """Widens a region to whole objects, but only to a shard's chunks that the array reaches."""
+        group = self.group
+        return tuple(
             (start - start % size, min(grid.round_up(stop, size), grid.round_up(end, chunk)))
             for (start, stop), size, end, chunk in zip(
                 region, group.write_chunks, group.shape, group.arrays[0].chunks, strict=True
             )
         )
-        buffers = [np.empty(grid.shape_of(frame), array.dtype) for array in group.arrays]
-        outs = [buffer[grid.slices(grid.relative(region, frame))] for buffer in buffers]
-        fill = self._read if work.stage == 1 else self._receive
-        fill(work, region, outs)
 
+    def _put(self, region: Region, buffers: Buffers, writer: ChunkWriter) -> None:
+        """Pads the buffers for a region's frame, and puts each chunk or shard in them."""
+        group, frame = self.group, self._frame(region)
         for array, buffer in zip(group.arrays, buffers, strict=True):
             for axis, ((_, stop), (start, _)) in enumerate(zip(region, frame, strict=True)):
                 buffer[(slice(None),) * axis + (slice(stop - start, None),)] = array.padding()
@@ -183,18 +191,18 @@ class Route:
         self.send_slab(work)
 
     def _receive(self, work: Work, region: Region, outs: Buffers) -> None:
-        """Fills the buffers of a second-pass task from scratch.
+        """Fills the buffers of a second-pass task from scratch."""
+        self._each_slab(work, region, lambda at: self._receive_tile(work, at, region, outs))
+
+    def _each_slab(self, work: Work, region: Region, receive: Callable[[ChunkIndex], None]) -> None:
+        """Calls `receive` for each slab with values for a region, in threads if scratch is remote.
 
         Slabs are found by name, so that those of an earlier try serve as well.
         """
         assert work.exchange.scratch is not None
         threads = min(max(32 * MiB // max(self.tile_bytes, 1), 1), 32)
-        each(
-            open_folder(work.exchange.scratch),
-            lambda slab_at: self._receive_tile(work, slab_at, region, outs),
-            self.group.footprint.boxes(self._comes_from(region), self.first_box),
-            threads,
-        )
+        slabs = self.group.footprint.boxes(self._comes_from(region), self.first_box)
+        each(open_folder(work.exchange.scratch), receive, slabs, threads)
 
     def _comes_from(self, region: Region) -> Region:
         """Gives the part of the slabs that may have values for a region of the store."""
