@@ -65,6 +65,14 @@ class ArraySpec:
             return np.array(self.fill, self.dtype)
         return np.array("", object) if self.dtype == object else np.zeros((), self.dtype)
 
+    def padded(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        """Extends values to a shape, with `padding` at the end of each axis."""
+        if values.shape == shape:
+            return values
+        full = np.full(shape, self.padding())
+        full[grid.slices(grid.whole(values.shape))] = values
+        return full
+
 
 class Derivation(Protocol):
     """Computes arrays, such as metrics, from summaries that tasks make of another array."""

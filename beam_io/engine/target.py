@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from beam_io.engine.blosc_blocks import Blocks
 from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.exchange import Exchange
 from beam_io.engine.grid import ChunkIndex, Region
@@ -149,6 +150,12 @@ class ChunkWriter(Protocol):
         self, group: ArrayGroup, array: ArraySpec, index: ChunkIndex, values: np.ndarray
     ) -> None:
         """Writes one chunk or shard. The store's values stay in the parts that are `group.kept`."""
+
+    def blocks(self, array: ArraySpec) -> Blocks | None:
+        """Gives the array's compressor, if its chunks can be compressed in parts and joined."""
+
+    def put_encoded(self, array: ArraySpec, index: ChunkIndex, data: bytes) -> None:
+        """Writes one whole chunk, from the bytes that `put` would make of its values."""
 
     def refer(self, array: ArraySpec, region: Region, ranges: ByteRanges) -> None:
         """Records where a region's chunks lie in a file. Those that it lacks stay absent."""

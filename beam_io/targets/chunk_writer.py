@@ -16,6 +16,7 @@ import numpy as np
 
 from beam_io.cached import cached_property
 from beam_io.engine import grid
+from beam_io.engine.blosc_blocks import Blocks
 from beam_io.engine.byte_ranges import ByteRanges
 from beam_io.engine.grid import ChunkIndex, Region
 from beam_io.engine.layout import ArrayGroup, ArraySpec, Layout
@@ -200,9 +201,17 @@ class ObjectWriter(ABC):
             old = read_object(self._committed(), codec, stored, index, edges[key])
             for part in map(grid.slices, group.kept(index)):
                 values[part] = old[part]
-        data = codec.encode(array, values)
+        self._put(sink, key, codec.encode(array, values), values.size // math.prod(array.chunks))
+
+    def blocks(self, array: ArraySpec) -> Blocks | None:
+        return self._transaction.codec.blocks(array)
+
+    def put_encoded(self, array: ArraySpec, index: ChunkIndex, data: bytes) -> None:
+        self._put(self._sink, self._transaction.key(array, index), data, 1)
+
+    def _put(self, sink: Sink, key: str, data: bytes, chunks: int) -> None:
         self._of_task[key] = checksum(data)
-        self._chunks += values.size // math.prod(array.chunks)
+        self._chunks += chunks
         self.wait(most=63, most_bytes=32 * MiB - len(data))
         self._upload(lambda: sink.put(key, data), len(data))
 

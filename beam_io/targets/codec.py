@@ -16,6 +16,7 @@ import numpy as np
 import zarr
 
 from beam_io.engine import grid
+from beam_io.engine.blosc_blocks import Blocks
 from beam_io.engine.byte_ranges import Filters
 from beam_io.engine.compression import Compression
 from beam_io.engine.grid import ChunkIndex
@@ -76,6 +77,10 @@ class Codec:
     def _compression(self, array: ArraySpec) -> Compression:
         return _resolved(array.compressor or self.compressor, self.zarr_format)
 
+    def blocks(self, array: ArraySpec) -> Blocks | None:
+        """Gives the array's compressor, if its chunks are Blosc blocks of whole steps."""
+        return Blocks.of(array, self._compression(array))
+
     def key(self, array: ArraySpec, index: ChunkIndex) -> str:
         if self.zarr_format == 2:
             return f"{array.path}/{'.'.join(map(str, index)) or '0'}"
@@ -99,15 +104,14 @@ class Codec:
 
     def _encode_chunk(self, array: ArraySpec, values: np.ndarray) -> bytes:
         """Pads the values to a whole chunk, and compresses them."""
-        if values.shape != array.chunks:
-            full = np.full(array.chunks, array.padding())
-            full[grid.slices(grid.whole(values.shape))] = values
-            values = full
+        values = array.padded(values, array.chunks)
         if array.dtype == object:
             values = np.frombuffer(numcodecs.VLenUTF8().encode(values.ravel()), np.uint8)
         flat = flattened(values)
         if array.filters is not None:
             return array.filters.encode(flat)
+        if (blocks := self.blocks(array)) is not None:
+            return blocks.codec.encode(flat)
         flat = flat if flat.dtype.kind in "iufc" else flat.view(np.uint8)
         return self._compression(array).encode(flat)
 

@@ -20,7 +20,7 @@ def tasks(monkeypatch):
         write(route, work, writer)
 
     monkeypatch.setattr(InColumns, "_write", noting)
-    with LIMITS.using(max_rereads=0, slab_bytes=1600, tile_bytes=0):
+    with LIMITS.using(max_rereads=1, direct_bytes=0, slab_bytes=1600, tile_bytes=0):
         yield found
 
 

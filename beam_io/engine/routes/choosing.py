@@ -12,6 +12,7 @@ from beam_io.engine.routes.columns import rechunking
 from beam_io.engine.routes.derived import Derived
 from beam_io.engine.routes.permuted import Permuted
 from beam_io.engine.routes.route import Route
+from beam_io.engine.routes.spliced import splicing
 from beam_io.errors import TooLarge
 from beam_io.limits import LIMITS
 from beam_io.text import format_size
@@ -20,6 +21,8 @@ from beam_io.values import item_bytes
 _CODEC_LIMIT = 2**31 - 32
 """Blosc compresses no larger buffer."""
 _MIN_PERMUTED_SLABS = 8
+_MAX_SPLICED_REREADS = 1.3
+"""Slabs of whole blocks may cut across the sources' chunks. More of that would undo the gain."""
 
 
 def choose_route(group: ArrayGroup, budget: int, whole_files: bool, gather: bool) -> Route:
@@ -47,7 +50,13 @@ def choose_route(group: ArrayGroup, budget: int, whole_files: bool, gather: bool
     if not may_rechunk or _rereads(source_chunks, direct.box, group.shape) <= LIMITS.max_rereads:
         return direct
     plain = functools.partial(rechunking, group)
-    return _in_two_passes(group, plain, LIMITS.slab_bytes, budget, gather) or direct
+    if (route := _in_two_passes(group, plain, LIMITS.slab_bytes, budget, gather)) is None:
+        return direct
+    if gather and (spliced := splicing(group, route.box, route.first_box)):
+        rereads = _rereads(group.source_chunks or source_chunks, spliced.first_box, group.shape)
+        if spliced.memory <= budget and rereads <= _MAX_SPLICED_REREADS:
+            return spliced
+    return route
 
 
 def work_bytes(group: ArrayGroup) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from beam_io.storage.folder import each, open_folder
 from beam_io.text import MiB
 from beam_io.values import digest
 
+T = TypeVar("T")
 Stage = Literal[1, 2, 3]
 """A job's passes. Each works on what earlier ones have sent, and only `Reduce` has a third."""
 Message = Literal["slab", "summary"]
@@ -128,9 +129,12 @@ class Route:
         """Runs one task. It writes the same bytes however often it runs."""
         if work.stage == self.stages[-1]:
             self._write(work, writer)
-            writer.end_task(digest(self.group.path, work.at, self.box))
+            self._end_task(work, writer)
         else:
             self._send(work)
+
+    def _end_task(self, work: Work, writer: ChunkWriter) -> None:
+        writer.end_task(digest(self.group.path, work.at, self.box))
 
     def _write(self, work: Work, writer: ChunkWriter) -> None:
         """Fills a task's box in memory, and puts each of its chunks or shards."""
@@ -194,7 +198,7 @@ class Route:
         """Fills the buffers of a second-pass task from scratch."""
         self._each_slab(work, region, lambda at: self._receive_tile(work, at, region, outs))
 
-    def _each_slab(self, work: Work, region: Region, receive: Callable[[ChunkIndex], None]) -> None:
+    def _each_slab(self, work: Work, region: Region, receive: Callable[[ChunkIndex], T]) -> list[T]:
         """Calls `receive` for each slab with values for a region, in threads if scratch is remote.
 
         Slabs are found by name, so that those of an earlier try serve as well.
@@ -202,7 +206,7 @@ class Route:
         assert work.exchange.scratch is not None
         threads = min(max(32 * MiB // max(self.tile_bytes, 1), 1), 32)
         slabs = self.group.footprint.boxes(self._comes_from(region), self.first_box)
-        each(open_folder(work.exchange.scratch), receive, slabs, threads)
+        return each(open_folder(work.exchange.scratch), receive, slabs, threads)
 
     def _comes_from(self, region: Region) -> Region:
         """Gives the part of the slabs that may have values for a region of the store."""
