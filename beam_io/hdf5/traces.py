@@ -17,7 +17,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, TypeVar, cast
 
-from numcodecs import JenkinsLookup3
+import numpy as np
+from numcodecs.jenkins import jenkins_lookup3
 
 from beam_io.hdf5.files import File
 from beam_io.hdf5.recent import Recent
@@ -32,7 +33,7 @@ _SUPERBLOCK = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 """A superblock of version 0, 2 or 3 with 8-byte addresses, split around the file's size."""
-_FRONT_BYTES = 64 * KiB
+_FRONT_BYTES = 24 * KiB
 _GUESSED_BYTES = 512
 """What HDF5 reads for an object's header before it knows the length."""
 
@@ -59,7 +60,8 @@ class _Front(NamedTuple):
 
 
 def _ends_in_checksum(data: bytes) -> bool:
-    return bool(JenkinsLookup3().encode(data[:-4]) == data)
+    computed = jenkins_lookup3(np.frombuffer(data[:-4], np.uint8))
+    return bool(computed == int.from_bytes(data[-4:], "little"))
 
 
 def _is_free(file: File) -> bool:

@@ -209,12 +209,13 @@ def open_datasets(
     pattern: NamePattern | None,
 ) -> Iterator[xr.Dataset]:
     """The `Opener` for netCDF. The fields of `pattern` become scalar coordinates."""
+    recorded = pattern and scrub(pattern.pattern)
 
     def named(dataset: xr.Dataset) -> xr.Dataset:
         if pattern is None:
             return dataset
         dataset = with_name_fields(dataset, pattern.fields(dataset.encoding["source"]))
-        return with_method(dataset, from_name=scrub(pattern.pattern))
+        return with_method(dataset, from_name=recorded)
 
     return map(named, open_netcdf(access.ready(sources, whole=False), options))
 

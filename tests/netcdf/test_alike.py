@@ -15,6 +15,7 @@ import xarray as xr
 from beam_io import UnreadableFile
 from beam_io.hdf5.recent import Recent
 from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read import netcdf4, readers
 from beam_io.netcdf.read.describing import describe
@@ -211,6 +212,20 @@ def test_plain_epochs_are_read_as_by_cftime(unit):
         dates = netCDF4.num2date([0, 1], units)
         zero, one = (10**9 * int(n) for n in netCDF4.date2num(dates, "seconds since 1970-01-01"))
         assert times.scale(units, "standard") == (zero, one - zero)
+
+
+@pytest.mark.parametrize(
+    "attrs", [{}, {"_FillValue": np.nan}, {"_FillValue": 3.0}, {"scale_factor": 2.0}]
+)
+@pytest.mark.parametrize("numbers", [[-7, 3], [0.1, 3], [np.nan, 3], [5e5, 3]])
+def test_a_few_times_are_decoded_as_by_xarray(numbers, attrs):
+    attrs = attrs | {"units": "hours since 1901-02-03 04:05"}
+    expected = xr.decode_cf(
+        xr.Dataset({"t": ("n", raw := np.array(numbers, "f8"), attrs)})
+    ).t.values
+    np.testing.assert_array_equal(
+        Coding.of("f8", attrs, "M8[ns]").decode(raw), expected, strict=True
+    )
 
 
 def written_by_xarray(path, day, **attrs):

@@ -121,6 +121,10 @@ class Coding:
             numbers = self.without_time().decode(raw)
             if numbers.dtype.kind == "f" and np.isnan(numbers).any():
                 raise ValueError("cftime cannot represent missing times")
+        if self._is_plain_time:
+            units, calendar = self.attrs["units"], self.calendar or ""
+            if (dates := times.whole_times(raw, units, calendar)) is not None:
+                return dates
         with quiet():
             decoded = decode_variables(
                 {"values": xr.Variable("n", raw.reshape(-1), self.attrs)},
@@ -130,6 +134,17 @@ class Coding:
                 decode_coords=False,
             )
             return decoded.variables["values"].values.reshape(raw.shape)
+
+    @cached_property
+    def _is_plain_time(self) -> bool:
+        """Whether each number counts units from a plain epoch, and stands for a datetime64[ns]."""
+        others = {name: value for name, value in self.attrs.items() if name not in TIME}
+        return (
+            np.dtype(self.decoded) == "M8[ns]"
+            and self.calendar in times.GREGORIAN
+            and times.PLAIN_UNITS.fullmatch(str(self.attrs.get("units"))) is not None
+            and all(name == "_FillValue" and pd.isna(own) is True for name, own in others.items())
+        )
 
     def _time_coder(self) -> bool | xr.coders.CFDatetimeCoder:
         """Returns the `decode_times` argument with which xarray gives the decoded type."""

@@ -34,6 +34,8 @@ PLAIN_UNITS = re.compile(
 )
 """Matches time units whose epoch is in ISO form, in UTC, and in the range of datetime64[ns]."""
 _ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_FEW_TIMES = 64
+_NANOSECONDS_AROUND_1970 = 9 * 10**18
 _TICKS = "microseconds since 1970-01-01"
 
 
@@ -119,6 +121,23 @@ def scale(units: str, calendar: str) -> tuple[int, int]:
         found = ticks(coder.decode(sample).values)
     zero, one = (int(count) * found.length for count in found.counts)
     return zero, one - zero
+
+
+def whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | None:
+    """Decodes a few whole numbers to datetime64[ns], or returns None for any others.
+
+    There is nothing to round, and xarray takes 0.3 ms however few they are.
+    """
+    if not 0 < raw.size <= _FEW_TIMES:
+        return None
+    numbers = raw.ravel().tolist()
+    if not all(abs(n) < 2**31 and n == int(n) for n in numbers):
+        return None
+    epoch, unit = scale(units, canonical(calendar))
+    counts = [epoch + int(n) * unit for n in numbers]
+    if max(map(abs, counts)) > _NANOSECONDS_AROUND_1970:
+        return None
+    return np.array(counts, "M8[ns]").reshape(raw.shape)
 
 
 def cftime_dates(microseconds: ArrayLike, calendar: str) -> Any:

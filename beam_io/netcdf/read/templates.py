@@ -19,7 +19,7 @@ import xarray as xr
 
 from beam_io.hdf5.recent import Recent
 from beam_io.netcdf.cf.coding import PACKING
-from beam_io.netcdf.cf.times import PLAIN_UNITS, canonical, scale
+from beam_io.netcdf.cf.times import PLAIN_UNITS, whole_times
 from beam_io.netcdf.read import stored_numbers
 from beam_io.netcdf.read.contents import Contents
 from beam_io.netcdf.read.decoding import lazy_values
@@ -32,8 +32,6 @@ _MOST_STEPS = 2**18
 """The longest axis for which a template is made, since it holds several copies of each."""
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType, np.dtype, np.number, pd.Index)
 """The kinds of value that stay out of the pickle. Copies share all of them but the indexes."""
-_FEW_TIMES = 64
-_NANOSECONDS_AROUND_1970 = 9 * 10**18
 
 
 class Templates:
@@ -199,30 +197,13 @@ def _times(raw: np.ndarray, like: _Timed, units: str | None) -> np.ndarray | Non
         return None
     units, calendar = units or encoding["units"], encoding.get("calendar", "standard")
     try:
-        if like.dtype == "M8[ns]" and (times := _whole_times(raw, units, calendar)) is not None:
+        if like.dtype == "M8[ns]" and (times := whole_times(raw, units, calendar)) is not None:
             return times
         with quiet():
             times = decode_times(raw, units, calendar)
     except (ValueError, OverflowError):
         return None
     return times if times.dtype == like.dtype else None
-
-
-def _whole_times(raw: np.ndarray, units: str, calendar: str) -> np.ndarray | None:
-    """Decodes a few whole numbers by integer arithmetic, or returns None for any others.
-
-    There is nothing to round, and xarray takes 0.3 ms however few they are.
-    """
-    if raw.size > _FEW_TIMES:
-        return None
-    numbers = raw.ravel().tolist()
-    if not all(n == int(n) and abs(n) < 2**31 for n in numbers):
-        return None
-    epoch, unit = scale(units, canonical(calendar))
-    counts = [epoch + int(n) * unit for n in numbers]
-    if max(map(abs, counts)) > _NANOSECONDS_AROUND_1970:
-        return None
-    return np.array(counts, "M8[ns]").reshape(raw.shape)
 
 
 def _own_indexes(values: list[object], times: Mapping[str, np.ndarray]) -> list[object]:
@@ -232,8 +213,9 @@ def _own_indexes(values: list[object], times: Mapping[str, np.ndarray]) -> list[
     """
 
     def own(index: pd.Index) -> pd.Index:
-        labels = times.get(index.name)
-        return index.copy(deep=True) if labels is None else type(index)(labels, name=index.name)
+        if (labels := times.get(name := index.name)) is None:
+            return index.copy(name, deep=True)  # Unless it is given, the name is copied too.
+        return type(index)(labels, name=name)
 
     return [own(value) if isinstance(value, pd.Index) else value for value in values]
 
