@@ -29,7 +29,7 @@ def shape_of(region: Region) -> Shape:
 
 
 def volume(region: Region) -> int:
-    return math.prod(shape_of(region))
+    return math.prod([stop - start for start, stop in region])
 
 
 def slices(region: Region) -> tuple[slice | EllipsisType, ...]:

@@ -111,7 +111,8 @@ class Axis:
 
 def stretches(mask: np.ndarray) -> list[tuple[int, int]]:
     """Returns the start and the stop of each stretch of True."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    padded = np.concatenate(([False], mask, [False]))
+    edges = np.flatnonzero(padded[1:] != padded[:-1]).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
