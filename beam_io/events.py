@@ -32,7 +32,7 @@ def warn(text: str) -> None:
 
 
 def expect(phase: Phase, amount: int) -> None:
-    """Adds to the work of a phase, in the unit that the command shows it in."""
+    """Adds to the work of a phase, in the unit that the command shows it in, or takes from it."""
     emit("expect", (phase, amount))
 
 

@@ -34,9 +34,23 @@ def may_be_small(operation: Operation, files: Sequence[Description]) -> bool:
     # The planners of many stores keep to no source's `max_concurrency`.
     if any(origin.size is None or origin.max_concurrency for origin in origins):
         return False
-    size = sum(origin.size or 0 for origin in origins) + sum(source.carried for source in inputs)
     assert not isinstance(operation.target, Stores)
-    return size < operation.small_bytes and operation.target.is_vacant()
+    return _size(files) < operation.small_bytes and operation.target.is_vacant()
+
+
+def _size(files: Sequence[Description]) -> int:
+    """Counts the bytes of the files that the inputs refer to, and of their loaded values."""
+    inputs = [file.input for file in files]
+    origins = (origin for source in inputs if source.referenced for origin in source.files)
+    return sum(origin.size or 0 for origin in origins) + sum(source.carried for source in inputs)
+
+
+def forecast(operation: Operation, files: Sequence[Description]) -> int:
+    """Gives the bytes that stand for one of many small stores in the progress, until its plan.
+
+    Each is written as soon as it is planned, so the plans alone would never show what is left.
+    """
+    return 0 if not isinstance(operation, Writing) or operation.is_alone else _size(files)
 
 
 def write(

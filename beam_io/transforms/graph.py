@@ -70,6 +70,8 @@ class _Asked(NamedTuple):
     """The ids of the inputs that the job will write, unless that is all of them."""
     gathers: bool = False
     """Whether the store may be small, so that the planner gets the blocks themselves too."""
+    forecast: int = 0
+    """The bytes by which such a store counts in the progress before it has a plan."""
 
 
 def display_data(operation: Operation) -> dict[str, str]:
@@ -212,7 +214,8 @@ def _draft(
     yield Send("draft", InParts((begun, draft, notes)))
     wanted = {file.input.id for file in draft.files} if len(draft.files) < len(files) else None
     gathers = small_stores.may_be_small(operation, draft.files)
-    yield Send("questions", _Asked(draft.questions, wanted, gathers))
+    forecast = small_stores.forecast(operation, draft.files) if gathers else 0
+    yield Send("questions", _Asked(draft.questions, wanted, gathers, forecast))
 
 
 def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
@@ -220,7 +223,7 @@ def _ask(batch: Batch, asked: list[Batch]) -> Iterator[Send]:
 
     The batches of a store that may be small also go to the planner, by way of Answer.
     """
-    (questions, wanted, gathers), parts = only(asked), 0
+    (questions, wanted, gathers, _), parts = only(asked), 0
     if gathers:
         yield Send("blocks", batch, GATHERED)
     for block in items(batch) if questions else ():
@@ -249,12 +252,14 @@ def _to_rest(block: Block) -> Send:
 def _answer(group: Grouped, asked: list[Batch]) -> Iterator[Send]:
     """Reads the blocks of each topic, and sends the answers and any blocks that result."""
     if group[0] == GATHERED:
+        if forecast := only(asked).forecast:
+            events.expect("Writing", forecast)
         yield from (Send("gathered", batch, GATHERED, light=True) for batch in items(group))
         return
     topics: dict[str, list[Block]] = collections.defaultdict(list)
     for topic, block in items(group):
         topics[topic].append(block)
-    questions, _, gathers = only(asked)
+    questions, _, gathers, _ = only(asked)
     for blocks in topics.values():
         for item in questions.answer(blocks):
             yield _to_rest(item) if isinstance(item, Block) else Send("answers", item, share=True)
@@ -278,15 +283,18 @@ def _prepare(
         schema = operation.combiner.schema(draft, shared(answers))
         layout = replace(schema.layout, notes=notes + schema.layout.notes, skips=begun.skips)
         schema = replace(schema, layout=layout, constants=list(schema.constants))
+        gathered = [batch for batch in batches if batch[0] == GATHERED]
         questions = draft.questions
+        forecast = small_stores.forecast(operation, draft.files) if gathered else 0
         del draft  # Its descriptions are most of this step's memory.
-        if gathered := [batch for batch in batches if batch[0] == GATHERED]:
+        if gathered:
             assert isinstance(operation, Writing)
             earlier = all_items(batch for batch in batches if batch[0] != GATHERED)
             blocks = _gathered_blocks(gathered, questions)
-            if written := (
-                yield from small_stores.write(operation, begun, schema, blocks, earlier)
-            ):
+            written = yield from small_stores.write(operation, begun, schema, blocks, earlier)
+            if forecast:
+                events.expect("Writing", -forecast)
+            if written:
                 _count(written[0])
                 yield Send("finish", written[1])
                 return

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from beam_io import events
 from beam_io.errors import DamagedStore, StorageCheckFailed, TargetConflict
 from beam_io.limits import LIMITS
 from beam_io.storage import atomic_swap, durability, machine
@@ -170,6 +171,20 @@ def test_an_error_that_ends_the_try_leaves_none_of_the_stores_that_took_turns(
     list(catalogue.opened() | catalogue.writer())
     for name in "abc":
         catalogue.assert_stored(name)
+
+
+def test_the_progress_counts_stores_that_are_still_to_be_planned(tmp_path, monkeypatch):
+    catalogue, left = Catalogue.make("netcdf", tmp_path, "abc", count=1), [0]
+
+    def hear(kind, detail):
+        if kind == "plan":
+            left.append(left[-1] + detail["work_bytes"])
+        elif kind in ("expect", "advance") and detail[0] == "Writing":
+            left.append(left[-1] + (detail[1] if kind == "expect" else -detail[1]))
+
+    monkeypatch.setattr(events, "_listener", hear)
+    list(catalogue.opened() | catalogue.writer())
+    assert min(left[1:-1]) > 0 and left[-1] == 0
 
 
 @pytest.mark.parametrize("why", ["bytes", "chunks", "folder", "long name", "network"])
