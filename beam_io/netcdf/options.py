@@ -24,6 +24,7 @@ Acceptable = Literal[
     "other-function",
     "revised-steps",
     "out-of-order",
+    "end-stamps",
 ]
 """The words for `accept`."""
 Encoding = Mapping[str, Mapping[str, Any]]

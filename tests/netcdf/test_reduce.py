@@ -3,6 +3,7 @@
 import collections
 import os
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -470,18 +471,36 @@ def test_yearly_steps_of_a_small_grid(tmp_path):
     assert_reduced(reduced(whole, tmp_path, "10YS"), reduced_by_xarray(whole, "10YS"))
 
 
-@pytest.mark.parametrize("by", ["MS", slow("time.month")])
-def test_steps_that_are_stamped_when_they_end_are_warned_of(by, tmp_path):
-    whole = with_bounds(maps(0, 60))
+def stamped_at_the_end(whole):
     late = whole.assign_coords(time=whole.time.copy(data=whole.time_bnds[:, 1]))
     late.time.encoding["units"] = "hours since 2000-01-01"
-    files, reduce = save_all([late], tmp_path), beam_io.Reduce(by, partial="keep")
-    (warning,) = (n for n in write(files, tmp_path / "late", reduce).notes if "stamped" in n)
-    assert_reduced(stored(tmp_path / "late"), reduced_by_xarray(late, by))
+    return late
 
-    remedy = beam_io.Apply(lambda ds: eval(warning.rpartition("Reduce: ")[2]))
-    assert not any("stamped" in n for n in write(files, tmp_path / "own", reduce, remedy).notes)
-    assert_reduced(stored(tmp_path / "own"), reduced_by_xarray(whole, by))
+
+@pytest.mark.parametrize("by", ["MS", slow("ME"), slow("time.month")])
+def test_steps_that_are_stamped_when_they_end_are_refused(by, tmp_path, target):
+    whole = with_bounds(maps(0, 60))
+    files = save_all(cut(stamped_at_the_end(whole), 20), tmp_path)
+    reduce = beam_io.Reduce(by, partial="keep")
+    with pytest.raises(beam_io.SchemaConflict, match="is stamped when it ends") as refusal:
+        write(files, target, reduce)
+    climate.assert_no_store(target)
+    assert ("--closed right" in str(refusal.value)) == (by == "MS")
+    (code,) = re.findall(r"ds\.assign_coords.*\)\)\)", str(refusal.value))
+    write(files, target, reduce, beam_io.Apply(lambda ds: eval(code)))
+    assert_reduced(stored(target), reduced_by_xarray(whole, by))
+
+
+@pytest.mark.slow
+def test_such_steps_may_close_their_periods_or_be_accepted(tmp_path):
+    late = stamped_at_the_end(whole := with_bounds(maps(0, 60)))
+    job = "netcdf", *save_all([late], tmp_path), "--workers", "1", "--reduce"
+    command(*job, "MS", "--closed", "right", "--partial", "drop", "--target", tmp_path / "closed")
+    assert_reduced(stored(tmp_path / "closed"), reduced_by_xarray(whole, "MS"))
+    cycle = *job, "time.month", "--target", tmp_path / "cycle"
+    assert "--accept end-stamps" in command(*cycle, "--dry-run", status=1).err
+    assert "is stamped when it ends" in command(*cycle, "--accept", "end-stamps").err
+    assert_reduced(stored(tmp_path / "cycle"), reduced_by_xarray(late, "time.month"))
 
 
 def test_a_period_in_which_a_variable_is_partly_filled_is_incomplete(tmp_path):

@@ -20,6 +20,8 @@ from beam_io.text import count, listed
 from beam_io.values import Values
 
 LEFT_OUT = -1
+_MONTHS = {"month": "MS", "season": "QS-DEC"}
+_MICROSECONDS = {"dayofyear": 86400 * 10**6, "hour": 3600 * 10**6}
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,15 @@ def group_steps(schema: Schema[DatasetPlacement], request: Request, findings: Fi
             what, "sum" in request.hows and request.partial != "keep", request, findings
         )
     return Grouping(dims, codes.astype("i4"), labels, steps)
+
+
+def around(steps: Steps, cycle: str) -> np.ndarray:
+    """Returns the start and the end of the month, season, day or hour that each time lies in."""
+    if length := _MICROSECONDS.get(cycle):
+        return (steps.ticks[:, None] // length + [0, 1]) * length
+    rising, at = np.unique(steps.ticks, return_inverse=True)
+    _, bounds, codes = steps.at(rising).periods(Rule(_MONTHS[cycle]))
+    return bounds[codes[at]]
 
 
 def _time_dims(placement: DatasetPlacement) -> list[str]:

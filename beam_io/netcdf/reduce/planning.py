@@ -29,6 +29,7 @@ from beam_io.netcdf.reduce.fields import Field, Tallier
 from beam_io.netcdf.reduce.grouping import LEFT_OUT, Grouping, group_steps
 from beam_io.netcdf.reduce.request import Request
 from beam_io.netcdf.reduce.results import Results
+from beam_io.netcdf.reduce.stamps import StampCheck
 from beam_io.netcdf.reduce.static import StaticJob, is_static
 from beam_io.netcdf.reduce.statistics import Statistics
 from beam_io.netcdf.reduce.tasks import ReduceJob
@@ -117,7 +118,9 @@ class Reducing:
         exchange = self._exchange_for(sum(field.sent_bytes(deferred) for field in fields.values()))
         # Without a writer, nothing tells when results are no longer needed.
         keeps = exchange if self.writers.writers else Exchange()
-        job = ReduceJob(schema.placement, plan, self.exchange, results, deferred, exchange, keeps)
+        placement, accept = schema.placement, self.combiner.options.accept
+        stamps = tuple(StampCheck.all_of(placement, bounds, grouping, request, accept))
+        job = ReduceJob(placement, plan, self.exchange, results, deferred, exchange, keeps, stamps)
         return job, job.bundles(), self._finish
 
     def _exchange_for(self, size: int) -> Exchange:

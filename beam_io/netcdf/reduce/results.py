@@ -10,20 +10,20 @@ import xarray as xr
 from beam_io.engine import grid
 from beam_io.engine.grid import Region
 from beam_io.engine.inputs import Offsets
-from beam_io.engine.layout import Layout, Note, Piece
+from beam_io.engine.layout import Layout, Piece
 from beam_io.engine.lazy_arrays import InMemory
 from beam_io.engine.routes.route import check_covered
 from beam_io.netcdf.cf import times
 from beam_io.netcdf.combine.pieces import DatasetPlacement
 from beam_io.netcdf.compute import assembling
-from beam_io.netcdf.compute.periods import Period, ReducedOffsets, Reduction, Rule, Steps
+from beam_io.netcdf.compute.periods import Period, ReducedOffsets, Reduction
 from beam_io.netcdf.description import base_name
 from beam_io.netcdf.inheritance.cf_links import SPACE, Direction, in_group_of
 from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read.lazy_variables import Derived, LazyValues
 from beam_io.netcdf.reduce import attributes
 from beam_io.netcdf.reduce.fields import Deferred, Field, Reduced, read_piece
-from beam_io.netcdf.reduce.grouping import Grouping
+from beam_io.netcdf.reduce.grouping import Grouping, around
 from beam_io.netcdf.reduce.request import How, Request
 from beam_io.storage.source import Origin
 from beam_io.values import Values, digest
@@ -32,8 +32,6 @@ Computed = Mapping[tuple[str, How], list[Piece]]
 """The pieces of each statistic of each field, by the field's path."""
 Variables = Iterator[tuple[str, xr.Variable]]
 _CYCLE_TIME, _CYCLE_BOUNDS = "climatology_time", "climatology_bounds"
-_MONTHS = {"month": "MS", "season": "QS-DEC"}
-_MICROSECONDS = {"dayofyear": 86400 * 10**6, "hour": 3600 * 10**6}
 
 
 @dataclass(frozen=True)
@@ -115,39 +113,9 @@ class Results:
         dataset = xr.Dataset(variables, attrs=assembling.global_attrs(groups))
         dataset = dataset.set_coords(sorted(self.placement.coordinates.intersection(self.static)))
         notes = list(self.layout.notes)
-        if self._misplaces_steps(number, pieces):
-            notes.append(self._stamp_warning())
         outline = assembling.as_opened(dataset, self.origins[number], notes, self.method)
         outline.made_from = self.made_from[number]
         return self._key(number), dataset
-
-    def _misplaces_steps(self, number: int, pieces: Mapping[str, list[Piece]]) -> bool:
-        """Whether steps count towards the next group, since they are stamped when they end.
-
-        Of the periods, only the first whole one is looked at.
-        """
-        grouping, rule, cycle = self.grouping, self.request.rule, self.request.cycle
-        dim, steps = grouping.dims[0], grouping.steps
-        first_whole = 0 if grouping.lacking is None else grouping.lacking.argmin()
-        if steps is None or dim not in self.step_bounds or number != first_whole:
-            return False
-        ticks = steps.ticks[slice(*self.steps_of(number))]
-        covered = self._covered(dim, number, pieces)
-        if not ((covered.min(1) < ticks) & (ticks == covered.max(1))).all():
-            return False
-        if rule and grouping.bounds is not None:
-            return rule.closed != "right" and grouping.bounds[number, 0] in ticks
-        return bool(cycle and cycle != "hour" and (_around(steps, cycle)[:, 0] == ticks).any())
-
-    def _stamp_warning(self) -> Note:
-        bounds = self.step_bounds[dim := self.grouping.dims[0]]
-        middles = f"ds[{bounds!r}].mean({self.placement.variables[bounds].dims[1]!r})"
-        return Note(
-            f"{bounds!r} shows that each step is stamped when it ends. As in xarray, one that ends "
-            "with a period counts towards the next. To count it towards its own, put this in "
-            f"Apply before Reduce: ds.assign_coords({dim}=ds[{dim!r}].copy(data={middles}))",
-            warning=True,
-        )
 
     def _key(self, number: int) -> Offsets:
         rule, grouping = self.request.rule, self.grouping
@@ -246,8 +214,8 @@ class Results:
         last = np.maximum.reduceat(covered.max(1)[order], starts)
         if dim not in self.step_bounds:
             first, last = (
-                _around(steps.at(first), cycle)[:, 0],
-                _around(steps.at(last), cycle)[:, 1],
+                around(steps.at(first), cycle)[:, 0],
+                around(steps.at(last), cycle)[:, 1],
             )
         along = in_group_of(dim, cycle)
         attrs = {"standard_name": "time", "climatology": _CYCLE_BOUNDS}
@@ -278,12 +246,3 @@ class Results:
             return ticks.astype("M8[us]").astype(coding.decoded)
         assert self.grouping.steps is not None
         return np.asarray(times.cftime_dates(ticks, self.grouping.steps.calendar))
-
-
-def _around(steps: Steps, cycle: str) -> np.ndarray:
-    """Returns the start and the end of the month, season, day or hour that each time lies in."""
-    if length := _MICROSECONDS.get(cycle):
-        return (steps.ticks[:, None] // length + [0, 1]) * length
-    rising, at = np.unique(steps.ticks, return_inverse=True)
-    _, bounds, codes = steps.at(rising).periods(Rule(_MONTHS[cycle]))
-    return bounds[codes[at]]

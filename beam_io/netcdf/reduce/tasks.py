@@ -30,6 +30,7 @@ from beam_io.netcdf.reduce.fields import Deferred, Field
 from beam_io.netcdf.reduce.grouping import LEFT_OUT
 from beam_io.netcdf.reduce.request import How
 from beam_io.netcdf.reduce.results import Results
+from beam_io.netcdf.reduce.stamps import StampCheck
 from beam_io.netcdf.reduce.statistics import Tally
 from beam_io.storage.streams import keeping_open
 
@@ -52,6 +53,7 @@ class ReduceJob(Job):
     """For each group, whether it is computed only if it is read, as no writer needs its values."""
     for_partials: Exchange
     for_results: Exchange
+    stamps: Sequence[StampCheck]
 
     @cached_property
     def _bundled(self) -> int:
@@ -97,6 +99,8 @@ class ReduceJob(Job):
         elif any(variables[name].path == piece.path for name in results.static):
             bundles = self._bundles
         elif any(variables[name].path == piece.path for name in results.step_bounds.values()):
+            for check in self.stamps:
+                check.run(piece)
             groups = np.setdiff1d(results.grouping.codes[slice(*piece.region[0])], LEFT_OUT)
             bundles = set(map(self._bundle_of, groups.tolist()))
         yield from (Assignment(n, Task(piece.path, (), 3), piece) for n in bundles)
