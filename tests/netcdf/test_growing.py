@@ -344,6 +344,7 @@ class TestNewVariables:
         rain = archive.put("pr", rain.assign_coords(height=2.0))
         result = archive.update()
         holds(archive, xr.merge([first, rain], join="outer"))
+        assert any(note.startswith("Warning: 'pr' is absent") for note in result.notes)
         changed = repositories.repository(archive.target).diff(
             from_snapshot_id=created.snapshot, to_snapshot_id=result.snapshot
         )

@@ -254,6 +254,8 @@ def _check_present(draft: DatasetDraft, held: Variants, found: Cover) -> None:
             f'Fill the holes with missing="fill" (--missing fill), or {held.drop_it}.',
         )
     elif found.axes:
-        draft.findings.note(f"{message} It is filled with missing values there.")
+        is_asked_for = draft.options.missing == "fill"
+        say = draft.findings.note if is_asked_for else draft.findings.warn
+        say(f"{message} It is filled with missing values there.")
     else:
         draft.findings.note(f"{message} The other files' value is written once.")
