@@ -32,6 +32,7 @@ class Routed:
 
     describe: Describe
     later: LaterRouting
+    is_writer: bool
 
     def __call__(self, element: object) -> Iterator[Send]:
         (key, data), store, describe = as_pair(element), "", self.describe
@@ -43,7 +44,9 @@ class Routed:
             except TargetConflict:
                 unplaced = source_of(data) or identify(key, None, "").name
 
-        def run() -> Iterator[Send]:
+        def run() -> Iterable[Send]:
+            if unplaced and self.is_writer:
+                return ()  # `ListStores` refuses the store once, for all its files.
             return (describe.for_store(store) if store else describe)((key, data))
 
         read: list[str] = []

@@ -187,7 +187,7 @@ class ManyStores(OneStore):
         self.cap = min(filter(None, caps), default=None)
 
     def describe(self, describe: Describe) -> Described:
-        routed = catalogue_steps.Routed(describe, self.later)
+        routed = catalogue_steps.Routed(describe, self.later, self.catalogue is not None)
         step = Step(routed, outputs=(*describe.outputs, "stores"), setup=describe.setup)
         described = self.elements | "Describe" >> step
         # An opener tells a target the names of good files, which only a combining step loses.

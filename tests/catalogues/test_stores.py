@@ -146,7 +146,7 @@ def test_a_sample_sheet_names_the_stores(tmp_path):
     writer = atlases.writer(atlases.out / "{model}" / "atlas.zarr")
     error = failure(atlases.opened(from_name=None, samples=sheet) | writer, beam_io.TargetConflict)
     assert "1 of 3 stores failed" in error
-    assert f"is empty for {atlases.files[-1]}." in error
+    assert f"is empty for {atlases.files[-1]}." in error and error.count("is empty") == 1
     atlases.assert_stored("a", place=atlases.out / "lung/atlas.zarr")
     assert set(cells.stored(atlases.out / "gut/atlas.zarr").obs["model"]) == {"gut"}
 
