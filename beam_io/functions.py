@@ -1,30 +1,40 @@
 """A user's function: finding it by name, and telling whether it has changed."""
 
+import collections
 import contextlib
 import dis
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
+import pathlib
 import pickle
+import re
 import site
 import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeGuard
+from typing import Any, Self, TypeGuard
 
 import cloudpickle
 import xxhash
 
 from beam_io.errors import InvalidArgument
-from beam_io.text import did_you_mean
+from beam_io.text import MiB, did_you_mean
+from beam_io.values import digest
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _CACHED = type(functools.cache(len))
 """The type of a function under `functools.cache`, which would be pickled by its name alone."""
 _DEFINITIONS = (int, float, str, property, classmethod, functools.cached_property)
 """The kinds of private member of a class that count, besides callables. Others may be its state."""
+_DATA_FILE = re.compile(r"\.\w{1,8}$")
+_MOST_TEXTS = 10_000
+_MOST_SIDE_FILES = 32
+_SIDE_FILE_MIB = 256
+"""So much of a side file is read, which keeps a launch quick. The rest counts by its size."""
 
 
 def load(name: str, flag: str = "--apply") -> Callable[..., Any]:
@@ -46,7 +56,9 @@ def load(name: str, flag: str = "--apply") -> Callable[..., Any]:
             "installed packages."
         ) from None
     finally:
+        # It stays for imports within the function, but last, where it hides no library.
         sys.path.remove(folder)
+        sys.path += [folder] * (folder not in sys.path)
     for new in (sys.modules[key] for key in sys.modules.keys() - before):
         if _is_users(new) and (new.__file__ or "").startswith(folder + os.sep):
             cloudpickle.register_pickle_by_value(new)
@@ -63,17 +75,48 @@ def token(function: object) -> str:
 
     A library's function counts by its name. Comments and line numbers do not count.
     """
-    state = xxhash.xxh3_128()
-    _Hasher(types.SimpleNamespace(write=state.update)).dump(function)
-    return state.hexdigest()
+    return _Hasher.of(function).state.hexdigest()
+
+
+def side_files(function: object) -> dict[str, str]:
+    """Digests, by their names, the local files that the function's code or captured values name.
+
+    A name is looked for in the working folder, beside the user's modules, and in the folders that
+    the function names, so that `os.path.join(HERE, "mask.nc")` is found too.
+    """
+    texts, modules = (seen := _Hasher.of(function)).texts, sorted(seen.modules)
+    folders = dict.fromkeys(["", *map(os.path.dirname, modules), *filter(os.path.isdir, texts)])
+    names = [text for text in texts if _DATA_FILE.search(text)]
+    # An f-string leaves "/mask.nc" of f"{HERE}/mask.nc".
+    paths = (f"{folder}/{name}" if folder else name for name in names for folder in folders)
+    found = dict.fromkeys(os.path.abspath(path) for path in paths if os.path.isfile(path))
+    digests = collections.defaultdict(set)
+    for path in itertools.islice((own for own in found if own not in modules), _MOST_SIDE_FILES):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            state = xxhash.xxh3_128(seed=os.path.getsize(path))
+            for block in itertools.islice(iter(lambda: file.read(MiB), b""), _SIDE_FILE_MIB):
+                state.update(block)
+            digests[os.path.basename(path)].add(state.hexdigest())
+    return {name: digest(sorted(own)) for name, own in sorted(digests.items())}
 
 
 class _Hasher(cloudpickle.Pickler):
     """Pickles a function to bytes that change only if its code or the values that it uses do."""
 
-    def __init__(self, file: object) -> None:
-        super().__init__(file, protocol=4)
+    def __init__(self) -> None:
+        self.state = xxhash.xxh3_128()
+        super().__init__(types.SimpleNamespace(write=self.state.update), protocol=4)
         self._seen: set[int] = set()
+        self.texts: dict[str, None] = {}
+        """The texts and paths that it has met, in order."""
+        self.modules: set[str] = set()
+        """The files of the user's functions that it has met."""
+
+    @classmethod
+    def of(cls, function: object) -> Self:
+        hasher = cls()
+        hasher.dump(function)
+        return hasher
 
     def reducer_override(self, part: object) -> object:
         """Lets what cannot be pickled, such as a lock or a connection, count by its type."""
@@ -85,6 +128,8 @@ class _Hasher(cloudpickle.Pickler):
 
     def persistent_id(self, part: object) -> object:
         """What stands for a part whose pickle would vary from run to run, or would be its name."""
+        if isinstance(part, str | pathlib.PurePath) and len(self.texts) < _MOST_TEXTS:
+            self.texts[str(part)] = None
         if isinstance(part, set | frozenset):
             return sorted(map(token, part))
         if isinstance(part, types.CodeType):
@@ -102,6 +147,7 @@ class _Hasher(cloudpickle.Pickler):
         self._seen.add(id(part))
         if isinstance(part, type):
             return part.__bases__, {k: v for k, v in vars(part).items() if _counts(k, v)}
+        self.modules.add(os.path.abspath(part.__code__.co_filename))
         return part.__code__, part.__defaults__, part.__kwdefaults__, _captured(part), _used(part)
 
 

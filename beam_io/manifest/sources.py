@@ -81,6 +81,16 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
         return {name: options[name] for name in _BEYOND_THE_SOURCE if name in options}
 
     @property
+    def side_files(self) -> dict[str, str]:
+        """A digest of each file that the code of `Apply` names, by its name."""
+        return dict((self.options or {}).get("side_files", {}))
+
+    @property
+    def applied(self) -> tuple[str, dict[str, str]]:
+        """All that is known of what `Apply` ran on it."""
+        return self.function, self.side_files
+
+    @property
     def outdated(self) -> bool:
         return self.extent is not None and self.extent.outdated
 
@@ -149,6 +159,9 @@ def contradictions(stored: SourceRecord, listed: SourceRecord) -> Iterator[str]:
         yield other if stored.function and listed.function else f"{has}, and the store had {had}"
     if stored.options is None or listed.options is None:
         return
+    before, after = stored.side_files, listed.side_files
+    for name in (name for name in before if after.get(name, before[name]) != before[name]):
+        yield f"other contents in {name}, which the function of Apply names"
     for name in (*_MUST_AGREE, *_MUST_STAY):
         was, now = stored.options.get(name), listed.options.get(name)
         if was != now and (name in _MUST_AGREE or now is None):

@@ -48,7 +48,7 @@ def other_job(old: Recipe, now: Recipe) -> str:
     before, after = _by_name(old), _by_name(now)
     changes = dict.fromkeys(other_options(old.options, now.options))
     for was, own in _pairs(before, after):
-        if was.function == own.function and was.options not in (None, own.options):
+        if was.applied == own.applied and was.options not in (None, own.options):
             changes |= dict.fromkeys(other_options(was.options or {}, own.options or {}))
     changed = {own.name for was, own in _pairs(before, after) if _has_changed(was, own)}
     changed |= {name for name, own in after.items() if len(before.get(name, own)) != len(own)}
@@ -70,8 +70,8 @@ def doubt(old: Recipe | None, now: Recipe) -> str:
 
     if old and not old.fingerprint:
         return "an older release of beam_io did the earlier work"
-    if where(lambda was, own: was.function != own.function):
-        return "Apply has another function, or other captured values"
+    if where(lambda was, own: was.applied != own.applied):
+        return "Apply has another function, or other captured values or side files"
     if names := listed(own.name for own in now.sources if not (own.version or own.digest)):
         return f"there is no version of {names} to show that nothing has changed"
     if old is None:
@@ -97,7 +97,7 @@ def _has_changed(was: SourceRecord, own: SourceRecord) -> bool:
         return True
     # Another function may give an unchanged source other values.
     other_view = was.view not in ("", own.view) and bool(own.version)
-    return (bool(was.digest and own.digest) or other_view) and was.function == own.function
+    return (bool(was.digest and own.digest) or other_view) and was.applied == own.applied
 
 
 def _by_name(recipe: Recipe) -> _ByName:

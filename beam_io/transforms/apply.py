@@ -13,6 +13,8 @@ from beam_io import functions
 from beam_io.engine.inputs import identify
 from beam_io.engine.job import Remark
 from beam_io.errors import InvalidArgument
+from beam_io.netcdf.method import with_method
+from beam_io.netcdf.provenance import DatasetProvenance
 from beam_io.text import count
 from beam_io.transforms import graph
 from beam_io.transforms.wiring import isolated
@@ -71,6 +73,7 @@ class Apply(beam.PTransform):
             raise InvalidArgument(
                 f"{self._name} cannot be sent to the workers: {error}. Make that object inside it."
             ) from None
+        self._side_files = functions.side_files(fn)
 
     def default_label(self) -> str:
         return f"Apply({self._name})"
@@ -79,7 +82,8 @@ class Apply(beam.PTransform):
         return {"fn": self._name, "token": self._token}
 
     def expand(self, datasets: beam.PCollection) -> beam.PCollection:
-        return isolated(datasets, "Apply", _Applier(self._pickled, self._token), *self._others)
+        applier = _Applier(self._pickled, self._token, self._side_files)
+        return isolated(datasets, "Apply", applier, *self._others)
 
 
 _unpickled = functools.lru_cache(maxsize=8)(pickle.loads)
@@ -88,8 +92,8 @@ _unpickled = functools.lru_cache(maxsize=8)(pickle.loads)
 class _Applier:
     """Runs the function on each element. It prepares the further arguments at the first."""
 
-    def __init__(self, pickled: bytes, token: str) -> None:
-        self._pickled, self._token = pickled, token
+    def __init__(self, pickled: bytes, token: str, side_files: dict[str, str]) -> None:
+        self._pickled, self._token, self._side_files = pickled, token, side_files
         self._others: Any = None
 
     def __call__(self, element: tuple[object, object], *others: Iterable[Any]) -> Iterator[object]:
@@ -109,7 +113,11 @@ class _Applier:
         if self._others is None:
             self._others = Others.of([_the_one(own, at) for at, own in enumerate(others, 2)])
         name = dataset.encoding.get("source") or identify(key, None, "").name
-        yield key, apply(_unpickled(self._pickled), self._token, dataset, name, self._others)
+        result = apply(_unpickled(self._pickled), self._token, dataset, name, self._others)
+        if self._side_files and isinstance(result, xr.Dataset):
+            earlier = DatasetProvenance.of(result).options.get("side_files", {})
+            with_method(result, side_files=earlier | self._side_files)
+        yield key, result
 
 
 def _the_one(elements: Iterable[Any], position: int) -> xr.Dataset:

@@ -13,6 +13,7 @@ import xarray as xr
 
 import beam_io
 from beam_io import SchemaConflict
+from beam_io.netcdf.combine.update import comparison
 from tests.support import cells, climate, command, repositories, require, serial, slow
 from tests.support.climate import assert_equal, maps
 
@@ -225,6 +226,21 @@ def test_a_refactored_function_passes_if_a_stored_source_is_listed(files, target
     assert_equal(stored(target, adding), celsius(maps(0, 6)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("corner", [0, -1])
+def test_an_edit_that_changes_one_value_of_a_stored_file_is_refused(
+    files, target, monkeypatch, corner
+):
+    def edited(dataset):
+        ends = (dataset[dim] == dataset[dim][corner] for dim in ("time", "lat", "lon"))
+        return celsius(dataset).where(sum(ends) < 3)
+
+    monkeypatch.setattr(comparison, "_SAMPLED_ELEMENTS", 1)
+    convert(files[:1], target, celsius, chunks={"time": 1, "lat": 1, "lon": 1})
+    assert "makes other values of 'tas'" in refusal(files, target, edited, **APPEND)
+    assert convert(files, target, celsius_refactored, **APPEND).files == 1
+
+
 @pytest.fixture(params=["a file that it reads", slow("a helper that it calls")])
 def adding_of(request, tmp_path):
     """Gives a function that adds an amount. Its code and captured values never change."""
@@ -246,6 +262,7 @@ def adding_of(request, tmp_path):
 def test_a_function_whose_hidden_input_changed_is_refused(files, target, adding, adding_of):
     convert(files[:1], target, adding_of(1), **adding)
     assert "other-function" in refusal(files, target, adding_of(2), **adding)
+    assert "other contents in amount.py" in refusal(files[1:], target, adding_of(2), **adding)
     convert(files, target, adding_of(1), **adding)
     assert_equal(stored(target, adding), maps(0, 6) + 1)
 

@@ -91,6 +91,13 @@ class _StoredVariable:
         return [slots[at] for at in np.flatnonzero(meets.all(axis=1))]
 
     @cached_property
+    def sample_box(self) -> grid.Shape:
+        """The shape of a few whole chunks, which are as many as a sample holds at once."""
+        axis = _concat_axis(self.whole)
+        order = [*_other_axes(self.whole), *([] if axis is None else [axis])]
+        return grid.grow(self.write_chunks, self.whole.shape, order, _SAMPLED_ELEMENTS)
+
+    @cached_property
     def _table(self) -> tuple[list[Region], np.ndarray]:
         slots = sorted(self.slots)
         return slots, np.reshape(slots, (len(slots), len(self.whole.shape), 2))
@@ -147,12 +154,15 @@ class StoreComparison:
                 yield replace(like, input_id=_STORE, values=InMemory.of(np.empty(0)), region=region)
 
     def _sample(
-        self, block: VariableBlock, placed: StoreVariable, box: Region
+        self, block: VariableBlock, placed: StoreVariable, region: Region
     ) -> Iterator[Sampled]:
-        """Compares the part of a witness's block that lies in `box` with the store."""
+        """Compares the part of a witness's block that lies in the region with the store."""
+        variable = self.variables[block.name]
         for piece in placed.pieces(block):
-            if grid.volume(part := grid.intersect(piece.region, box)):
-                (stored,) = self.variables[block.name].values.cut(part).read()
+            if not grid.volume(shared := grid.intersect(piece.region, region)):
+                continue
+            for _, part in grid.split(shared, variable.sample_box):
+                (stored,) = variable.values.cut(part).read()
                 try:
                     (own,) = piece.values.cut(grid.relative(part, piece.region)).read()
                     equal = _are_close(*(_comparable(raw, placed.coding) for raw in (own, stored)))
@@ -197,17 +207,21 @@ class ComparisonBuilder:
         return True
 
     def compare_sample(
-        self, file: DatasetDescription, name: str, place: Mapping[str, np.ndarray], run: Run
+        self,
+        file: DatasetDescription,
+        name: str,
+        place: Mapping[str, np.ndarray],
+        run: Run,
+        in_full: bool,
     ) -> bool:
         """Asks for a few chunks at the end of a run of the file's steps, in the middle of the grid.
 
-        Returns False, and asks nothing, if they cannot be equal to the store's.
+        With `in_full`, it asks for all of the run. Returns False, and asks nothing, if they cannot
+        be equal to the store's.
         """
         if (whole := self._as_in_store(file, name, place)) is None:
             return False
-        axis, write_chunks = _concat_axis(whole), self.questions.variables[name].write_chunks
-        order = [*_other_axes(whole), *([] if axis is None else [axis])]
-        box = grid.grow(write_chunks, whole.shape, order, _SAMPLED_ELEMENTS)
+        axis, box = _concat_axis(whole), self.questions.variables[name].sample_box
         placed = self._in_its_slot(file, whole, (run,) * len(whole.axes))
         slot = self.questions.variables[name].slot_of(placed)
         at = [
@@ -220,7 +234,7 @@ class ComparisonBuilder:
             region = grid.along(
                 region, axis, (max(at[axis] + 1 - most, region[axis][0]), at[axis] + 1)
             )
-        self.questions.sampled[file.input.id, name] = placed, region
+        self.questions.sampled[file.input.id, name] = placed, slot if in_full else region
         return True
 
     def _in_its_slot(

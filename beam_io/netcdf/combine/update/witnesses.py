@@ -28,7 +28,8 @@ def with_witnesses(
 ) -> list[ListedFile]:
     """Chooses witnesses among the files, and asks for samples of their values.
 
-    There are more of them if the records say that the job reads or computes otherwise.
+    If the records say that the job reads or computes otherwise, there are more of them, and they
+    are compared in full: an edit may change just one corner of the grid.
     """
 
     def is_candidate(one: ListedFile) -> bool:
@@ -40,11 +41,11 @@ def with_witnesses(
         return is_other_method or (unseen and not any(contradictions(record, one.input.record())))
 
     chosen = _choose(filter(is_candidate, files), matches.stored_steps, many=is_other_method)
-    asked = {
-        one: replace(one, is_witness=True, unreproduced=_ask_for_samples(one, matches, builder))
-        for one in chosen
-    }
-    return [asked.get(one, one) for one in files]
+    asked = {one: _ask_for_samples(one, matches, builder, is_other_method) for one in chosen}
+    return [
+        replace(one, is_witness=True, unreproduced=asked[one]) if one in asked else one
+        for one in files
+    ]
 
 
 def _choose(candidates: Iterable[ListedFile], held: StepCounts, many: bool) -> Iterator[ListedFile]:
@@ -59,7 +60,9 @@ def _choose(candidates: Iterable[ListedFile], held: StepCounts, many: bool) -> I
         yield from found[:: max(-(-len(found) // _MOST_WITNESSES), 1)]
 
 
-def _ask_for_samples(one: ListedFile, matches: Matches, builder: ComparisonBuilder) -> list[str]:
+def _ask_for_samples(
+    one: ListedFile, matches: Matches, builder: ComparisonBuilder, in_full: bool
+) -> list[str]:
     """Asks for a sample of each data variable. Returns the variables that need none to differ."""
     file, place, existing = one.description, one.holding, matches.existing
     differing = [index.name for index in file.indexes if not _is_on_grid(index, existing)]
@@ -72,7 +75,7 @@ def _ask_for_samples(one: ListedFile, matches: Matches, builder: ComparisonBuild
         else:
             # Where `overlap` chose between files, the store may have another file's value.
             run = Run(0, 0, 0) if existing.state.overlap == "error" or not dims else None
-        if run and not builder.compare_sample(file, name, place.positions, run):
+        if run and not builder.compare_sample(file, name, place.positions, run, in_full):
             differing.append(name)
     return differing
 
