@@ -92,4 +92,4 @@ def _is_frequency(text: str) -> bool:
             offset = pd.tseries.frequencies.to_offset(text)
     except ValueError:
         return False
-    return offset.n > 0 and (not text.isalpha() or offset.name.partition("-")[0] == text)
+    return offset.n > 0 and (not text.isalpha() or offset.rule_code.partition("-")[0] == text)
