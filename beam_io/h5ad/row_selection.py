@@ -18,6 +18,7 @@ from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.engine.permutation import copy_runs
 from beam_io.h5ad.rows import Rows, as_csr, narrowed, to_indptr
 from beam_io.limits import LIMITS
+from beam_io.storage.excerpts import Spans
 from beam_io.storage.source import Source
 
 
@@ -79,6 +80,13 @@ def _read_groups(
     return filter(len, np.split(order, np.flatnonzero(apart) + 1))
 
 
+def _needs(own: LazyArray, starts: np.ndarray) -> Iterator[tuple[Source, Spans | None]]:
+    """Asks for whole files if the rows are out of order, so that the plan shares those among few
+    batches. Each part of such rows may draw on all of a file."""
+    in_order = (starts[1:] >= starts[:-1]).all()
+    return own.bytes_needed() if in_order else ((source, None) for source in own.sources)
+
+
 @dataclass(frozen=True, eq=False)
 class _TakenRows(LazyArray):
     """The lazy result of `take_rows`, which is `own[rows][:, columns]`."""
@@ -91,6 +99,9 @@ class _TakenRows(LazyArray):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.own.sources
+
+    def bytes_needed(self) -> Iterator[tuple[Source, Spans | None]]:
+        return _needs(self.own, self.rows)
 
     def _cut(self, region: Region) -> Self:
         """Keeps only the stretch of `own` that the part needs, since loaded values travel with
@@ -134,6 +145,9 @@ class _TakenEntries(LazyArray):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.own.sources
+
+    def bytes_needed(self) -> Iterator[tuple[Source, Spans | None]]:
+        return _needs(self.own, self.spans[0])
 
     def _cut(self, region: Region) -> Self:
         """Keeps the rows that the region touches, and only the stretch of `own` that holds them."""

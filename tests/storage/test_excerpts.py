@@ -499,6 +499,24 @@ def test_buckets_give_pinned_ranges_of_sources_and_of_a_cache(tmp_path, scheme):
 
 
 @slow
+def test_an_append_and_an_update_take_their_chunks_by_range(tmp_path, server, small_batches):
+    maps = climate.maps(0, 72, ny=SHAPE[1], nx=SHAPE[2])
+    maps.tas.values[:] = np.random.default_rng(0).random(maps.tas.shape)
+    halves = maps.isel(time=slice(0, 35)), maps.isel(time=slice(35, None))
+    coding = {"zlib": True, "complevel": 1, "chunksizes": CHUNK}
+    paths = climate.save_all(halves, tmp_path, tas=coding)
+    urls, target = server.urls(paths), tmp_path / "a.icechunk"
+    serial.netcdf(urls[:1], target, chunks={"time": 4}, icechunk=True)
+    serial.netcdf(urls, target, if_exists="append", icechunk=True)
+    np.testing.assert_array_equal(references.read(target).tas, maps.tas)
+    assert not whole_downloads(server)
+    maps.tas.values[40] += 1
+    climate.save(maps.isel(time=slice(35, None)), paths[1], tas=coding)
+    serial.netcdf(urls, target, if_exists="update", icechunk=True)
+    np.testing.assert_array_equal(references.read(target).tas, maps.tas)
+
+
+@slow
 @pytest.mark.parametrize("materialize", ["ranges", "staged"])
 def test_references_to_a_large_file_fetch_none_of_its_chunks(
     tmp_path, server, small_batches, materialize
@@ -633,6 +651,18 @@ def test_batches_share_a_large_h5ad_file_by_range(tmp_path, server, small_batche
     assert_has_cells(path, data)
     assert run.job.plan.workers(1) >= 4
     assert server.sent < 1.3 * path.stat().st_size
+
+
+@slow
+@pytest.mark.parametrize("layout", ["csr", "dense"])
+def test_cells_in_another_order_do_not_have_many_batches_download_their_file(
+    tmp_path, server, small_batches, layout
+):
+    data, path = cells_in(tmp_path / "a.h5ad", layout)
+    start_cells(server, path, np.argsort(np.arange(len(data)) % 10, kind="stable")).finish()
+    assert_has_cells(path, data)
+    assert whole_downloads(server) <= 2
+    assert server.sent <= 2 * path.stat().st_size
 
 
 @slow
