@@ -104,7 +104,7 @@ def _decode(values: np.ndarray | bytes) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError):
         texts = b"\0".join(np.ravel(values).tolist()).decode().split("\0")
         return np.array(texts, object).reshape(np.shape(values))
-    return np.frompyfunc(as_text, 1, 1)(values)
+    return np.asarray(np.frompyfunc(as_text, 1, 1)(values), object)
 
 
 class _Deflated:
