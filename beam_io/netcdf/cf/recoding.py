@@ -101,7 +101,7 @@ class Recoded(LazyArray):
         if self.coding.stores_like(self.stored) and self.adjustment == UNCHANGED:
             self.raw.read_into([view])
         else:
-            self._recode_into(*self.raw.read(), view)
+            self._recode_into(self.raw.read()[0], view)
         if first.shape != out.shape:
             out[...] = first.copy()
 
