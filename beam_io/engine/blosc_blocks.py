@@ -127,6 +127,8 @@ def _with_size(compression: Compression, dtype: np.dtype, count: int) -> Blocks 
     given = compression.codec()
     if not isinstance(given, numcodecs.Blosc) or given.blocksize or not given.clevel:
         return None
+    if count % 8 and given.shuffle in (given.BITSHUFFLE, given.AUTOSHUFFLE):
+        return None  # Blosc would not shuffle the bits of such a block.
     zeros, size = np.zeros(2 * count, dtype), count * dtype.itemsize
     for setting in (size, count):
         codec = numcodecs.Blosc(given.cname, given.clevel, given.shuffle, setting)

@@ -61,6 +61,14 @@ def test_other_compressors_and_a_chosen_block_size_are_left_alone(codec):
     assert Blocks.of(series("f4"), Compression.of(codec)) is None
 
 
+def test_a_block_is_never_one_whose_bits_blosc_cannot_shuffle():
+    array = ArraySpec("tas", (5000, 180, 360), np.dtype("f4"), (250, 15, 15))
+    with LIMITS.using(slab_bytes=31 * MiB):
+        assert block_steps(array) == 125
+        assert Blocks.of(array, Compression.of(numcodecs.Blosc(shuffle=1))) is not None
+        assert Blocks.of(array, Compression.of(numcodecs.Blosc(shuffle=2))) is None
+
+
 @pytest.mark.parametrize("chunks", [(200, 180, 360), (5000, 180, 360), (100, 30, 30), (5000, 2, 2)])
 def test_chunks_that_slabs_cannot_fill_block_by_block_keep_the_blocks_of_blosc(chunks):
     assert block_steps(ArraySpec("tas", (5000, 180, 360), np.dtype("f4"), chunks)) is None
