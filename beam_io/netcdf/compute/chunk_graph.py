@@ -7,7 +7,7 @@ import io
 import pickle
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,11 +77,18 @@ class ChunkGraph:
     """The nodes by their keys. Parts of one array hold the same graph until they are pickled.
 
     A whole archive's graph passes through several steps that do not look into it. So it is
-    unpickled only when it is used, and is not pickled again.
+    unpickled only when it is used, and is not pickled again. Its reads, which those steps do need,
+    travel apart from the other nodes.
     """
 
-    def __init__(self, nodes: dict[Key, Node] | bytes, name: str = "", part: object = None) -> None:
-        self._given = nodes
+    def __init__(
+        self,
+        nodes: dict[Key, Node] | bytes,
+        name: str = "",
+        part: object = None,
+        reads: dict[Key, Node] | bytes | None = None,
+    ) -> None:
+        self._given, self._reads = nodes, reads
         self.id = name or uuid.uuid4().hex
         """What all parts of one graph have in common. dask's keys may recur in another."""
         self.part = part
@@ -89,13 +96,25 @@ class ChunkGraph:
 
     @cached_property
     def nodes(self) -> dict[Key, Node]:
-        return pickle.loads(self._given) if isinstance(self._given, bytes) else self._given
+        nodes = _unpickled(self._given)
+        return nodes if self._reads is None else nodes | self.reads
+
+    @cached_property
+    def reads(self) -> dict[Key, Node]:
+        """The nodes whose task is a `Read`."""
+        if self._reads is not None:
+            return _unpickled(self._reads)
+        return {key: node for key, node in self.nodes.items() if isinstance(node.task, Read)}
+
+    def with_reads(self, reads: dict[Key, Node]) -> "ChunkGraph":
+        """Returns the graph with these in place of all its reads."""
+        return ChunkGraph(self._given, self.id, self.part, reads)
 
     def __reduce__(self) -> tuple[object, ...]:
-        if not isinstance(pickled := self._given, bytes):
-            Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.nodes)
-            pickled = stream.getvalue()
-        return ChunkGraph, (pickled, self.id, self.part)
+        if not isinstance(others := self._given, bytes):
+            others = _pickled(others | dict.fromkeys(self.reads))  # The keys keep their order.
+        reads = self._reads if isinstance(self._reads, bytes) else _pickled(self.reads)
+        return ChunkGraph, (others, self.id, self.part, reads)
 
     def walk(self, keys: Iterable[Key], past_shared: bool = True) -> Iterator[tuple[Key, Node]]:
         """Yields the nodes that these keys take, each after all that it needs.
@@ -191,6 +210,15 @@ class ChunkGraph:
     def remember(self, key: Key, value: object) -> None:
         """Keeps a shared value in this process, for the other parts that it will compute."""
         _REMEMBERED.put((self.id, key), node := node_for(value), node.size, REMEMBERED_BYTES)
+
+
+def _pickled(nodes: Mapping[Key, Node | None]) -> bytes:
+    Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(nodes)
+    return stream.getvalue()
+
+
+def _unpickled(nodes: dict[Key, Node] | bytes) -> dict[Key, Node]:
+    return pickle.loads(nodes) if isinstance(nodes, bytes) else nodes
 
 
 class _Call:

@@ -145,8 +145,7 @@ class Computed(LazyArray):
 
     @cached_property
     def inner(self) -> Sequence[LazyArray]:
-        tasks = (node.task for node in self._needed.nodes.values())
-        return [task.values for task in tasks if isinstance(task, Read)]
+        return [node.task.values for node in self._needed.reads.values()]
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -162,11 +161,10 @@ class Computed(LazyArray):
     # Values that several tasks need
 
     def _with_inner(self, change: Callable[[LazyArray], LazyArray]) -> Self:
-        nodes = dict((needed := self._needed).nodes)
-        for key, node in nodes.items():
-            if isinstance(read := node.task, Read):
-                nodes[key] = node._replace(task=replace(read, values=change(read.values)))
-        return replace(self, graph=ChunkGraph(nodes, needed.id, needed.part))
+        reads = dict((needed := self._needed).reads)
+        for key, node in reads.items():
+            reads[key] = node._replace(task=replace(node.task, values=change(node.task.values)))
+        return replace(self, graph=needed.with_reads(reads))
 
     @cached_property
     def shares(self) -> bool:

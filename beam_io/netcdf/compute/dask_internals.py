@@ -147,7 +147,8 @@ def _quicker(key: Key, node: Node, arrays: Mapping[str, LayerArray]) -> Any:
         if given.keys() == {"axis", "dtype", "keepdims"} and isinstance(given["axis"], tuple):
             return functools.partial(_sum, **given), *node.needs
     shape = _chunk_shape(key, arrays)
-    if key_split(key) == "sum-aggregate" and shape and not np.isnan(shape).any():
+    # dask caches each argument, and a key for every chunk would pin the freed graph's memory.
+    if key_split(key[0]) == "sum-aggregate" and shape and not np.isnan(shape).any():
         # It would add up a single partial sum.
         return operator.methodcaller("reshape", shape), *node.needs
     return node.task

@@ -81,7 +81,9 @@ class ValueSample:
             return None
         agreeing, some = 0, np.empty(0, np.float32)
         for block in _blocks(values):
-            if not np.isin(low := self._low_ranking(block), self._sample).all():
+            low = self._low_ranking(block)
+            # The sample is sorted. `np.isin` would sort it again for each block.
+            if (self._sample.searchsorted(low) == self._sample.searchsorted(low, "right")).any():
                 return False
             agreeing += low.size
             some = some if some.size else _nonzero(block)
