@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse
 
 from beam_io import OpenH5AD
+from beam_io.h5ad.read.columns import loaded_gene_column
 from beam_io.h5ad.read.describing import describe
 from beam_io.h5ad.read.known_lists import read_packed
 from beam_io.h5ad.rows import sorted_rows
@@ -107,6 +108,17 @@ def test_handles_give_their_own_copy_of_each_files_table(table, tmp_path):
         loaded = handle.to_memory()
         pd.testing.assert_frame_equal(loaded.var, anndata.read_h5ad(file).var)
         loaded.var.iloc[1, :2] = "S5"
+
+
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_a_loaded_list_that_differs_at_all_is_packed_anew(dtype):
+    names, expected = pd.Series(NAMES, dtype=dtype), list(NAMES)
+    for at, name in [(0, NAMES[0]), (0, NAMES[0]), (1234, "renamed"), (-1, ""), (-1, None)]:
+        names.iloc[at] = expected[at] = name
+        found = loaded_gene_column(f"at{at}", names)
+        assert found.column.name == f"at{at}"
+        assert found.values.array().tolist() == [own or "" for own in expected]
+        assert found.missing.array().tolist() == [own is None for own in expected]
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ _MOST_PAIRS, _MOST_CELLS = 32, 16
 _MOST_CHANGED = 8
 """The most further pairs that are compared in case their values, and so their sizes, were
 changed."""
+_PAIR_BYTES = 8
+"""The size of a column and its value, as `_value_set` packs them."""
 _MOST_MATCHES = 2**22
 """The most pairs of equal names that are counted, which matters where all files have the same
 names."""
@@ -116,7 +118,7 @@ def _share_cells(first: Candidates, second: Candidates, sized: bool) -> bool:
     sets = ([_value_set(row, ranked) for row in side] for side in (rows, others))
     equal = [own for own, other in zip(*sets, strict=True) if own == other]
     # A handful of small counts can agree by chance, but not many, and not in every cell.
-    evidence = sum(map(len, set(equal)))
+    evidence = sum(map(len, set(equal))) // _PAIR_BYTES
     return evidence >= (4 if len(equal) == len(pairs) else 32) or _resemble(rows, others)
 
 
@@ -136,10 +138,10 @@ def _resemble(rows: scipy.sparse.csr_matrix, others: scipy.sparse.csr_matrix) ->
     return bool(((nearest >= 50) & (paired < nearest / 3)).mean() > 1 / 2)
 
 
-def _value_set(row: scipy.sparse.csr_matrix, ranked: bool) -> frozenset[tuple[int, float]]:
-    """Returns a row's non-zero (column, value) pairs, whatever the layout and type of its matrix.
+def _value_set(row: scipy.sparse.csr_matrix, ranked: bool) -> bytes:
+    """Packs a row's non-zero (column, value) pairs, alike for any layout and type of its matrix.
     If `ranked`, each value's rank in the row stands for it."""
     values = np.nan_to_num(row.data.real.astype(np.float32))
     columns, values = row.indices[values != 0], values[values != 0]
     values = np.unique(values, return_inverse=True)[1] if ranked else values
-    return frozenset(zip(columns.tolist(), values, strict=True))
+    return np.sort(columns.astype(np.int64) << 32 | values.astype(np.float32).view("u4")).tobytes()

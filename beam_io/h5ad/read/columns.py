@@ -12,7 +12,7 @@ from beam_io.engine.lazy_arrays import InMemory
 from beam_io.h5ad.column_conversion import is_missing
 from beam_io.h5ad.description import Column, GeneColumn
 from beam_io.h5ad.read import tree
-from beam_io.h5ad.read.known_lists import read_packed
+from beam_io.h5ad.read.known_lists import once_for_each_list, read_packed
 from beam_io.h5ad.read.lazy_elements import InFile
 from beam_io.limits import LIMITS
 from beam_io.storage.source import Source
@@ -99,7 +99,13 @@ def staged_gene_column(
 
 
 def loaded_gene_column(name: str, data: Loaded) -> GeneColumn:
-    column, cells = loaded_column(name, data)
+    found = _packed_column(data)
+    return replace(found, column=replace(found.column, name=name))
+
+
+@once_for_each_list
+def _packed_column(data: Loaded) -> GeneColumn:
+    column, cells = loaded_column("", data)
     return _gene_column(column, *cells.arrays)
 
 
@@ -111,6 +117,12 @@ def names_of(index: pd.Index) -> np.ndarray:
     """Returns the labels of an index as text."""
     is_text = index.inferred_type == "string" and not index.hasnans
     return np.asarray(index if is_text else index.map(str), object)
+
+
+@once_for_each_list
+def packed_names(index: pd.Index) -> Values:
+    """Returns the labels of an index as compressed text."""
+    return Values.of(loaded_column("", names_of(index))[1].arrays[0], compress=True)
 
 
 def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
@@ -125,7 +137,7 @@ def loaded_column(name: str, data: Loaded) -> tuple[Column, InMemory]:
         categories = array.categories
         if isinstance(categories, pd.IntervalIndex):
             categories = categories.astype(str)
-        labels = Values.of(loaded_column(name, categories)[1].arrays[0], compress=True)
+        labels = _packed_column(categories).values
         return _categorical(name, labels, array.ordered, some), InMemory.of(array.codes, missing)
 
     masked = not isinstance(array, pd.arrays.NumpyExtensionArray)

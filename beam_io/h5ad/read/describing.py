@@ -1,5 +1,6 @@
 """This module turns a handle or an AnnData into its blocks and its description."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -35,6 +36,7 @@ from beam_io.h5ad.read.columns import (
     loaded_column,
     loaded_gene_column,
     names_of,
+    packed_names,
     staged_column,
     staged_gene_column,
 )
@@ -125,6 +127,11 @@ def _unopened_input(key: object, handle: StagedAnnData) -> Input:
     chosen = *selection.choices.identity, selection.raw_join
     how = digest(chosen, digests.of_constants(selection.constants), *selection.taken, frames)
     return replace(identify(key, selection.source.origin, how), view=how, options=selection.options)
+
+
+@functools.lru_cache(maxsize=8)
+def _are_ids(names: Values) -> bool:
+    return share_of_ids(names.array()) > 0.9
 
 
 class _Describer:
@@ -220,7 +227,7 @@ class _Describer:
             if found.column == NAMES:
                 return found.values
             frame = replace(frame, columns={}).load(path, self.elements.name)
-        return loaded_gene_column("", names_of(frame.index)).values
+        return packed_names(frame.index)
 
     def _symbols(self, var: pd.DataFrame, names: Values) -> tuple[Values, ...]:
         """Returns `Genes.symbols`. A gene without a symbol goes by its name."""
@@ -229,10 +236,10 @@ class _Describer:
         found = var.get(symbols.column, symbols.values)
         if found is None:
             return ()
-        own = np.where(pd.isna(found), names.array(), names_of(pd.Index(found)))
-        if symbols.guessed and share_of_ids(own) > 0.9:
-            return ()
-        return Values.of(own, compress=True), *[names] * symbols.guessed
+        if (labels := pd.Index(found)).hasnans:
+            labels = pd.Index(np.where(labels.isna(), names.array(), names_of(labels)))
+        own = packed_names(labels)
+        return () if symbols.guessed and _are_ids(own) else (own, *[names] * symbols.guessed)
 
     def _blocks(self) -> Iterator[Block]:
         """Yields the blocks of every element. The names follow the columns and matrices, because

@@ -15,6 +15,7 @@ from beam_io.engine import grid
 from beam_io.h5ad.read import extras, tree
 from beam_io.h5ad.read.columns import Loaded, Unsupported, loaded_column, names_of
 from beam_io.h5ad.read.elements import Elements, loaded_matrix
+from beam_io.h5ad.read.known_lists import once_for_each_list
 from beam_io.h5ad.sample_sheets import Constants
 from beam_io.limits import LIMITS
 from beam_io.storage import copies, staging
@@ -78,10 +79,12 @@ def of_leaves(leaves: Sequence[extras.Leaf]) -> str:
     return digest(*parts)
 
 
+@once_for_each_list
 def _of_names(index: pd.Index) -> str:
     return digest(names_of(index))
 
 
+@once_for_each_list
 def _of_column(data: Loaded) -> str:
     column, cells = loaded_column("", data)
     return digest(column.categories, column.ordered, *cells.arrays)

@@ -37,7 +37,7 @@ class Symbols:
 
     column: str | None
     """The column of var that holds them."""
-    values: np.ndarray | None = None
+    values: pd.Index | None = None
     """The symbols themselves, which serve if that column is gone."""
     guessed: bool = False
     """The user did not choose them. They are just the names that `var_index` replaced."""

@@ -53,10 +53,10 @@ def name_genes(
     if column is not None:
         _rename_genes(elements, column, whole)
     if symbols is not None:
-        elements.symbols = Symbols(symbols, var[symbols].to_numpy(object))
+        elements.symbols = Symbols(symbols, pd.Index(var[symbols]))
     elif column in var:
         former = var.index.name or FORMER_NAME
-        names, kept = var.index.to_numpy(object), None if former in var else former
+        names, kept = var.index, None if former in var else former
         elements.symbols = Symbols(kept, names, guessed=gene_symbols is None)
 
 
@@ -81,16 +81,11 @@ def _column(elements: Elements, var: pd.DataFrame, option: str, entries: Entries
 def _rename_genes(elements: Elements, column: str, whole: pd.DataFrame) -> None:
     """Makes `column` the index of var and raw/var, and keeps the old names as a column. `whole` is
     var with all the file's genes."""
-    known = whole[column] if column in whole else pd.Series(dtype=object)
-    known = known[~known.index.duplicated(keep=False)]
     for path in [path for path in ("var", "raw/var") if path in elements.frames]:
         frame = elements.frame(path)
         if column == frame.index.name and column not in frame:
             continue
-        # raw often has fewer columns than var.
-        names = frame[column] if column in frame else known.reindex(frame.index)
-        if column not in frame and column in whole and frame.index.equals(whole.index):
-            names = whole[column]  # Repeated names are no obstacle if the genes are the same.
+        names = frame[column] if column in frame else _lent(whole, column, frame.index)
         if names.isna().any():
             raise SchemaConflict(
                 f"var_index={column!r} gives no name to {listed(frame.index[names.isna()], 3)} in "
@@ -99,5 +94,20 @@ def _rename_genes(elements: Elements, column: str, whole: pd.DataFrame) -> None:
                 f"Choose a column that names every gene{'' if path == 'var' else ', or drop raw'}."
             )
         if (former := frame.index.name or FORMER_NAME) not in frame:
-            frame = frame.assign(**{former: np.asarray(frame.index, object)})
-        elements.frames[path] = frame.set_axis(pd.Index(names_of(pd.Index(names))))
+            old = frame.index
+            frame = frame.assign(**{former: old if _is_text(old) else np.asarray(old, object)})
+        new = pd.Index(names, copy=True).rename(None)
+        elements.frames[path] = frame.set_axis(new if _is_text(new) else pd.Index(names_of(new)))
+
+
+def _lent(var: pd.DataFrame, column: str, genes: pd.Index) -> pd.Series:
+    """Returns a column of var for the genes of raw, which often has fewer columns."""
+    if column in var and genes.equals(var.index):
+        return var[column]  # Repeated names are no obstacle if the genes are the same.
+    known = var[column] if column in var else pd.Series(dtype=object)
+    return known[~known.index.duplicated(keep=False)].reindex(genes)
+
+
+def _is_text(index: pd.Index) -> bool:
+    """Whether an index has pandas' default type for text already, and so needs no conversion."""
+    return index.dtype == pd.Index([""]).dtype and index.inferred_type == "string"

@@ -1,14 +1,17 @@
 """This module reads a long list of strings once for all the files that have it.
 
 The files of one study have the same table of genes, and making its strings would take most of a
-small file's time. So the last few lists are kept, each under a digest of the file's own bytes.
+small file's time. So the last few lists are kept. One in a file is recognised by a digest of all
+its bytes, and one in memory by comparing every string.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import h5py
+import pandas as pd
 
 from beam_io.h5ad.read import tree
 from beam_io.hdf5.text_digests import text_digest
@@ -35,6 +38,28 @@ def read_column(node: tree.Node) -> Any:
         return tree.read_element(node)
     encodings = repr([dict(own.attrs) for own in (node, *parts.values())])
     return _once((encodings, *parts, *digests), lambda: tree.read_element(node)).copy()
+
+
+def once_for_each_list(work: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Makes a function of a loaded column remember its results for long lists of strings. They must
+    be immutable, and follow from the column's values and type alone."""
+    kept: collections.deque[tuple[pd.Index, T]] = collections.deque(maxlen=8)
+
+    @functools.wraps(work)
+    def remembering(data: Any) -> T:
+        long = _LONG <= len(data) < _TOO_LONG and not isinstance(data, pd.MultiIndex)
+        if not (long and (data.dtype == object or isinstance(data.dtype, pd.StringDtype))):
+            return work(data)
+        strings = pd.Index(data, dtype=data.dtype, copy=True, tupleize_cols=False)
+        if strings.inferred_type != "string":
+            return work(data)  # Other objects can be equal and yet differ, as 1 and True do.
+        for known, result in list(kept):
+            if known.dtype == strings.dtype and known.equals(strings):
+                return result
+        kept.append((strings, result := work(data)))
+        return result
+
+    return remembering
 
 
 def _strings_in(node: object) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,8 @@ class Selection:
         if as_stored and (plain := plain_shape(root)):
             return plain
         with loading.reading(file.name):
-            self.choices.apply(elements := from_file(self.source, file))
+            unnamed = replace(self.choices, var_index=None, gene_symbols=None)
+            unnamed.apply(elements := from_file(self.source, file))
             return len(elements.frames["obs"]), len(elements.frames["var"])
 
     @contextlib.contextmanager
