@@ -77,7 +77,7 @@ class Job(ABC):
             # A file that is listed twice sends the same pieces twice.
             found[task] |= {} if piece is None else {piece.region: piece}
         order = sorted(found, key=lambda t: (t.stage == 1 and self.position(t), t))
-        work = {task: [found[task][region] for region in sorted(found[task])] for task in order}
+        work = {task: [own for _, own in sorted(found.pop(task).items())] for task in order}
         sources = (s for pieces in work.values() for piece in pieces for s in piece.values.sources)
         remote = work.values() if self.plan.remote else ()
         needs = (

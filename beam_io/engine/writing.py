@@ -204,5 +204,6 @@ class WriteJob(Job):
                 self.exchange.check_visible()
             for task, pieces in work.items():
                 self.plan.routes[task.path].run(self.work_for(task, pieces, read), writer)
+                pieces.clear()  # One that computes has unpickled its part of a graph.
                 events.advance("Writing", self.plan.task_bytes(task))
         yield writer.receipt()
