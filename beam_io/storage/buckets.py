@@ -246,16 +246,26 @@ class S3(Bucket):
         try:
             head = fs.call_s3("head_object", **request, **asked)
         except OSError as error:
-            if faults.status_of(error) in (400, 403):
-                # The answer to HEAD has no body, and so no reason. This one raises with it.
-                fs.call_s3("get_object", **request, **http.range_header((0, 1)))["Body"].close()
-            raise
+            if faults.status_of(error) not in (400, 403, 501):
+                raise
+            head = self._plain_head(fs, request)
         tier = head.get("ArchiveStatus") or head.get("StorageClass", "")
         if tier in _ARCHIVES and 'ongoing-request="false"' not in head.get("Restore", ""):
             detail = f"it is archived in {tier}"
             raise Fault.at(self.location, "unusable", detail, remedy=service_errors.ARCHIVED)
         whole, of_parts = s3_checksums.of_object(head, request["Bucket"])
         return Pin(head["ContentLength"], head["ETag"], whole, of_parts=of_parts)
+
+    @staticmethod
+    def _plain_head(fs: AbstractFileSystem, request: dict[str, str]) -> dict[str, Any]:
+        """Asks again without checksums, which a store or a key's policy may refuse to give."""
+        try:
+            return fs.call_s3("head_object", **request)
+        except OSError as error:
+            if faults.status_of(error) in (400, 403):
+                # The answer to HEAD has no body, and so no reason. This one raises with it.
+                fs.call_s3("get_object", **request, **http.range_header((0, 1)))["Body"].close()
+            raise
 
     def read(self, pin: Pin, span: Span) -> Iterator[bytes]:
         if span is None and pin.checksum and pin.size:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import importlib.util
 from collections.abc import Callable, Iterable
 
 import deflate
@@ -44,11 +45,17 @@ def cheapest(offered: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
             raw = base64.b64decode(text, validate=True)
         except ValueError:
             continue
-        if len(raw) == LENGTHS.get(algorithm):
+        if len(raw) == LENGTHS.get(algorithm) and _is_installed(algorithm):
             found[algorithm] = raw.hex()
     return next(
         ((algorithm, found[algorithm]) for algorithm in LENGTHS if algorithm in found), None
     )
+
+
+@functools.cache
+def _is_installed(algorithm: str) -> bool:
+    """Only S3 keeps a CRC-64, so its library comes with the s3 extra, and s3fs works without it."""
+    return algorithm != "crc64nvme" or importlib.util.find_spec("anycrc") is not None
 
 
 def _extender(algorithm: str) -> Callable[[int, bytes], int]:

@@ -75,8 +75,8 @@ def _rely_on_crc32(fs: AbstractFileSystem, bucket: str) -> None:
         if "x-amz-checksum-crc32" in params["headers"] and isinstance(params["body"], io.BytesIO):
             context["client_config"] = config
             # botocore has made a stream of the bytes, which aiohttp would copy twice.
-            params["body"] = params["body"].getvalue()
-            if len(params["body"]) < _SENT_UNASKED:
+            params["body"] = body = params["body"].getvalue()
+            if len(body) < _SENT_UNASKED:
                 params["headers"].pop("Expect", None)
 
     # On the loop's thread, which alone uses the client.

@@ -50,6 +50,8 @@ class NewCopy:
     def __init__(self, file: BinaryIO, reserve: Callable[[int, int], None]) -> None:
         self._file, self._reserve = file, reserve
         self._room = self.size = 0
+        self._hash = xxhash.xxh3_64()
+        self._hashed = 0  # The bytes in the hash, or -1 once a write was out of order.
 
     def expect(self, size: int) -> None:
         """Reserves room for `size` bytes in all."""
@@ -64,6 +66,9 @@ class NewCopy:
             self.expect(end + min(end // 8, _GROWTH))
         self._file.seek(offset)
         self._file.write(data)
+        if offset == self._hashed:
+            self._hash.update(data)
+        self._hashed = end if offset == self._hashed else -1
         self.size = max(self.size, end)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -71,7 +76,12 @@ class NewCopy:
         return self._file.read(count)
 
     def restart(self) -> None:
-        self.size = 0
+        self.size = self._hashed = 0
+        self._hash.reset()
+
+    def digest(self) -> str:
+        """Returns the finished file's digest. One that was written in order is not read again."""
+        return self._hash.hexdigest() if self._hashed == self.size else file_digest(self._file)
 
 
 class StagingArea:
@@ -173,7 +183,7 @@ class StagingArea:
                 produce(copy)
                 file.truncate(copy.size)
                 file.flush()
-                digest = file_digest(file)
+                digest = copy.digest()
                 path.with_suffix(".sum").write_text(digest)
             except BaseException:
                 part.unlink(missing_ok=True)

@@ -115,7 +115,7 @@ class _Applier:
         name = dataset.encoding.get("source") or identify(key, None, "").name
         result = apply(_unpickled(self._pickled), self._token, dataset, name, self._others)
         if self._side_files and isinstance(result, xr.Dataset):
-            earlier = DatasetProvenance.of(result).options.get("side_files", {})
+            earlier: Any = DatasetProvenance.of(result).options.get("side_files", {})
             with_method(result, side_files=earlier | self._side_files)
         yield key, result
 

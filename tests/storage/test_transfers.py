@@ -4,13 +4,14 @@ import base64
 import hashlib
 import importlib.util
 import random
+import sys
 import zlib
 
 import pytest
 
 from beam_io.errors import SourceChanged, StorageCheckFailed
 from beam_io.limits import LIMITS
-from beam_io.storage import checksums, copies
+from beam_io.storage import checksums, copies, s3_checksums
 from beam_io.storage.folder import open_folder
 from beam_io.storage.location import Location
 from beam_io.stores.objects import Unlisted
@@ -111,6 +112,27 @@ def test_s3_verifies_by_whichever_checksum_the_object_has(bucket, proxy, algorit
     given = {f"Checksum{algorithm.upper()}": checksums.in_base64(algorithm, data)}
     fs.pipe_file(url, data, **({} if algorithm == "md5" else given))
     assert_a_flip_is_caught(url, proxy, data, algorithm)
+
+
+@pytest.mark.slow
+@only_s3
+@pytest.mark.parametrize("status", [400, 403, 501])
+def test_a_store_that_refuses_to_give_checksums_is_verified_by_its_etags(bucket, proxy, status):
+    bucket.fs.pipe_file(url := f"{bucket.url}/a.nc", DATA[:5000])
+
+    def before(request):
+        asks = request.method == "HEAD" and "x-amz-checksum-mode" in request.headers
+        return status if asks else None
+
+    proxy.before = before
+    assert_a_flip_is_caught(url, proxy, DATA[:5000], "md5")
+
+
+def test_without_anycrc_the_next_cheapest_checksum_serves(monkeypatch):
+    head = {"ETag": f'"{"ab" * 16}"', "ChecksumCRC64NVME": b64(bytes(8))}
+    monkeypatch.setitem(sys.modules, "anycrc", None)
+    monkeypatch.setattr(checksums, "_is_installed", checksums._is_installed.__wrapped__)
+    assert s3_checksums.of_object(head, "bucket") == (("md5", "ab" * 16), None)
 
 
 def upload_in_parts(bucket, cuts, **options):

@@ -64,8 +64,9 @@ def once_for_each_list(work: Callable[[Any], T]) -> Callable[[Any], T]:
 
 def _strings_in(node: object) -> int:
     """Counts the strings of variable length in an HDF5 dataset. Any other node has none."""
-    objects = isinstance(node, h5py.Dataset) and node.dtype == object
-    return (node.size or 0) if objects and h5py.check_string_dtype(node.dtype) else 0
+    if not (isinstance(node, h5py.Dataset) and node.dtype == object):
+        return 0
+    return (node.size or 0) if h5py.check_string_dtype(node.dtype) else 0
 
 
 def _digest(node: object) -> str | None:

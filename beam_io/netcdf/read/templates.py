@@ -125,7 +125,7 @@ class _Template:
             times[name] = own
 
         unpickler = _Unpickler(io.BytesIO(self.pickled))
-        unpickler.persistent_load = [source, *_own_indexes(self.shared, times)].__getitem__  # type: ignore[method-assign,assignment]
+        unpickler.persistent_load = [source, *_own_indexes(self.shared, times)].__getitem__  # type: ignore[method-assign]
         dataset: xr.Dataset = unpickler.load()
         variables = dataset.variables
         for name, stored in read_anew.items():
@@ -145,7 +145,7 @@ class _Template:
 
     def _other_units(self, variables: Mapping[str, RawVariable]) -> dict[str, str] | None:
         """Returns the time units that differ, by variable, or None if a copy cannot take them."""
-        found = {}
+        found: dict[str, str] = {}
         for name, stored in variables.items():
             if not has_time_units(stored):
                 continue

@@ -156,16 +156,16 @@ class Fence:
         No later job relies on these keys, so a plain deletion after the check will do.
         """
         folder = self.folder
-        names = [f"{WORK}/{name}" for name in folder.names(WORK)]
-        for name in sorted(itertools.filterfalse(keep, names)):
-            if has_preconditions(folder):
-                # Each batch is listed before the check, so it has nothing that a later job wrote.
-                for batch in _batches(itertools.chain(folder.keys(name), [name])):
-                    self.check()
-                    each(folder, folder.delete, batch, _THREADS)
-            else:
+        names = sorted(itertools.filterfalse(keep, (f"{WORK}/{n}" for n in folder.names(WORK))))
+        if has_preconditions(folder):
+            # Each batch is listed before the check, so it has nothing that a later job wrote.
+            for batch in _batches(itertools.chain(*map(folder.keys, names), names)):
                 self.check()
-                folder.delete_tree(name)
+                each(folder, folder.delete, batch, _THREADS)
+            return
+        for name in names:
+            self.check()
+            folder.delete_tree(name)
 
     @contextlib.contextmanager
     def _put_aside_and_check(self, data: bytes) -> Iterator[str]:

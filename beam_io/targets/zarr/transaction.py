@@ -1,7 +1,7 @@
 """One job's writes to a plain Zarr store: chunks, and the receipts that a resumed job trusts."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -83,12 +83,28 @@ class _Writer(ObjectWriter):
         super().__init__(transaction, pool)
         self._claimed = ClaimedFolder(transaction.location, transaction.job)
         self._claimed.check()
+        self._await_check: Callable[[], None] = lambda: None
 
     def _begin_task(self) -> Sink:
-        self._claimed.check()
-        return Sink(self._save)
+        if self._pool is None:
+            self._claimed.check()
+            return Sink(self._save)
+        # The task's uploads wait for this round trip, and its thread does not.
+        checked = self._pool.submit(self._claimed.check)
+        self._await_check = checked.result
+
+        def put(key: str, data: bytes) -> None:
+            checked.result()
+            self._save(key, data)
+
+        def changes() -> tuple[bytes, ...]:
+            checked.result()  # The receipt must wait too, if the task has put nothing.
+            return ()
+
+        return Sink(put, changes)
 
     def _committed(self) -> Objects:
+        self._await_check()  # Another job's chunks would be taken for damage.
         return self._claimed.folder
 
     def _save(self, key: str, data: bytes) -> None:
