@@ -49,7 +49,7 @@ def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple
         case "buckets":
             yield from buckets.buckets()
         case "clusters":
-            yield from clusters.results()
+            yield from clusters.clusters()
         case "overheads":
             yield from overheads.overheads(effort)
         case "scaling":
