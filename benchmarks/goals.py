@@ -15,6 +15,7 @@ OVERHEADS = {"start-up": 0.5, "pipeline": 1.15, "icechunk": 1.2}
 SCALING = {"seconds": 10, "memory": 1.25}
 CATALOGUE_SCALING = {"seconds": 12}
 NETWORK = {"downloads": 1.3, "latency": 2}
+BUCKET_PROCESSOR = 1.4
 PLANNING = {"files": {"planner_seconds": 15}, "million": {"memory": 2e9}}
 
 
@@ -55,6 +56,14 @@ def _limits(part: str, name: str, found: Any) -> Iterator[tuple[str, float, floa
     elif part == "network":
         over, under = ("downloaded", "sources") if name == "downloads" else ("with", "without")
         yield "ratio", found[over] / found[under], NETWORK[name]
+    elif part == "buckets" and "peer" in found:
+        own = found["near"]
+        yield "processor time", own["processor"] / found["disk"]["processor"], BUCKET_PROCESSOR
+        goal = JOBS[name].goal
+        yield "a share of the peer's time", own["seconds"] / found["peer"]["seconds"], 1 / goal
+    elif part == "clusters":
+        downloaded = found.get("measured", found["downloaded"])
+        yield "downloads", downloaded / found["sources"], NETWORK["downloads"]
     elif part == "loader":
         yield "time for a cell", found["annbatch"] / found[OURS], 1 / cells.LOADER_GOAL
     else:
