@@ -87,7 +87,8 @@ def write(
 
 def _is_small(layout: Layout, plan: Plan, most_bytes: int) -> bool:
     """Says whether all the work is worth one task. What a user's function costs is not known."""
-    if plan.needs_scratch or any(group.computed for group in layout.array_groups):
+    has_second_pass = plan.needs_scratch or any(plan.tasks(2))
+    if has_second_pass or any(group.computed for group in layout.array_groups):
         return False
     if sum(array.nbytes for array in layout.arrays) >= most_bytes:
         return False

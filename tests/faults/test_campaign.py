@@ -106,7 +106,7 @@ def test_a_small_store_survives_faults_and_the_campaign_catches_one_published_un
         return (play(site, s) for s in found if Schedule.of(s).job.variant != "two passes")
 
     for kind in ("kill", "killed worker", "duplicated tasks", "failed write", "two jobs"):
-        outcomes = list(itertools.islice(plays(kind), 3))
+        outcomes = list(itertools.islice(plays(kind), 5))  # Not every schedule's fault strikes.
         assert not any(outcome.failure for outcome in outcomes), outcomes
         assert any(kind in outcome.struck for outcome in outcomes)
     real = AsideFolder.put

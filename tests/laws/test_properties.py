@@ -42,6 +42,7 @@ def test_tasks_cover_every_chunk_once_and_give_the_concatenation(tmp_path_factor
         # Limits this small send even these arrays through many tasks, or through scratch.
         for limit in ("direct_bytes", "slab_bytes", "tile_bytes"):
             patch.setattr(LIMITS, limit, data.draw(st.sampled_from([16, 200, 2**20])))
+        patch.setattr(LIMITS, "small_store_bytes", 0)  # A small store has no job to inspect.
         run = serial.start_datasets(
             elements, target := folder / "a.zarr", chunks=chunks, shards=shards, gaps="ignore"
         )

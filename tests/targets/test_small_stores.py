@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+import scipy.sparse
 
 from beam_io import events
 from beam_io.errors import DamagedStore, StorageCheckFailed, TargetConflict
@@ -15,7 +16,7 @@ from beam_io.storage.folder import intercepting
 from beam_io.storage.location import Location
 from beam_io.targets.verify import verify
 from beam_io.transforms import each_store
-from tests.support import climate, serial, slow, small_stores
+from tests.support import cells, climate, serial, slow, small_stores
 from tests.support.catalogues import Catalogue, failure
 from tests.support.climate import assert_equal, maps, stored
 from tests.support.formats import Archive
@@ -203,6 +204,12 @@ def test_any_other_store_is_written_by_tasks(target, monkeypatch, why):
     assert run.job is not None
     run.finish()
     assert_alone(target)
+
+
+def test_an_atlas_without_any_count_gets_its_metrics(target):
+    empty = cells.sample(rows=2, X=scipy.sparse.csr_matrix((2, 4), dtype="f4"))
+    serial.atlas([("a", empty)], target, qc=True)
+    assert cells.stored(target).obs["total_counts"].tolist() == [0, 0]
 
 
 @pytest.fixture
