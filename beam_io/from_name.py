@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -45,6 +46,11 @@ class NamePattern:
     @property
     def names(self) -> list[str]:
         return list(_compiled(self.pattern).named_fields)
+
+    def date_format(self, field: str) -> str:
+        """The `strftime` format that shows how precise a field's dates are. By default, a day."""
+        found = re.search(rf"{{{re.escape(field)}:([^}}]*%[^}}]*)}}", self.pattern)
+        return found[1] if found else "%Y-%m-%d"
 
     def fields(self, source: str) -> dict[str, Field]:
         """The values of the pattern's fields in a path or a URL, or else in that of its archive."""

@@ -16,7 +16,7 @@ from beam_io.engine import grid
 from beam_io.errors import InvalidArgument
 from beam_io.from_name import NamePattern
 from beam_io.h5ad.sample_sheets import Sheet, constants
-from beam_io.netcdf.compute.selecting import with_name_fields
+from beam_io.netcdf.compute.name_fields import with_name_fields
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.read.opening import OpenOptions, open_netcdf
 from beam_io.storage import listing, walking
@@ -214,8 +214,7 @@ def open_datasets(
     def named(dataset: xr.Dataset) -> xr.Dataset:
         if pattern is None:
             return dataset
-        dataset = with_name_fields(dataset, pattern.fields(dataset.encoding["source"]))
-        return with_method(dataset, from_name=recorded)
+        return with_method(with_name_fields(dataset, pattern), from_name=recorded)
 
     return map(named, open_netcdf(access.ready(sources, whole=False), options))
 

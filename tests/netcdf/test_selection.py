@@ -206,6 +206,51 @@ def test_a_time_in_the_name_is_the_concat_dimension(tmp_path, target, days):
     assert sst.values.tolist() == [[2 * day, -2 * day] for day in sorted(days)]
 
 
+def named_copy(tmp_path, name, pattern, own, **options):
+    """Converts a file that has its `own` variable, with `pattern` for from_name."""
+    file = save(xr.Dataset({"v": ("x", [1.0, 2.0]), **own}), tmp_path / name)
+    opened = serial.Pipeline().create([file]) | beam_io.OpenNetCDF(from_name=pattern, **options)
+    (result,) = opened | beam_io.WriteToZarr(tmp_path / "z", concat_dim=next(iter(own)))
+    return result, stored(tmp_path / "z")
+
+
+def at(date, calendar="standard"):
+    return {"time": ("time", xr.date_range(date, periods=1, calendar=calendar))}
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "own", "value"),
+    [
+        ("20000102.nc", "{time:%Y%m%d}.nc", at("2000-01-02T12"), np.datetime64("2000-01-02")),
+        ("200001.nc", "{time:%Y%m}.nc", at("2000-02-01", "360_day"), np.datetime64("2000-01-01")),
+        ("2000-01-02.nc", "{time:ti}.nc", {"time": 0}, np.datetime64("2000-01-02")),
+        ("0.1.nc", "{depth:f}.nc", {"depth": np.float32(0.1)}, 0.1),
+        ("CESM2.nc", "{model}.nc", {"model": "cesm2"}, "CESM2"),
+    ],
+)
+def test_a_field_replaces_a_variable_that_agrees(tmp_path, name, pattern, own, value):
+    result, store = named_copy(tmp_path, name, pattern, own)
+    assert store[next(iter(own))].values.ravel()[0] == value
+    assert any("is replaced by the one from from_name" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "own", "value"),
+    [
+        ("20000102.nc", "{time:%Y%m%d}.nc", at("2000-01-01T12"), np.datetime64("2000-01-02")),
+        ("200002.nc", "{time:%Y%m}.nc", at("2000-01-16", "360_day"), np.datetime64("2000-02-01")),
+        ("850.nc", "{plev:d}.nc", {"plev": 85000.0}, 850),
+        ("deep.nc", "{depth}.nc", {"depth": 3.5}, "deep"),
+    ],
+)
+def test_a_file_that_contradicts_its_name_is_refused(tmp_path, name, pattern, own, value):
+    (field,) = own
+    with pytest.raises(beam_io.SchemaConflict, match=f"{name} gives {field} = .*file itself has"):
+        named_copy(tmp_path, name, pattern, own)
+    _, store = named_copy(tmp_path, name, pattern, own, drop_variables=[field])
+    assert store[field].values.ravel()[0] == value
+
+
 @pytest.mark.parametrize("pattern", ["sst.nc", "{time:q}.nc"])
 def test_a_pattern_that_cannot_work_is_refused(pattern):
     with pytest.raises(beam_io.InvalidArgument, match="cannot be used"):

@@ -1,49 +1,20 @@
-"""Selects and renames variables and steps, and adds `from_name` fields. No data is read."""
+"""Selects and renames variables and steps. No data is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Self
 
-import numpy as np
 import xarray as xr
 
 from beam_io.engine.job import Remark
 from beam_io.engine.layout import Note
 from beam_io.errors import SchemaConflict
-from beam_io.from_name import Field
 from beam_io.netcdf.compute.label_ranges import CoordinateEnds, Labels
 from beam_io.netcdf.inheritance import pointers
 from beam_io.netcdf.inheritance.cf_links import NEEDS, named_by
 from beam_io.netcdf.method import with_method
-from beam_io.netcdf.provenance import VariableProvenance
 from beam_io.netcdf.read.grib.assembly import other_names
-from beam_io.netcdf.xarray_internals import with_scalar_coords
 from beam_io.text import count, listed, unknown_name
-
-
-def with_name_fields(dataset: xr.Dataset, fields: Mapping[str, Field]) -> xr.Dataset:
-    """Adds each field of a file's name as a scalar coordinate.
-
-    If the dataset has a dimension of that name, the field labels its one step.
-    """
-    coordinates = {}
-    for name, value in fields.items():
-        if dataset.sizes.get(name, 1) != 1 or (name in dataset and dataset[name].size != 1):
-            raise SchemaConflict(
-                f"from_name gives one value of {name!r}, but {dataset.encoding.get('source')} has "
-                f"{dataset[name].size:,}.\nGive the field another name, or leave it unnamed: {{}}."
-            )
-        scalar = np.datetime64(value, "us") if isinstance(value, datetime) else value
-        dims, values = (name, [scalar]) if name in dataset.dims else ((), scalar)
-        coordinates[name] = xr.Variable(dims, values)
-        VariableProvenance(from_name=True).attach(coordinates[name])
-    if any(name in dataset.variables or name in dataset.dims for name in fields):
-        named = dataset.drop_vars(list(fields), errors="ignore").assign_coords(coordinates)
-    else:
-        named = with_scalar_coords(dataset, coordinates)
-    named.encoding = dataset.encoding
-    return named
 
 
 @dataclass(frozen=True)
