@@ -438,3 +438,25 @@ def test_a_sketch_tells_parts_of_a_large_array_from_what_is_computed(distinct):
         assert sketch.includes(part / 1000) is False
     assert sketch.includes(values[0, 0, :3]) is not False
     assert sketch.includes(values[0, 0, :3] - distinct) is False
+
+
+@pytest.mark.parametrize("way", ["apply", "map"])
+def test_values_that_a_step_has_unpacked_are_not_unpacked_again(tmp_path, target, way):
+    def unpack(ds):
+        return ds.assign(tas=ds.tas * ds.tas.scale_factor + ds.tas.add_offset)
+
+    def unpack_for_good(ds):
+        return ds.assign(tas=unpack(ds).tas.drop_attrs(deep=False))
+
+    def mask(ds):
+        return ds.assign(tas=ds.tas.where(ds.lat > 10))
+
+    packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 273.15, "_FillValue": -32768}
+    cf()[["tas"]].drop_attrs().to_netcdf(file := tmp_path / "a.nc", encoding={"tas": packing})
+    expected, raw = xr.load_dataset(file), {"open_kwargs": {"mask_and_scale": False}}
+    with pytest.raises(SchemaConflict, match="'tas' from packed numbers"):
+        convert([file], target, unpack, way=way, **raw)
+    convert([file], target, unpack_for_good, way=way, **raw)
+    np.testing.assert_allclose(stored(target).tas, expected.tas)
+    convert([file], masked := tmp_path / "masked", mask, way=way, **raw)
+    np.testing.assert_allclose(stored(masked).tas, mask(expected).tas, rtol=1e-6)

@@ -43,7 +43,7 @@ _MOST_HELD = 1 / 4
 """A formula holds loaded operands of up to this share of its values."""
 _PROBED = 2**16
 """About so many values of two fields are read, to tell whether one is a mask for the other."""
-_ORDINARY = 5.7, 2.3
+_ORDINARY = 107.7, 43.3
 """Values for a left and a right operand that any real arithmetic changes, also as integers."""
 
 

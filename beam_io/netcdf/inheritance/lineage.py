@@ -33,6 +33,8 @@ AxisLabels: TypeAlias = pd.Index | np.ndarray
 """The values of a dimension coordinate."""
 _CODING = frozenset({*PACKING, "calendar", "dtype", "_Encoding"})
 """The attributes that say how values are stored, and nothing of what they mean."""
+SCALING = {"scale_factor": 1, "add_offset": 0}
+"""Those of them by which readers unpack values, each with the value that changes nothing."""
 _STRUCTURE = frozenset({"axis", "cf_role", "compress", "instance_dimension", "sample_dimension"})
 """Attributes that say which part a variable plays, whatever its values are."""
 
@@ -203,7 +205,7 @@ def record(dataset: xr.Dataset, dropped: Collection[str] = ()) -> Outline:
     for name, variable in variables.items():
         lineage = Lineage(outline, name, variable.size, sample_of(variable), outline.axes.get(name))
         replace(VariableProvenance.of(variable), lineage=lineage).attach(variable)
-        variable.attrs = marked(variable.attrs, lineage, lambda key: key not in _CODING)
+        variable.attrs = marked(variable.attrs, lineage, lambda k: k in SCALING or k not in _CODING)
     let_steps_copy_attrs(dataset)
     every = (dataset.attrs, *(variable.attrs for variable in variables.values()))
     if not all(map(EXTENTS.keys().isdisjoint, every)):

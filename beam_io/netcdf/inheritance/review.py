@@ -14,7 +14,7 @@ from beam_io.netcdf.inheritance.extents import follow_extents
 from beam_io.netcdf.inheritance.lineage import Outline, axes_of, outline_of
 from beam_io.netcdf.inheritance.pointers import follow_names
 from beam_io.netcdf.inheritance.reductions import follow_reductions
-from beam_io.netcdf.inheritance.value_attrs import untrue
+from beam_io.netcdf.inheritance.value_attrs import doubtful_packing, untrue
 from beam_io.netcdf.method import with_method
 from beam_io.netcdf.provenance import DatasetProvenance, VariableProvenance
 from beam_io.storage.source import Origin
@@ -68,6 +68,7 @@ def review(key: object, dataset: xr.Dataset) -> Reviewed:
         else:
             dataset[name] = replacement
     for label, variable in dataset.variables.items():
+        found.refusals += filter(None, [doubtful_packing(str(label), variable)])
         found.left_out[str(label)] = {str(key): variable.attrs.pop(key) for key in untrue(variable)}
     for name, key in (*follow_extents(dataset, outline), *follow_names(dataset, outline)):
         found.left_out.setdefault(name, {})[str(key)] = None

@@ -2,16 +2,20 @@
 
 import re
 
+import numpy as np
 import xarray as xr
 
+from beam_io.engine.refusals import Refusal
 from beam_io.netcdf.cf.valid_range import VALID
-from beam_io.netcdf.inheritance.effects import Effect, Level, effect_on
+from beam_io.netcdf.inheritance.effects import Effect, Level, effect_on, since_opening
 from beam_io.netcdf.inheritance.lineage import (
+    SCALING,
     Inherited,
     Lineage,
     inherited_keys,
     is_about_values,
 )
+from beam_io.text import listed
 
 _EXTREMES = re.compile(r"actual_(range|min|max)|data_(min|max)")
 _OF_THE_QUANTITY = ("units", "standard_name", "long_name", "positive")
@@ -32,6 +36,26 @@ def untrue(variable: xr.Variable, effect: Effect | None = None) -> list[Inherite
             if key.stale or not _holds(key, effects[key.lineage]):
                 found.append(key)
     return found
+
+
+def doubtful_packing(name: str, variable: xr.Variable) -> Refusal | None:
+    """Refuses computed floats that still have their file's packing among their attributes.
+
+    Under `mask_and_scale=False` a step may have unpacked them, and readers would do so again.
+    """
+    scaling = [
+        str(key)
+        for key in inherited_keys(variable.attrs)
+        if key in SCALING and np.any(key.value != SCALING[key])
+    ]
+    if not scaling or variable.dtype.kind != "f" or since_opening(variable) != Level.CHANGED:
+        return None
+    return Refusal(
+        f"A step has computed {name!r} from packed numbers, and left it {listed(scaling)}. Readers "
+        "would unpack it, though the step may have done so already.",
+        "Leave mask_and_scale on, so that the step gets unpacked values. Or have the step unpack "
+        "them, and delete these attributes.",
+    )
 
 
 def is_grid_mapping(lineage: Lineage) -> bool:
