@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites their tables in docs/performance.md."""
+"""Runs the benchmarks. At the full scale it also rewrites their tables in docs/performance.md."""
 
 import argparse
 import json
@@ -38,6 +38,7 @@ PARTS = (
     "growing",
     "reports",
 )
+QUICK_SCALE = 1.5
 
 
 def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple[str, Any]]:
@@ -82,14 +83,29 @@ def current_commit() -> str:
     return git("rev-parse", "--short", "HEAD").strip() + "-dirty" * bool(changed)
 
 
+def record(part: str, measured: Iterator[tuple[str, Any]]) -> None:
+    """Saves each result as it comes, and publishes them with those of jobs that were not run."""
+    commit, saved, stamps = current_commit(), WORK / f"{part}.json", WORK / f"{part}.commits.json"
+    results, commits = (json.loads(f.read_text()) if f.exists() else {} for f in (saved, stamps))
+    for name, result in measured:
+        results[name], commits[name] = result, commit
+        saved.write_text(json.dumps(results))
+        stamps.write_text(json.dumps(commits))
+    report.publish(part, results, commits)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--quick", action="store_true", help="each job once, beside only its fastest peer"
+        "--quick",
+        action="store_true",
+        help="each job once at half its size, beside its fastest peer",
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="all, or with --quick the jobs")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--scale", type=float, default=Effort.scale)
+    parser.add_argument(
+        "--scale", type=float, help=f"{Effort.scale}, or with --quick {QUICK_SCALE}"
+    )
     parser.add_argument("--runs", type=int, help=f"{Effort.runs}, or with --quick 1")
     parser.add_argument(
         "--time-cap", type=float, default=Effort.time_cap, help="seconds before a peer is stopped"
@@ -98,7 +114,8 @@ def main() -> None:
     args = parser.parse_args()
     parts = args.parts or (["jobs"] if args.quick else PARTS)
     runs = args.runs or (1 if args.quick else Effort.runs)
-    effort = Effort(args.scale, runs, args.time_cap, not args.quick, args.pangeo_forge)
+    scale = args.scale or (QUICK_SCALE if args.quick else Effort.scale)
+    effort = Effort(scale, runs, args.time_cap, not args.quick, args.pangeo_forge)
     copies = [speed.JOBS[name] for name in args.jobs if name in speed.JOBS and "jobs" in parts]
     if not (args.quick or args.pangeo_forge) and any("pangeo-forge" in j.peers for j in copies):
         parser.error("these jobs need --pangeo-forge or --quick")
@@ -106,18 +123,13 @@ def main() -> None:
     for server in ["minio", "fake-gcs-server"] if "buckets" in parts else servers:
         if not shutil.which(server):
             parser.error(f"these jobs need {server} on the PATH")
-    commit = current_commit()
     for part in parts:
-        # Jobs that are not run this time keep their last results, also if a later job fails.
-        saved, stamps = WORK / f"{part}.json", WORK / f"{part}.commits.json"
-        results, commits = (
-            json.loads(f.read_text()) if f.exists() else {} for f in (saved, stamps)
-        )
-        for name, result in run_part(part, args.jobs, effort):
-            results[name], commits[name] = result, commit
-            saved.write_text(json.dumps(results))
-            stamps.write_text(json.dumps(commits))
-        report.publish(part, results, commits)
+        results = run_part(part, args.jobs, effort)
+        if scale == Effort.scale:
+            record(part, results)
+        else:
+            report.show(part, dict(results))
+            print(f"The targets and the documented figures are for scale {Effort.scale}.")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,6 @@ def jobs(found: dict[str, Any]) -> str:
         ]
         for name, tools in found.items()
     ]
-    _chart(leads)
     lowest = min(leads, key=leads.__getitem__)
     runs = " or ".join(map(str, sorted({tools[OURS]["runs"] for tools in found.values()})))
     return (
@@ -165,9 +164,10 @@ def overheads(found: dict[str, Any]) -> str:
     return _table(["Job", "Time and memory", "Against", "Result", "Target"], *rows)
 
 
-def _chart(leads: dict[str, float]) -> None:
+def _chart(found: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
+    leads = {name: goals.lead(found[name]) for name in JOBS if name in found}
     names = sorted(leads, key=leads.__getitem__)
     figure = Figure(figsize=(8, 6.5), layout="constrained")
     axes = figure.subplots()
@@ -191,6 +191,10 @@ def _measured_at(results: dict[str, Any], commits: dict[str, str]) -> str:
     return f"Measured at {'; '.join(f'{commit} for {name}' for name, commit in found.items())}."
 
 
+def show(part: str, results: dict[str, Any]) -> None:
+    print(_TABLES[part](results))
+
+
 def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None:
     """Rewrites the part's tables, and prints them with the targets that it misses."""
     page = DOCS / "performance.md"
@@ -200,6 +204,8 @@ def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None
             old = re.search(rf"(?s)<!-- {name} -->\n.*?<!-- end -->", page.read_text())
             new = f"<!-- {name} -->\n{text}\n<!-- end -->"
             page.write_text(old.string.replace(old[0], new))
+    if part == "jobs":
+        _chart(results)
     print(*goals.missed(part, results), sep="\n")
 
 
