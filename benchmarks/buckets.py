@@ -28,7 +28,7 @@ from tests.support.server import Server
 
 SCALES = {"blocks": 0.5, "daily": 0.5}
 AGAINST_PEER = "blocks, S3 to S3"
-EFFORT = Effort(scale=3, runs=2, all_peers=False)
+EFFORT = Effort(all_peers=False)
 SERVICES = ("S3", "GCS", "HTTP")
 LATENCY = 0.03
 HEADER = [
