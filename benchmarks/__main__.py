@@ -74,13 +74,13 @@ def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple
 
 
 def current_commit() -> str:
-    """Returns the checkout's commit, with `-dirty` if the package has uncommitted changes."""
+    """Returns the last commit that changed the package, with `-dirty` if it has changed since."""
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=report.DOCS.parent, text=True)
 
     changed = git("status", "--porcelain", "beam_io")
-    return git("rev-parse", "--short", "HEAD").strip() + "-dirty" * bool(changed)
+    return git("log", "-1", "--format=%h", "beam_io").strip() + "-dirty" * bool(changed)
 
 
 def record(part: str, measured: Iterator[tuple[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """Writes the results into docs/performance.md, and draws its chart."""
 
+import collections
 import re
 import statistics
 from pathlib import Path
@@ -182,13 +183,12 @@ def _chart(found: dict[str, Any]) -> None:
 
 def _measured_at(results: dict[str, Any], commits: dict[str, str]) -> str:
     """Names the commit of the figures, for each job if they come from runs on several."""
-    found = {
-        name: f"commit `{commits[name]}`" if name in commits else "an unrecorded commit"
-        for name in results
-    }
-    if len(distinct := set(found.values())) == 1:
-        return f"Measured at {distinct.pop()}."
-    return f"Measured at {'; '.join(f'{commit} for {name}' for name, commit in found.items())}."
+    found = collections.defaultdict(list)
+    for name in results:
+        found[f"commit `{commits[name]}`"].append(name)
+    *others, usual = sorted(found, key=lambda commit: len(found[commit]))
+    exceptions = (f", and at {commit} for {'; '.join(found[commit])}" for commit in others)
+    return f"Measured at {usual}{''.join(exceptions)}."
 
 
 def show(part: str, results: dict[str, Any]) -> None:
