@@ -172,9 +172,10 @@ def _chart(found: dict[str, Any]) -> None:
     names = sorted(leads, key=leads.__getitem__)
     figure = Figure(figsize=(8, 6.5), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(names, [leads[name] for name in names], color="#0b6bcb")
+    axes.barh(names, [leads[name] for name in names], color="#0b6bcb")
     axes.scatter([JOBS[name].goal for name in names], names, c="#e8590c", marker="|", s=120)
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    for name in names:
+        axes.text(0.05, name, f"{leads[name]:.2f}", color="white", fontsize=8, va="center")
     axes.axvline(1, color="#9aa2ab", zorder=0)
     axes.set(xlabel="Times as fast as the fastest peer. A mark is the job's target", ymargin=0.01)
     axes.spines[["top", "right"]].set_visible(False)
