@@ -25,9 +25,14 @@ def _table(*rows: list[str]) -> str:
     )
 
 
+def _leads(found: dict[str, Any]) -> dict[str, float]:
+    """Returns the lead of each job that was measured, in the order of `JOBS`."""
+    return {name: goals.lead(found[name]) for name in JOBS if name in found}
+
+
 def jobs(found: dict[str, Any]) -> str:
-    found = {name: found[name] for name in JOBS if name in found}
-    leads = {name: goals.lead(tools) for name, tools in found.items()}
+    leads = _leads(found)
+    found = {name: found[name] for name in leads}
     rows = [
         [
             name,
@@ -165,10 +170,9 @@ def overheads(found: dict[str, Any]) -> str:
     return _table(["Job", "Time and memory", "Against", "Result", "Target"], *rows)
 
 
-def _chart(found: dict[str, Any]) -> None:
+def _chart(leads: dict[str, float]) -> None:
     from matplotlib.figure import Figure
 
-    leads = {name: goals.lead(found[name]) for name in JOBS if name in found}
     names = sorted(leads, key=leads.__getitem__)
     figure = Figure(figsize=(8, 6.5), layout="constrained")
     axes = figure.subplots()
@@ -206,7 +210,7 @@ def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None
             new = f"<!-- {name} -->\n{text}\n<!-- end -->"
             page.write_text(old.string.replace(old[0], new))
     if part == "jobs":
-        _chart(results)
+        _chart(_leads(results))
     print(*goals.missed(part, results), sep="\n")
 
 
