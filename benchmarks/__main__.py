@@ -27,6 +27,7 @@ from benchmarks.turns import Effort, summary
 
 PARTS = (
     "jobs",
+    "shapes",
     "buckets",
     "clusters",
     "overheads",
@@ -47,6 +48,10 @@ def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple
             for name in jobs:
                 print(name, flush=True)
                 yield name, JOBS[name].run(effort)
+        case "shapes":
+            for name in (name for name in everyday.OTHER_SHAPES if name in jobs):
+                print(name, flush=True)
+                yield name, everyday.compare(name, effort, everyday.OTHER_SHAPES)
         case "buckets":
             yield from buckets.buckets()
         case "clusters":

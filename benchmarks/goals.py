@@ -78,7 +78,7 @@ def _limits(part: str, name: str, found: Any) -> Iterator[tuple[str, float, floa
 def missed(part: str, results: dict[str, Any]) -> Iterator[str]:
     """Yields a line for each target of this part that the results miss."""
     for name, found in results.items():
-        if part == "jobs" and verdict(name, found).startswith("missed"):
+        if part in ("jobs", "shapes") and verdict(name, found).startswith("missed"):
             figures = f"{lead(found):.2f}x in {found[OURS]['memory'] / 1e9:.2f} GB"
             yield f"Missed: {name} has a lead of {figures}, and the target is {JOBS[name].goal:g}x."
         for what, figure, limit in _limits(part, name, found):

@@ -216,6 +216,7 @@ def publish(part: str, results: dict[str, Any], commits: dict[str, str]) -> None
 
 _TABLES = {
     "jobs": jobs,
+    "shapes": jobs,
     "tools": tools,
     "buckets": lambda found: _table(*buckets.rows(found)),
     "clusters": lambda found: _table(*clusters.rows(found)),

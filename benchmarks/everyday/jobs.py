@@ -2,8 +2,8 @@
 
 import shutil
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 import zarr
 
-from benchmarks.everyday import bare, maps, samples
+from benchmarks.everyday import bare, maps, other_shapes, samples
 from benchmarks.measure import BEAM_IO, TARGET, WORK, measure, warm
 from benchmarks.turns import BARE, OURS, Effort, summary, take_turns
 
@@ -85,6 +85,20 @@ JOBS = {
     ),
 }
 
+OTHER_SHAPES = {
+    name: replace(JOBS[name], make_inputs=make_inputs)
+    for name, make_inputs in {
+        "monthly": other_shapes.packed_months,
+        "rolling": other_shapes.packed_months,
+        "recipe": other_shapes.packed_months,
+        "classic": other_shapes.classic_days,
+        "studies": other_shapes.gzipped_studies,
+        "wells": other_shapes.plates,
+        "catalogue": other_shapes.cmip_tree,
+    }.items()
+}
+"""The jobs that are also timed on another shape of input."""
+
 SCALED = dict.fromkeys(("monthly", "climatology", "anomaly", "rolling"), 1) | {"catalogue": 3}
 """The jobs that are also timed on ten times the input, with the smaller scale."""
 
@@ -97,14 +111,14 @@ def scaling(name: str) -> dict[str, Any]:
     return results
 
 
-def compare(name: str, effort: Effort) -> dict[str, Any]:
+def compare(name: str, effort: Effort, jobs: Mapping[str, Job] = JOBS) -> dict[str, Any]:
     """Times the job through beam-io, and through its peer with and without zarrs."""
-    job = JOBS[name]
+    job = jobs[name]
     folder = job.inputs(effort.scale)
     peer = [sys.executable, "-m", "benchmarks.everyday.peers", name, folder, TARGET]
     peers = [(f"{job.peer}, zarrs", [*peer, "zarrs"]), (job.peer, peer)]
     commands = {OURS: job.command(folder)} | dict(peers if job.zarrs_helps else peers[::-1])
-    if name in bare.SCRIPTS:
+    if name in bare.SCRIPTS and jobs is JOBS:  # A bare script knows one shape alone.
         commands[BARE] = [sys.executable, "-m", bare.__name__, name, folder, TARGET]
     sample = _sample_cells if job.arguments.startswith("h5ad") else _sample_maps
     return take_turns(commands, folder, effort, sample, same=_close)

@@ -45,7 +45,7 @@ def ranger(out: Path, scale: float) -> None:
                 file[f"matrix/features/{name}"] = np.array(values, "S")
 
 
-def _matrix(random: np.random.Generator, cells: int, genes: int, per_cell: int) -> object:
+def count_matrix(random: np.random.Generator, cells: int, genes: int, per_cell: int) -> object:
     data, indices, indptr = _counts(random, cells, genes, per_cell).values()
     arrays = data.astype("f4"), indices.astype("i4"), indptr.astype("i4")
     return scipy.sparse.csr_matrix(arrays, (cells, genes))
@@ -61,7 +61,7 @@ def studies(out: Path, scale: float) -> None:
         for at in range(20):
             kinds = [f"kind {kind}" for kind in range(number, number + 3 + at)]
             columns[f"label_{at}"] = pd.Categorical(random.choice(kinds, cells))
-        logged = (counts := _matrix(random, cells, len(genes), 1200)).log1p()
+        logged = (counts := count_matrix(random, cells, len(genes), 1200)).log1p()
         anndata.AnnData(
             logged,
             pd.DataFrame(columns, [f"study{number}_{cell}" for cell in range(cells)]),
@@ -83,7 +83,7 @@ def wells(out: Path, scale: float) -> None:
     for number in range(round(96 * scale)):
         names = [f"well{number}_{cell}" for cell in range(cells)]
         obs = pd.DataFrame({"well": pd.Categorical([f"well{number}"] * cells)}, names)
-        counts = _matrix(np.random.default_rng(number), cells, genes, 1500)
+        counts = count_matrix(np.random.default_rng(number), cells, genes, 1500)
         anndata.AnnData(counts, obs, var).write_h5ad(
             out / f"well_{number:04}.h5ad", compression="gzip"
         )
