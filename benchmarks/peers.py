@@ -16,13 +16,18 @@ TWO_PROCESSES = [
     "--direct_running_mode=multi_processing",
 ]
 
+ZSTD_BLOCK = 2**19
+"""The peers get the blocks that beam-io gives zstd, which are faster than Blosc's own."""
+
 
 def compressor(zarr_format: int) -> Any:
     import numcodecs
     import zarr
 
     if zarr_format == 3:
-        return zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
+        return zarr.codecs.BloscCodec(
+            cname="zstd", clevel=1, shuffle="shuffle", blocksize=ZSTD_BLOCK
+        )
     return numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 

@@ -11,10 +11,12 @@ import numcodecs
 import numpy as np
 
 from beam_io.errors import InvalidArgument
+from beam_io.text import KiB
 from beam_io.values import JSON
 
+_DEFAULT = numcodecs.Blosc("zstd", 1, numcodecs.Blosc.SHUFFLE)
 _NAMED = {
-    "zstd": numcodecs.Blosc("zstd", 1, numcodecs.Blosc.SHUFFLE),
+    "zstd": _DEFAULT,
     "lz4": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE),
     "none": None,
 }
@@ -73,8 +75,24 @@ class Compression:
         return flat.tobytes() if codec is None else codec.encode(flat)
 
 
-_encoder = functools.lru_cache(maxsize=32)(Compression.codec)
-"""Making a codec takes longer than encoding a small chunk."""
+@functools.lru_cache(maxsize=32)
+def _encoder(compression: Compression) -> numcodecs.abc.Codec | None:
+    """Makes the codec once, as that takes longer than encoding a small chunk.
+
+    The default leaves the size of its blocks open, and readers take that from each chunk. In large
+    blocks zstd sees each shuffled byte of the values by itself, and skips those that are noise.
+    """
+    codec = compression.codec()
+    return _default_in_blocks(512 * KiB) if codec == _DEFAULT else codec
+
+
+def _default_in_blocks(size: int) -> numcodecs.Blosc:
+    return numcodecs.get_codec(_DEFAULT.get_config() | {"blocksize": size})
+
+
+def default_in_small_blocks() -> Compression:
+    """Returns the default with Blosc's own blocks, in which stores up to 1fd189e have it."""
+    return Compression.of(_default_in_blocks(32 * KiB))
 
 
 def _checked(codec: object) -> dict[str, JSON]:

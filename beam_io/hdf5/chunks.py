@@ -171,16 +171,15 @@ def copy_part(
 
 
 def _unshuffle(data: bytes, out: np.ndarray) -> None:
+    """Has Blosc unshuffle the bytes, with vector instructions that NumPy lacks.
+
+    Its chunk format allows one block that is shuffled and not compressed: a header, where the block
+    starts, its size, and its bytes.
+    """
     planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, -1)
     target = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
-    if out.itemsize < 4 or out.size < _UNSHUFFLED_AT_ONCE // 4:
-        for byte, plane in enumerate(planes):
-            target[:, byte] = plane
-        return
-    # Blosc does it twice as fast, with vector instructions. Its chunk format allows one block that
-    # is shuffled and not compressed: a header, where the block starts, its size, and its bytes.
     for start in range(0, out.size, _UNSHUFFLED_AT_ONCE):
         part = slice(start, start + _UNSHUFFLED_AT_ONCE)
         size, flags = target[part].size, _BLOSC_SHUFFLED | _BLOSC_UNSPLIT
         head = struct.pack("<4B5i", 2, 1, flags, out.itemsize, size, size, 24 + size, 20, size)
-        numcodecs.Blosc().decode(b"".join([head, *planes[:, part]]), target[part])
+        numcodecs.blosc.decompress(b"".join([head, *planes[:, part]]), target[part])

@@ -22,6 +22,7 @@ from beam_io.targets.zarr.fence import is_placeholder
 from beam_io.values import JSON
 
 _ANY = "array"
+_Files = tuple[tuple[str, bytes], ...]
 
 
 def documents(
@@ -43,14 +44,15 @@ def documents(
                     store, path=path, zarr_format=codec.zarr_format, attributes=dict(attrs)
                 )
             else:
-                files = _root_files(codec.zarr_format, pickle.dumps(dict(attrs)))
+                files = _with_attrs(_root_files(codec.zarr_format), json.dumps(dict(attrs)))
                 objects |= {key: Buffer.from_bytes(data) for key, data in files}
         for array in arrays:
             attrs = {**array.attrs, **_for_xarray(codec, array)}
             # The files do not hold the array's path, which only decides on its chunks' keys.
             own = replace(codec, dotted=frozenset([_ANY] if array.path in codec.dotted else []))
-            files = _array_files(pickle.dumps((own, replace(array, path=_ANY, attrs=attrs))))
-            objects |= {array.path + name: Buffer.from_bytes(data) for name, data in files}
+            bare = _array_files(pickle.dumps((own, replace(array, path=_ANY, attrs={}))))
+            files = _with_attrs(bare, json.dumps(attrs))
+            objects |= {f"{array.path}/{name}": Buffer.from_bytes(data) for name, data in files}
         for parent in {p for array in arrays for p in _parents(array.path)} - groups.keys():
             zarr.open_group(store, path=parent, mode="a", zarr_format=codec.zarr_format)
         if not (is_flat := groups.keys() == {""} and all("/" not in a.path for a in arrays)):
@@ -65,23 +67,32 @@ def documents(
     return members, {"zarr.json": members.pop("zarr.json")}
 
 
-@functools.lru_cache(maxsize=4)
-def _root_files(zarr_format: ZarrFormat, attrs: bytes) -> tuple[tuple[str, bytes], ...]:
-    """Has zarr make a root group's files, once for all stores with these pickled attributes."""
+@functools.cache
+def _root_files(zarr_format: ZarrFormat) -> _Files:
+    """Has zarr make the files of a root group without attributes, once for all stores."""
     objects: dict[str, zarr.abc.buffer.Buffer] = {}
-    store = zarr.storage.MemoryStore(objects)
-    zarr.create_group(store, zarr_format=zarr_format, attributes=pickle.loads(attrs))
+    zarr.create_group(zarr.storage.MemoryStore(objects), zarr_format=zarr_format)
     return tuple((key, buffer.to_bytes()) for key, buffer in objects.items())
 
 
-@functools.lru_cache(maxsize=64)
-def _array_files(pickled: bytes) -> tuple[tuple[str, bytes], ...]:
-    """Has zarr make an array's files, once for all the stores of a job that have its like."""
+@functools.lru_cache(maxsize=1024)
+def _array_files(pickled: bytes) -> _Files:
+    """Has zarr make an array's files, once for all arrays that differ only in their attributes."""
     codec, array = pickle.loads(pickled)
     objects: dict[str, zarr.abc.buffer.Buffer] = {}
     codec.create(zarr.storage.MemoryStore(objects), array)
     own = (key for key in objects if key.startswith(f"{_ANY}/"))
-    return tuple((key.removeprefix(_ANY), objects[key].to_bytes()) for key in own)
+    return tuple((key.removeprefix(f"{_ANY}/"), objects[key].to_bytes()) for key in own)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_attrs(files: _Files, attrs: str) -> _Files:
+    """Puts attributes, given as JSON, into the files of a group or an array."""
+    filled, document = dict(files), json.loads(attrs)
+    name = "zarr.json" if "zarr.json" in filled else ".zattrs"
+    if name == "zarr.json":
+        document = json.loads(filled[name]) | {"attributes": document}
+    return tuple((filled | {name: json.dumps(document, indent=2).encode()}).items())
 
 
 def _consolidated(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:

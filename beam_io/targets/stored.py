@@ -10,6 +10,7 @@ import numpy as np
 import zarr
 
 from beam_io.engine import grid
+from beam_io.engine.compression import default_in_small_blocks
 from beam_io.engine.grid import ChunkIndex, Region, Shape
 from beam_io.engine.layout import ArraySpec
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
@@ -202,7 +203,8 @@ def holds(
     if grid.intersect(region, grid.whole(array.shape)) == region:
         return False
     try:
-        within = codec.encode(array, codec.decode(array, index, data))
+        within = codec.decode(array, index, data)
     except Exception:  # Each codec has its own way to fail on bytes that are not its own.
         return False
-    return checksum(within) == committed
+    encodings = array, replace(array, compressor=default_in_small_blocks())
+    return any(checksum(codec.encode(own, within)) == committed for own in encodings)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.everyday import steps
-from benchmarks.peers import compressor
+from benchmarks.peers import ZSTD_BLOCK, compressor
 
 _NESTED = {
     "combine": "nested",
@@ -90,7 +90,8 @@ def catalogue(files: list[Path], target: Path) -> None:
 def recipe(files: list[Path], target: Path) -> None:
     import numcodecs
 
-    _write(_open(files) - 273.15, target, {"time": 30}, numcodecs.Blosc("zstd", 1))
+    codec = numcodecs.Blosc("zstd", 1, blocksize=ZSTD_BLOCK)
+    _write(_open(files) - 273.15, target, {"time": 30}, codec)
 
 
 def classic(files: list[Path], target: Path) -> None:

@@ -15,8 +15,9 @@ from beam_io.engine.layout import ArraySpec
 from beam_io.errors import InvalidArgument
 from beam_io.manifest.schema import SavedArray, to_bytes
 from beam_io.storage.location import Location
-from beam_io.targets.codec import Codec
+from beam_io.targets.codec import Codec, checksum
 from beam_io.targets.recording import array_spec, saved_array
+from beam_io.targets.stored import holds
 from beam_io.targets.verify import verify
 from beam_io.values import flattened
 from tests.support import serial
@@ -103,3 +104,25 @@ def test_any_view_is_flattened_as_numpy_does(dtype):
     boxes = whole, whole[1:, 2:4, 1:5], whole[::-1, :, :1], whole[..., ::2], whole[:, :0], whole[0]
     for view in (*boxes, whole.T[1:], np.broadcast_to(whole[0, 0], (3, 6)), whole[0, 0, 0, ...]):
         np.testing.assert_array_equal(flattened(view), view.ravel(), strict=True)
+
+
+def test_the_default_is_blosc_zstd_in_large_blocks():
+    values = np.random.default_rng(0).normal(280, 9, 300_000).astype("f4")
+    data = Compression.of("zstd").encode(values)
+    assert data == numcodecs.Blosc("zstd", 1, blocksize=2**19).encode(values)
+    assert len(data) < len(numcodecs.Blosc("zstd", 1).encode(values))
+
+
+@pytest.mark.parametrize("shards", [None, (8, 10_000)])
+@pytest.mark.parametrize("blocksize", [0, 2**19], ids=["committed by 1fd189e", "committed today"])
+def test_an_edge_chunk_holds_its_values_after_a_failed_append(monkeypatch, shards, blocksize):
+    codec, values = Codec(3, "zstd"), np.random.default_rng(0).random((4, 10_000), "f4")
+    grown = ArraySpec("tas", (4, 10_000), values.dtype, (4, 10_000), shards)
+    array = replace(grown, shape=(3, 10_000))
+    with monkeypatch.context() as patch:
+        blosc = numcodecs.Blosc("zstd", 1, blocksize=blocksize)
+        patch.setattr(Compression, "encode", lambda _, flat: blosc.encode(flat))
+        committed = checksum(codec.encode(array, values[:3]))
+    assert holds(codec, array, (0, 0), codec.encode(grown, values), committed)
+    values[2, -1] += 1
+    assert not holds(codec, array, (0, 0), codec.encode(grown, values), committed)

@@ -7,6 +7,9 @@ import pytest
 import xarray as xr
 import zarr
 
+from beam_io.engine.layout import ArraySpec
+from beam_io.targets import metadata
+from beam_io.targets.codec import Codec
 from tests.support import climate, serial
 
 
@@ -22,3 +25,22 @@ def test_a_store_is_consolidated_as_zarr_would(target, zarr_format):
     assert ours == json.loads(root.read_text(), parse_constant=str)
     assert order == list(xr.open_zarr(target))
     climate.assert_equal(climate.stored(target, consolidated=False), dataset)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_arrays_that_differ_only_in_attributes_get_the_files_that_zarr_writes(zarr_format):
+    codec, root = Codec(zarr_format, "zstd"), {"title": "ü", "range": [np.nan, 1.5]}
+    arrays = [
+        ArraySpec(name, (2,), np.dtype("f4"), (2,), attrs=attrs)
+        for name, attrs in {"a": {"units": "°C"}, "b": {"top": np.inf}, "c": {}}.items()
+    ]
+    members, roots = metadata.documents(codec, {"": root}, arrays)
+    store = zarr.storage.MemoryStore(theirs := {})
+    zarr.create_group(store, zarr_format=zarr_format, attributes=root)
+    for array in arrays:
+        codec.create(store, array)
+    zarr.consolidate_metadata(store)
+    assert {k: json.loads(v, parse_constant=str) for k, v in (members | roots).items()} == {
+        k: json.loads(v.to_bytes(), parse_constant=str) for k, v in theirs.items()
+    }

@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
 from beam_io.cached import cached_property
-from beam_io.netcdf.cf import times
+from beam_io.netcdf.cf import lookup, times
 from beam_io.netcdf.xarray_internals import decode_variables
 from beam_io.quiet import quiet
 from beam_io.values import Values, as_text, exact_cast, native
@@ -121,6 +121,8 @@ class Coding:
             numbers = self.without_time().decode(raw)
             if numbers.dtype.kind == "f" and np.isnan(numbers).any():
                 raise ValueError("cftime cannot represent missing times")
+        if self.kind == "number" and lookup.pays(raw):
+            return lookup.look_up(_decoded_numbers(self, raw.dtype), raw)
         if self._is_plain_time:
             units, calendar = self.attrs["units"], self.calendar or ""
             if (dates := times.whole_times(raw, units, calendar)) is not None:
@@ -267,6 +269,11 @@ def _coding(
     if decoded is None and coding.kind == "number" and attrs:
         return replace(coding, decoded=coding.decode(np.zeros(1, dtype)).dtype.str)
     return coding
+
+
+@functools.lru_cache(maxsize=8)
+def _decoded_numbers(coding: Coding, dtype: np.dtype) -> np.ndarray:
+    return coding.decode(lookup.all_numbers(dtype))
 
 
 def resolution(values: np.ndarray, coding: Coding) -> int:

@@ -10,14 +10,13 @@ from beam_io.engine import grid
 from beam_io.engine.grid import Region, Shape
 from beam_io.engine.lazy_arrays import Buffers, LazyArray
 from beam_io.errors import SchemaConflict
+from beam_io.netcdf.cf import lookup
 from beam_io.netcdf.cf.coding import Coding
 from beam_io.netcdf.cf.valid_range import UNLIMITED, Limits
 from beam_io.storage.source import Source
 
 RECODE_ELEMENTS = 2**19
 """The most elements that are recoded at once, which bounds the temporaries."""
-_LOOKED_UP_AT_ONCE = 2**15
-"""The number of elements that go through a table at once, which fit in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +108,8 @@ class Recoded(LazyArray):
         if (table := self._table(raw)) is None:
             for part in map(grid.slices, grid.bounded(grid.whole(raw.shape), RECODE_ELEMENTS)):
                 out[part] = self._recode(raw[part])
-            return
-        places = raw.view(f"u{raw.itemsize}")
-        for part in map(grid.slices, grid.bounded(grid.whole(raw.shape), _LOOKED_UP_AT_ONCE)):
-            table.take(places[part], out=out[part], mode="wrap")  # "raise" would copy `out`.
+        else:
+            lookup.look_up(table, raw, out)
 
     def _recode(self, raw: np.ndarray) -> np.ndarray:
         return recode(raw, self.coding, self.stored, self.what, self.adjustment)
@@ -122,11 +119,10 @@ class Recoded(LazyArray):
 
         There is no table if any would be refused, since only those that the file has may count.
         """
-        numbers, is_narrow = 256**raw.itemsize, raw.dtype.kind in "iu" and raw.itemsize <= 2
-        if not is_narrow or self.coding.kind != "number" or raw.size < 4 * numbers:
+        if self.coding.kind != "number" or not lookup.pays(raw):
             return None
         try:
-            table = self._recode(np.arange(numbers, dtype=f"u{raw.itemsize}").view(raw.dtype))
+            table = self._recode(lookup.all_numbers(raw.dtype))
         except SchemaConflict:
             return None
         return table.astype(self.stored.dtype, copy=False)
