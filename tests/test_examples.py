@@ -161,6 +161,7 @@ def test_netcdf_to_zarr(workspace, target, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_monthly_means(tmp_path, target, monkeypatch):
     whole = climate.maps(0, 31 + 29, ("u", "v", "other"), ny=5).isel(lat=slice(None, None, -1))
     climate.save_all([whole.isel(time=slice(at, at + 20)) for at in (0, 20, 40)], tmp_path / "in")

@@ -93,6 +93,7 @@ def test_dynamic_chunks_attrs_encoding_and_later_steps(tmp_path, target):
     assert verify(Location.of(target)).ok
 
 
+@pytest.mark.slow
 def test_append_dim_adds_only_what_is_new(tmp_path, target):
     files = list(map(str, climate.series(tmp_path)))
     run(pattern_from_file_sequence(files[:1], "time"), target, target_chunks={"time": 2})
@@ -111,6 +112,7 @@ def test_a_recipe_keeps_a_repository_current(tmp_path, target):
     xr.testing.assert_equal(repositories.dataset(target), climate.joined(files))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached", [True, False])
 def test_secrets_cache_and_max_concurrency(tmp_path, server, target, cached):
     files = climate.series(tmp_path / "in", [2] * 6)

@@ -99,6 +99,7 @@ def test_a_plain_copy_does_not_import_dask(archive, target):
     assert not {"dask", "anndata", "pyproj"} & imported
 
 
+@pytest.mark.slow
 def test_beam_options_choose_the_runner_and_errors_stay_short(archive, target):
     options = (
         "--",
@@ -218,6 +219,7 @@ def stalled(archive, server, target):
     climate.assert_no_store(target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )

@@ -221,6 +221,7 @@ def wait_for(conversion, service, *flags):
     return Command(*conversion, "--wait", *flags, "--", *beam, setup=poll_quickly)
 
 
+@pytest.mark.slow
 def test_wait_follows_the_job_and_reports_its_store(conversion, service):
     def work(state):
         if state == "RUNNING":
@@ -241,6 +242,7 @@ def report_of(error):
     return "Traceback (most recent call last):\n" + "".join(traceback.format_exception(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "errors", "said"),
     [

@@ -141,6 +141,7 @@ def test_a_digest_does_not_depend_on_the_size_of_a_band(monkeypatch, target):
     assert serial.atlas(elements(), target, if_exists="append").files == 0
 
 
+@pytest.mark.slow
 def test_only_new_files_are_downloaded_and_those_ahead(tmp_path, target, server, monkeypatch):
     """The 48 files reach the opener in groups of six, and each shows a need at its second."""
     urls = server.urls(save_all((donor(f"d{n}") for n in range(48)), tmp_path))

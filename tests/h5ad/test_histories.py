@@ -12,6 +12,8 @@ import beam_io
 from beam_io.errors import DamagedStore, SchemaConflict, TargetConflict
 from tests.support import cells, serial
 
+pytestmark = pytest.mark.slow
+
 
 def full(name, genes="ABCDEF", layout="csr"):
     data = cells.sample(name, 6, genes, layout, obs={"age": np.arange(6.0)})

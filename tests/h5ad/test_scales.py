@@ -136,6 +136,7 @@ def test_the_mark_of_logs_stays_only_while_it_is_true(tmp_path, target, x, marke
     assert any("Left out uns/log1p" in note for note in notes) != marked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_judging_a_file_reads_next_to_none_of_it(tmp_path, monkeypatch, layout):
     x = LAYOUTS[layout](scipy.sparse.random(2000, 1000, 0.5, rng=0).ceil().toarray())

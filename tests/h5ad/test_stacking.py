@@ -358,6 +358,7 @@ def test_user_code_may_filter_cells(tmp_path, target):
     assert_concatenation(stored(target), concatenated(files)[3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["csr", "csc", "dense"])
 def test_a_large_matrix_is_read_in_bounded_bands(tmp_path, target, monkeypatch, layout):
     sizes, bands = [], Rows.bands

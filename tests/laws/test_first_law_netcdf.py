@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_io import SchemaConflict
-from tests.support import climate, serial, stores
+from tests.support import climate, serial, slow, stores
 
 PACKINGS = [
     ("f4", {}),
@@ -206,7 +206,9 @@ def assert_true_of(stored, given, false, notes):
         assert key in notes, f"{key} was left out in silence"
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "step", [own if own in ("none", "celsius") else slow(own) for own in STEPS]
+)
 @settings(max_examples=settings().max_examples // 4)
 @given(data=st.data())
 def test_an_ordinary_archive_keeps_every_value_and_meaning(tmp_path_factory, step, data):

@@ -457,8 +457,14 @@ def play_histories(kind, icechunk, share, steps):
     run_state_machine_as_test(machine, settings=settings)
 
 
-@pytest.mark.parametrize("icechunk", [False, True], ids=["zarr", "icechunk"])
-@pytest.mark.parametrize("kind", [slow(kind) if kind in GROWING else kind for kind in KINDS])
+QUICK = {("with times", True), ("with times", False), ("without times", False), ("cells", False)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "icechunk"),
+    [own if own in QUICK else slow(*own) for own in itertools.product(KINDS, [False, True])],
+    ids={False: "zarr", True: "icechunk"}.get,
+)
 class TestAnyHistoryLeavesWhatOneFreshJobGives:
     def test_short_histories(self, kind, icechunk):
         play_histories(kind, icechunk, share=0.075, steps=5)

@@ -14,8 +14,10 @@ import xarray as xr
 import beam_io
 from beam_io import SchemaConflict
 from beam_io.netcdf.combine.update import comparison
-from tests.support import cells, climate, command, repositories, require, serial, slow
+from tests.support import cells, climate, command, repositories, require, serial
 from tests.support.climate import assert_equal, maps
+
+pytestmark = pytest.mark.slow
 
 MANY_GENES = [f"g{number}" for number in range(1000)]
 GENES = MANY_GENES[:60]
@@ -98,13 +100,13 @@ def copied_elsewhere(files):
 
 MOVES = pytest.mark.parametrize(
     "move",
-    [touched, in_a_renamed_folder, slow(through_a_link), slow(renamed), slow(copied_elsewhere)],
+    [touched, in_a_renamed_folder, through_a_link, renamed, copied_elsewhere],
 )
 
 
 @MOVES
 @ADDING
-@pytest.mark.parametrize("timed", [False, slow(True)], ids=["no times", "times"])
+@pytest.mark.parametrize("timed", [False, True], ids=["no times", "times"])
 def test_a_touched_or_moved_file_is_not_stored_twice(tmp_path, target, move, adding, timed):
     parts = [maps(3 * n, 3) if timed else maps(3 * n, 3).drop_vars("time") for n in range(3)]
     files = climate.save_all(parts, tmp_path / "in")
@@ -155,7 +157,6 @@ def bytes_read_by(job):
     return psutil.Process().io_counters().read_chars - before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("move", [touched, in_a_renamed_folder])
 def test_a_file_that_was_recognised_once_is_not_read_again(tmp_path, target, kind, move):
     if kind == "netcdf":
@@ -195,7 +196,7 @@ def files(tmp_path):
 @ADDING
 @pytest.mark.parametrize("listed", [slice(None), slice(1, None)], ids=["all", "only the new file"])
 @pytest.mark.parametrize(
-    ("first", "second"), [(celsius, None), slow(None, celsius), slow(celsius, doubled)]
+    ("first", "second"), [(celsius, None), (None, celsius), (celsius, doubled)]
 )
 def test_adding_under_another_function_is_refused(files, target, adding, listed, first, second):
     convert(files[:1], target, first, **adding)
@@ -226,7 +227,6 @@ def test_a_refactored_function_passes_if_a_stored_source_is_listed(files, target
     assert_equal(stored(target, adding), celsius(maps(0, 6)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("corner", [0, -1])
 def test_an_edit_that_changes_one_value_of_a_stored_file_is_refused(
     files, target, monkeypatch, corner
@@ -241,7 +241,7 @@ def test_an_edit_that_changes_one_value_of_a_stored_file_is_refused(
     assert convert(files, target, celsius_refactored, **APPEND).files == 1
 
 
-@pytest.fixture(params=["a file that it reads", slow("a helper that it calls")])
+@pytest.fixture(params=["a file that it reads", "a helper that it calls"])
 def adding_of(request, tmp_path):
     """Gives a function that adds an amount. Its code and captured values never change."""
     path, is_helper = tmp_path / "amount.py", "helper" in request.param
@@ -267,7 +267,7 @@ def test_a_function_whose_hidden_input_changed_is_refused(files, target, adding,
     assert_equal(stored(target, adding), maps(0, 6) + 1)
 
 
-@pytest.mark.parametrize("icechunk", [False, slow(True)], ids=["zarr", "icechunk"])
+@pytest.mark.parametrize("icechunk", [False, True], ids=["zarr", "icechunk"])
 @pytest.mark.parametrize("finished", [False, True], ids=["unfinished", "finished"])
 def test_a_resume_redoes_its_work_once_a_hidden_input_changed(
     files, target, adding_of, finished, icechunk
@@ -315,7 +315,6 @@ def run(kind, sources, target, *flags, status=0, if_exists="fail", icechunk=Fals
     return json.loads(command.beam_io(kind, *sources, *common, *flags, status=status).out)
 
 
-@pytest.mark.slow
 @ADDING
 def test_the_command_carries_over_how_netcdf_files_are_read(tmp_path, target, adding):
     parts = [maps(3 * n, 3, ["tas", "pr"]).assign_coords(height=2.0) for n in range(2)]
@@ -328,14 +327,12 @@ def test_the_command_carries_over_how_netcdf_files_are_read(tmp_path, target, ad
     assert_equal(stored(target, adding), expected)
 
 
-@pytest.mark.slow
 def test_the_command_does_not_carry_over_a_selection_of_times(files, target):
     run("netcdf", files[:1], target, "--sel", "time=2000-01-02:2000-01-03,lat=0:60")
     run("netcdf", files[1:], target, **APPEND)
     assert_equal(climate.stored(target), maps(1, 5).sel(lat=slice(0, 60)))
 
 
-@pytest.mark.slow
 def test_the_command_carries_over_how_h5ad_files_are_read(tmp_path, target):
     ids = [f"ENSG{number:011}" for number in range(60)]
     samples = donors("ab", var={"ids": ids}, obsm={"pca": np.ones((20, 2))})
@@ -352,7 +349,6 @@ def test_the_command_carries_over_how_h5ad_files_are_read(tmp_path, target):
     assert not atlas.obsm and "spliced" not in atlas.layers
 
 
-@pytest.mark.slow
 def test_the_command_refuses_another_renaming(tmp_path, target):
     files = climate.series(tmp_path / "in", [3, 3], names=["tas", "pr"])
     run("netcdf", files[:1], target, "--rename", "tas=a,pr=b")
@@ -361,7 +357,6 @@ def test_the_command_refuses_another_renaming(tmp_path, target):
     assert_equal(climate.stored(target), maps(0, 3, ["tas", "pr"]).rename(tas="a", pr="b"))
 
 
-@pytest.mark.slow
 def test_the_command_never_runs_a_function_that_only_the_store_names(files, target, monkeypatch):
     monkeypatch.chdir(folder := files[0].parent)
     (folder / "steps.py").write_text("open('imported', 'w').close()\ndef cool(ds): return ds - 273")
@@ -400,7 +395,7 @@ def test_a_cache_does_not_give_last_weeks_cells(tmp_path, server, machines):
         assert_holds_cells(target, [file])
 
 
-@pytest.mark.parametrize("cached", [False, slow(True)], ids=["direct", "cached"])
+@pytest.mark.parametrize("cached", [False, True], ids=["direct", "cached"])
 def test_an_update_sees_a_change_on_a_server_without_versions(
     tmp_path, files, target, server, machines, cached
 ):
@@ -467,7 +462,7 @@ def test_a_file_that_grew_and_changed_is_refused_by_append(files, target):
     assert files[1].name in refusal(files, target, **APPEND)
 
 
-@pytest.mark.parametrize("name", ["corrected.h5ad", slow("first.h5ad")], ids=["new", "unseen"])
+@pytest.mark.parametrize("name", ["corrected.h5ad", "first.h5ad"], ids=["new", "unseen"])
 def test_a_corrected_h5ad_file_is_refused_and_not_skipped(tmp_path, target, name):
     """Three values differ in a file of 8 MB, so a sample of its bytes would hardly meet them."""
     data = cells.sample("a", 2000, MANY_GENES, "dense")
@@ -547,7 +542,7 @@ def test_a_final_file_takes_over_once_the_preliminary_one_has_left(files, final,
     assert_equal(stored(target), xr.concat([maps(0, 3), climate.read(final)], "time"))
 
 
-@pytest.mark.parametrize("function", [slow(None), celsius], ids=["copy", "computed"])
+@pytest.mark.parametrize("function", [None, celsius], ids=["copy", "computed"])
 def test_an_update_with_nothing_to_do_commits_nothing_and_reads_at_most_one_source(
     tmp_path, target, server, machines, function
 ):

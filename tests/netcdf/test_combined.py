@@ -327,6 +327,7 @@ def test_a_large_argument_is_not_copied_into_each_task(tmp_path, target):
     assert_is(target, climate.joined(files) - mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_a_file", [False, True])
 def test_a_store_never_mixes_values_from_two_arguments(files, tmp_path, target, from_a_file):
     def job(files, mean, if_exists):

@@ -163,6 +163,7 @@ def projected(folder, *attrs):
     return save_all(datasets, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("one", "other"),
     [

@@ -160,6 +160,7 @@ def test_a_compound_type_points_at_drop_variables(tmp_path):
     xr.testing.assert_identical(serial.open_one(file, drop_variables="pairs"), maps())
 
 
+@pytest.mark.slow
 def test_a_staged_dataset_is_small_and_reads_in_a_fresh_process(tmp_path, server):
     dataset = maps(0, 40, ny=120, nx=240)
     file = save(dataset, tmp_path / "big.nc")

@@ -23,7 +23,8 @@ from tests.support.grib import (
     write_all,
 )
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 MAP = ("latitude", "longitude")
 FULL = {"full_names": True}
 
@@ -51,11 +52,10 @@ def forecasts(days=(1,), numbers=(1,), steps=(0,)):
         ({"days": (1, 2), "steps": (0, 6)}, None, ("step", "time")),
         ({"days": (1, 2), "steps": (0, 6)}, ["time", "step"], ("time", "step")),
         ({"days": (1, 2), "numbers": (1, 2), "steps": (0, 6)}, None, ("number", "step", "time")),
-        pytest.param(
+        (
             {"days": (1, 2), "numbers": (1, 2), "steps": (0, 6)},
             ["time", "number", "step"],
             ("time", "number", "step"),
-            marks=slow,
         ),
     ],
 )
@@ -116,7 +116,7 @@ def in_hours(variable):
     return (variable / np.timedelta64(1, "h")).fillna(-1).values.tolist()
 
 
-@pytest.mark.parametrize("name", ["tp", pytest.param("tp_accum", marks=slow)])
+@pytest.mark.parametrize("name", ["tp", "tp_accum"])
 @pytest.mark.parametrize("one_file", [False, True])
 def test_periods_of_changing_length_are_one_variable_that_has_their_starts(
     tmp_path, name, one_file
@@ -134,7 +134,6 @@ def buckets(folder):
     return write_all(folder, [t2m(0)], *steps)
 
 
-@slow
 def test_a_store_without_starts_is_rebuilt_for_periods_that_need_them(tmp_path, target):
     files = buckets(tmp_path)
     serial.netcdf(files[:3], target)
@@ -146,7 +145,6 @@ def test_a_store_without_starts_is_rebuilt_for_periods_that_need_them(tmp_path, 
     assert in_hours(assert_has_every_message(target, *files).tp_start) == [-1, 0, 0, 6, 6]
 
 
-@slow
 def test_a_store_without_starts_takes_any_period_once_that_is_accepted(tmp_path, target):
     files = buckets(tmp_path)
     serial.netcdf(files[:3], target)
@@ -173,9 +171,9 @@ def editions(days, *names):
     "names",
     [
         {"2t": "t2m", "10u": "u10", "msl": "msl", "sp": "sp"},
-        pytest.param({"sp": "sp"}, marks=slow),
-        pytest.param({"2t": "t2m"}, marks=slow),
-        pytest.param({"tcwv": "tcwv"}, marks=slow),
+        {"sp": "sp"},
+        {"2t": "t2m"},
+        {"tcwv": "tcwv"},
     ],
 )
 def test_a_series_goes_on_in_the_second_edition(tmp_path, target, names):
@@ -187,7 +185,6 @@ def test_a_series_goes_on_in_the_second_edition(tmp_path, target, names):
     }
 
 
-@slow
 @pytest.mark.parametrize(("name", "options"), [("sp", {}), ("msl", FULL)])
 def test_a_store_of_the_first_edition_takes_the_second(tmp_path, target, name, options):
     files = write_all(tmp_path, *editions((1, 2, 3), name))
@@ -196,7 +193,6 @@ def test_a_store_of_the_first_edition_takes_the_second(tmp_path, target, name, o
     assert opened(tip(target))["/"][name][:, 0, 0].values.tolist() == [10, 20, 30]
 
 
-@slow
 def test_a_surface_field_of_the_first_edition_is_not_continued_aloft(tmp_path, target):
     files = write_all(tmp_path, *editions((1, 2), "t"), [aloft(3, 500, dataDate=20200103)])
     with pytest.raises(SchemaConflict, match="'t_isobaricInhPa' is absent"):
@@ -210,7 +206,7 @@ def run(hour, *steps, day=1):
 
 @pytest.mark.parametrize(
     ("short", "per_run"),
-    [((0, 6), True), ((0, 6), False), pytest.param((3, 6, 12, 18), True, marks=slow)],
+    [((0, 6), True), ((0, 6), False), ((3, 6, 12, 18), True)],
 )
 def test_runs_may_have_different_lead_times(tmp_path, short, per_run):
     runs = run(0, 0, 6, 12), run(6, *short), run(12, 0, 6, 12)
@@ -221,14 +217,12 @@ def test_runs_may_have_different_lead_times(tmp_path, short, per_run):
     assert (store.valid_time == store.time + store.step).where(present, True).all()
 
 
-@slow
 def test_lead_times_that_a_step_has_reversed_keep_their_values(tmp_path, target):
     files = write_all(tmp_path, run(0, 0, 6, 12), run(6, 0, 6))
     serial.netcdf(files, target, step=lambda ds: ds.isel(step=slice(None, None, -1)))
     assert_has_every_message(target, *files)
 
 
-@slow
 @pytest.mark.parametrize("steps", [(0, 12), (6, 12)])
 def test_a_run_that_lacks_a_file_before_its_last_is_refused(tmp_path, target, steps):
     files = write_all(tmp_path, *([one] for one in run(0, 0, 6, 12) + run(6, *steps)))
@@ -236,7 +230,6 @@ def test_a_run_that_lacks_a_file_before_its_last_is_refused(tmp_path, target, st
         serial.netcdf(files, target)
 
 
-@slow
 @pytest.mark.parametrize("options", [{}, FULL])
 @pytest.mark.parametrize(
     "how", [{"if_exists": "append"}, {"if_exists": "update", "icechunk": True}]
@@ -293,7 +286,6 @@ def test_two_quantities_of_one_name_do_not_become_one_series(tmp_path, target, k
     assert [field.attrs[f"GRIB_{key}"] for field in store.values()] == [values[0]]
 
 
-@slow
 def test_a_field_that_has_a_rival_in_one_file_only_is_refused(tmp_path, target):
     first, later = ([t2m(step, backgroundProcess=n) for n in (1, 2)] for step in (0, 6))
     with pytest.raises(SchemaConflict, match="several fields that would be called 't2m'"):
@@ -302,7 +294,6 @@ def test_a_field_that_has_a_rival_in_one_file_only_is_refused(tmp_path, target):
     assert stored(target).t2m.sizes["step"] == 2
 
 
-@slow
 def test_loaded_files_that_are_named_unalike_are_refused(tmp_path, target):
     files = write_all(tmp_path, [aloft(1, 500)], [aloft(2, 500, step=6), message(3, step=6)])
     with pytest.raises(SchemaConflict, match="full_names"):
@@ -323,7 +314,6 @@ def test_either_name_selects_a_field_in_all_files(tmp_path, target, name):
     assert stored(target).tp_accum[:, 0, 0].values.tolist() == [1, 2]
 
 
-@slow
 def test_a_field_that_is_renamed_in_some_files_only_is_refused(tmp_path, target):
     files = write_all(tmp_path, [aloft(1, 500)], [aloft(2, 500, step=6), message(3, step=6)])
 
@@ -353,7 +343,6 @@ def test_files_that_share_a_run_but_no_hour_keep_every_step(tmp_path, ends):
     assert store.tp.dims == ("time", "step", *MAP) and store.tp[..., 0, 0].count() == ends[-1]
 
 
-@slow
 def test_analyses_and_forecasts_with_other_times_become_groups(tmp_path):
     converted(tmp_path, hours(*range(1, 6), analyses=True), hours(*range(6, 11), analyses=True))
     groups = opened(tmp_path / "a.zarr")
@@ -382,9 +371,9 @@ def tip(repository):
     "options",
     [
         {"if_exists": "append"},
-        pytest.param({"if_exists": "update"}, marks=slow),
-        pytest.param({"if_exists": "append", "overlap": "first"}, marks=slow),
-        pytest.param({"if_exists": "update", "overlap": "last"}, marks=slow),
+        {"if_exists": "update"},
+        {"if_exists": "append", "overlap": "first"},
+        {"if_exists": "update", "overlap": "last"},
     ],
 )
 def test_the_next_month_completes_a_stored_run(tmp_path, target, options):
@@ -397,7 +386,6 @@ def test_the_next_month_completes_a_stored_run(tmp_path, target, options):
     assert_has_every_message(tip(target), *files)
 
 
-@slow
 def test_a_reissued_month_does_not_blank_its_neighbours(tmp_path, target):
     files = months(tmp_path)
     serial.netcdf(files, target, icechunk=True)
@@ -418,7 +406,6 @@ def test_copied_files_that_share_runs_are_known_again(tmp_path, target):
     assert_has_every_message(target, *files)
 
 
-@slow
 def test_plain_zarr_takes_the_next_month_along_one_axis_of_hours(tmp_path, target):
     files = months(tmp_path)
     serial.netcdf(files[:1], target)
@@ -437,13 +424,12 @@ def test_overlap_leaves_out_no_message_that_the_chosen_file_lacks(tmp_path, over
     converted(tmp_path, hours(*range(1, 9)), hours(*range(5, 14)), overlap=overlap)
 
 
-@slow
 def test_a_file_with_a_part_of_one_run_is_refused_by_name(tmp_path, target):
     with pytest.raises(SchemaConflict, match=r"1\.grib"):
         serial.netcdf(write_all(tmp_path, hours(*range(1, 5)), hours(5, 6)), target)
 
 
-@pytest.mark.parametrize("steps", [(0,), pytest.param((0, 6), marks=slow)])
+@pytest.mark.parametrize("steps", [(0,), (0, 6)])
 def test_a_store_of_one_run_is_told_how_to_take_more(tmp_path, target, steps):
     runs = [own for day in (1, 2) for own in forecasts((day,), steps=steps)]
     files, dims = write_all(tmp_path, *runs), ["time", "step"][: len(steps)]
@@ -536,7 +522,6 @@ def test_an_append_rounds_finer_messages_only_if_asked_to(tmp_path, target):
     assert assert_has_every_message(target, *files).t.dtype == "f4"
 
 
-@slow
 def test_a_repository_is_widened_for_finer_messages(tmp_path, target):
     files = ever_finer(tmp_path)
     serial.netcdf(files[:2], target, icechunk=True)
@@ -544,7 +529,6 @@ def test_a_repository_is_widened_for_finer_messages(tmp_path, target):
     assert assert_has_every_message(tip(target), *files).t.dtype == "f8"
 
 
-@slow
 def test_a_store_that_has_always_rounded_goes_on_doing_so(tmp_path, target, monkeypatch):
     """Earlier releases stored all GRIB in float32, and their manifests lack `exact_grib`."""
     files = ever_finer(tmp_path)

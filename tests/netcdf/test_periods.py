@@ -92,6 +92,7 @@ def test_one_month_of_several_is_not_bounded_by_them_all(tmp_path, target, way):
         assert "Left out bounds of 'time'" in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "size"),
     [

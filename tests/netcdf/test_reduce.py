@@ -372,6 +372,7 @@ def test_the_command_carries_its_flags_over_to_an_append(tmp_path):
 # Keeping a store current
 
 
+@pytest.mark.slow
 def test_a_scheduled_append_adds_each_month_once_whole_and_reads_few_old_files(tmp_path, reads):
     whole = maps(0, 160).astype("f8") / 7
     files = save_all(cut(whole, 40, 91, 110, 125), tmp_path)

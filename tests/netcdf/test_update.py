@@ -13,8 +13,10 @@ from beam_io import InvalidArgument, SchemaConflict, TargetConflict
 from beam_io.cli.main import main
 from beam_io.limits import LIMITS
 from beam_io.netcdf.read.lazy_variables import FileVariable
-from tests.support import climate, command, repositories, serial, slow
+from tests.support import climate, command, repositories, serial
 from tests.support.climate import assert_equal, maps
+
+pytestmark = pytest.mark.slow
 
 BOTH = ("tas", "pr")
 
@@ -98,7 +100,6 @@ def test_one_commit_overwrites_and_appends_and_reads_and_writes_no_more(archive,
     assert main(["verify", str(archive.target)]) == 0
 
 
-@pytest.mark.slow
 def test_an_unchanged_remote_file_is_not_downloaded(archive, server):
     def update():
         urls = server.urls(sorted(archive.folder.glob("*.nc")))
@@ -135,7 +136,6 @@ def test_final_files_displace_a_listed_preliminary_one_with_overlap(archive):
     assert archive.is_current()
 
 
-@pytest.mark.slow
 def test_a_reissue_that_loses_every_step_is_weighed_only_once(archive):
     archive.put("prelim", issue(0, 3))
     archive.update()
@@ -147,7 +147,6 @@ def test_a_reissue_that_loses_every_step_is_weighed_only_once(archive):
     assert archive.is_current(overlap="first")
 
 
-@pytest.mark.slow
 def test_a_final_file_that_was_off_the_list_for_a_while_takes_its_steps_back(archive):
     archive.put("prelim", issue(0, 3))
     archive.update()
@@ -162,7 +161,6 @@ def test_a_final_file_that_was_off_the_list_for_a_while_takes_its_steps_back(arc
     archive.holds(final)
 
 
-@pytest.mark.slow
 def test_another_overlap_gives_the_shared_steps_to_the_other_file(archive):
     first, second = archive.put("a", issue(0, 4)), archive.put("b", issue(2, 4, version=1))
     archive.update(overlap="first")
@@ -172,7 +170,6 @@ def test_another_overlap_gives_the_shared_steps_to_the_other_file(archive):
     assert archive.is_current(overlap="last")
 
 
-@pytest.mark.slow
 def test_the_mean_of_the_current_month_follows_its_days(archive):
     def update():
         files = serial.Pipeline().create(sorted(map(str, archive.folder.glob("*.nc"))))
@@ -217,7 +214,6 @@ def test_a_file_may_go_back_to_the_very_version_that_it_had(archive):
     archive.holds(original)
 
 
-@pytest.mark.slow
 def test_a_window_that_moves_on_leaves_its_past_in_the_store(archive):
     windows = []
     for version, start in enumerate((0, 2, 6)):
@@ -244,7 +240,6 @@ def test_a_reissue_that_withdraws_values_is_refused(archive, reissue, lost):
     assert 'if_exists="replace"' in message
 
 
-@pytest.mark.slow
 def test_a_reissue_without_any_step_is_refused(archive):
     archive.put("a", issue(0, 3))
     archive.update()
@@ -263,7 +258,6 @@ def test_steps_in_a_gap_or_before_the_first_are_refused_unless_gaps_are_filled(a
     archive.holds(issue(0, 8))
 
 
-@pytest.mark.slow
 def test_a_file_that_grows_into_its_neighbour_needs_a_choice(archive):
     archive.put("a", issue(0, 3))
     second = archive.put("b", issue(3, 3))
@@ -274,7 +268,6 @@ def test_a_file_that_grows_into_its_neighbour_needs_a_choice(archive):
     archive.holds(longer, second)
 
 
-@pytest.mark.slow
 def test_overlap_first_gives_the_store_that_one_job_would(archive):
     first = archive.put("a", issue(0, 4))
     archive.update(overlap="first")
@@ -321,7 +314,6 @@ def test_each_variable_may_have_its_own_files(archive):
     archive.holds(*first, longer, late)
 
 
-@pytest.mark.slow
 def test_a_patch_of_one_variable_takes_no_steps_from_the_others(archive):
     whole = archive.put("a", issue(0, 4, names=BOTH))
     archive.update()
@@ -333,7 +325,6 @@ def test_a_patch_of_one_variable_takes_no_steps_from_the_others(archive):
     archive.holds(whole, patch)
 
 
-@pytest.mark.slow
 def test_a_reissue_takes_the_stores_encoding_or_is_refused(archive):
     packing = {"dtype": "i2", "scale_factor": 0.125, "add_offset": 250.0, "_FillValue": -999}
     archive.put("a", issue(0, 3), tas=packing)
@@ -348,7 +339,6 @@ def test_a_reissue_takes_the_stores_encoding_or_is_refused(archive):
     assert "'tas' has units" in archive.refusal()
 
 
-@pytest.mark.slow
 def test_times_that_a_float_cannot_hold_exactly_are_found_again(archive):
     days = {"units": "days since 1800-01-01", "dtype": "f8"}
     archive.put("a", issue(0, 7, freq="7min"), time=days)
@@ -361,7 +351,6 @@ def test_times_that_a_float_cannot_hold_exactly_are_found_again(archive):
     archive.holds(reissue.assign_coords(time=before))
 
 
-@pytest.mark.slow
 def test_a_static_variable_may_be_reissued_but_not_changed(archive):
     height = maps(0, 1).tas.isel(time=0, drop=True).to_dataset(name="height")
     steps = archive.put("a", issue(0, 3))
@@ -374,7 +363,6 @@ def test_a_static_variable_may_be_reissued_but_not_changed(archive):
     assert "one value of 'height' for all steps" in archive.refusal()
 
 
-@pytest.mark.slow
 def test_without_a_coordinate_new_files_are_added_and_changed_ones_refused(archive):
     first = archive.put("a", issue(0, 3).drop_vars("time"))
     archive.update(concat_dim="time")
@@ -386,7 +374,6 @@ def test_without_a_coordinate_new_files_are_added_and_changed_ones_refused(archi
 
 
 @pytest.mark.parametrize("kind", ["scalar", "auxiliary", "falling"])
-@pytest.mark.slow
 def test_steps_are_found_by_any_coordinate_that_orders_files(archive, kind):
     def step(at, version):
         dataset = issue(2 * at, 2, version)
@@ -405,7 +392,6 @@ def test_steps_are_found_by_any_coordinate_that_orders_files(archive, kind):
     np.testing.assert_array_equal(repositories.dataset(archive.target).tas, expected.tas)
 
 
-@pytest.mark.slow
 def test_groups_bounds_and_labels_are_overwritten_in_any_calendar(archive):
     def put(name, start, steps, version):
         edges = xr.date_range("2000-02-27", periods=start + steps + 1, calendar="360_day")[start:]
@@ -439,7 +425,6 @@ def test_update_is_refused_where_it_cannot_be_one_commit(archive, target):
         beam_io.WriteToAnnDataZarr(target, if_exists="update", icechunk=True)
 
 
-@pytest.mark.slow
 def test_the_command_finds_the_repository_and_updates_it(archive):
     archive.put("a", issue(0, 3))
     created = archive.update()
@@ -450,7 +435,7 @@ def test_the_command_finds_the_repository_and_updates_it(archive):
     archive.holds(grown)
 
 
-@pytest.mark.parametrize("seed", [1, *(slow(seed) for seed in (2, 3))])
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_any_sequence_of_updates_gives_what_xarray_does(archive, monkeypatch, seed):
     """Files are reissued, grow, arrive and are overridden, under any chunks and either route."""
     random = np.random.default_rng(seed)

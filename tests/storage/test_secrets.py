@@ -110,6 +110,7 @@ def test_a_session_reaches_no_reference(tmp_path, server, session, cached):
     assert_hidden(target.read_text() + repr(serial.open_one(url).encoding))
 
 
+@pytest.mark.slow
 def test_wrong_usage_prints_no_secret():
     stray = "--storage_options", f'{{"secret": "{FRONT}"}}', f"https://h/b.nc?sig={BACK}"
     refused = beam_io("netcdf", "a.nc", "--target", "t", *stray, status=2)

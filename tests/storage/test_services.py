@@ -137,6 +137,7 @@ def test_an_archived_object_is_refused_before_any_download(archive, server, s3, 
         assert serial.pinned(["s3://bucket/f0.nc"], True, storage_options=s3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [
@@ -158,6 +159,7 @@ def test_a_store_that_refuses_botocores_checksums_gets_the_remedy(server, s3, an
     open_folder(Location.of("s3://bucket/out", s3 | remedy)).put("key", b"data")
 
 
+@pytest.mark.slow
 def test_a_job_passes_the_remedy_on(server, s3, target):
     def before(request):
         request.extra_headers = {"x-amz-storage-class": "GLACIER"}

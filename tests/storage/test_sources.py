@@ -41,6 +41,7 @@ def large(tmp_path, monkeypatch):
     return Archive.make("netcdf", tmp_path / "in", count=1, large=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("if_match", [True, False])
 def test_a_source_replaced_at_any_request_never_mixes(
     kind, tmp_path, server, monkeypatch, if_match
@@ -114,6 +115,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
 def test_a_passing_fault_is_retried_and_a_lasting_one_stops_the_job(
     archive, server, target, monkeypatch, fault
@@ -293,6 +295,7 @@ def test_any_fsspec_filesystem_is_a_source_and_a_target(archive, tmp_path):
     archive.assert_stored(f"{root}/out.zarr")
 
 
+@pytest.mark.slow
 def test_all_bad_sources_among_a_thousand_are_named_before_any_download(archive, server, target):
     statuses = {"n=17": 404, "n=500": 403, "n=999": 503}
     server.before = lambda request: setattr(
@@ -332,6 +335,7 @@ def test_max_concurrency_holds_across_workers(tmp_path, server, target, material
     assert server.most_at_once <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_with_a_cache_the_origin_is_fetched_once(kind, tmp_path, server, remote):
     archive = Archive.make(kind, tmp_path / "in", count=2, large=True)
@@ -422,6 +426,7 @@ def test_a_token_reaches_no_log_error_or_manifest(
     assert SECRET not in shown + caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_prints_no_token(archive, server, target):
     urls = [f"{url}?sig={SECRET}" for url in server.urls([*archive.files, "absent.nc"])]
     outputs = (

@@ -53,6 +53,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one_download_though_the_first_is_killed(sources, server):
     (source,) = sources()
     server.before = lambda request: setattr(

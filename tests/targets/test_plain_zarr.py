@@ -252,6 +252,7 @@ def test_an_append_killed_anywhere_leaves_the_old_store_or_the_new(archive, tmp_
         assert not (target / ".beam_io").exists()
 
 
+@pytest.mark.slow
 def test_a_replace_killed_anywhere_leaves_the_old_store_or_the_new(tmp_path):
     archive, options = Archive.make("netcdf", tmp_path / "in", 2), {"if_exists": "replace"}
     archive.convert(archive.files[:1], base := tmp_path / "base.zarr")
@@ -555,6 +556,7 @@ def versions(target):
     return {source.name: source.version for source in open_store(Location.of(target)).sources}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"icechunk": True}], ids=str)
 def test_an_append_of_a_touched_file_commits_only_its_version(archive, target, options):
     archive.convert(archive.files, target, **options)

@@ -45,7 +45,8 @@ def test_user_code_may_sit_between_open_and_write(tmp_path, server, target, flag
     climate.assert_equal(climate.stored(target), step(0, climate.joined(files))[1])
 
 
-@pytest.mark.parametrize("flags", [runners.THREADS, slow(runners.TWICE)], ids=["threads", "twice"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [runners.THREADS, runners.TWICE], ids=["threads", "twice"])
 def test_writing_appending_and_replacing_survive_threads_and_repeats(kind, tmp_path, target, flags):
     archive = Archive.make(kind, tmp_path)
     options = archive.small_chunks | ({"qc": True} if kind == "h5ad" else {})

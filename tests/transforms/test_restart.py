@@ -37,6 +37,7 @@ def forgetful(archive, writer):
     return serial.Forgetful().create(list(map(str, archive.files))) | archive.opener() | writer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("icechunk", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options"),
