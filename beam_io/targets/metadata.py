@@ -136,6 +136,9 @@ def _for_xarray(codec: Codec, array: ArraySpec) -> dict[str, JSON]:
         return {"_FillValue": base64.b64encode(fill).decode()}
     if isinstance(fill, complex):
         return {"_FillValue": [packed(fill.real), packed(fill.imag)]}
+    if array.dtype.kind == "u" and array.attrs.get("_Unsigned") == "false":
+        # xarray cannot open the store unless this number fits the signed type.
+        fill = np.array(fill, array.dtype).astype(f"i{array.dtype.itemsize}").item()
     return {"_FillValue": packed(fill) if isinstance(fill, float) else fill}
 
 

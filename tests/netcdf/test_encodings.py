@@ -1,6 +1,7 @@
 """Each file is decoded by its own encoding, and the store gets one that holds them all."""
 
 import cftime
+import netCDF4
 import numcodecs
 import numpy as np
 import pandas as pd
@@ -416,3 +417,23 @@ def test_keepbits_makes_and_unmakes_no_missing_or_invalid_value(tmp_path, target
     file = raw_file(tmp_path / "a.nc", 0, numbers, attrs)
     serial.netcdf([file], target, encoding={"v": {"keepbits": 2}})
     np.testing.assert_array_equal(zarr.open_group(target)["v"][:], [*numbers[:-1], 2])
+
+
+@pytest.mark.parametrize("zarr_format", [3, slow(2)])
+@pytest.mark.parametrize("dtype", ["u1", slow("u2")])
+def test_unsigned_numbers_that_are_meant_as_signed_open_in_xarray(tmp_path, dtype, zarr_format):
+    fill = np.iinfo(dtype).max
+    files = [tmp_path / "0.nc", tmp_path / "1.nc"]
+    for number, path in enumerate(files):
+        with netCDF4.Dataset(path, "w") as file:
+            file.createDimension("time", None)
+            file.createVariable("time", "i4", "time")[:] = 3 * number + np.arange(3)
+            variable = file.createVariable("v", dtype, "time", fill_value=fill)
+            variable[:] = [1, fill - 1, fill]
+            variable._Unsigned = "false"
+    store, copy = tmp_path / "store.zarr", tmp_path / "copy.zarr"
+    for file in files:
+        serial.netcdf([file], store, zarr_format=zarr_format, if_exists="append")
+    serial.netcdf([store], copy, zarr_format=zarr_format)
+    for path in (store, copy):
+        np.testing.assert_array_equal(xr.open_zarr(path).v, [1, -2, np.nan] * 2)

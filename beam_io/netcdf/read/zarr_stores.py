@@ -182,7 +182,7 @@ def _variable(array: Array) -> RawVariable:
         attrs, dtype = attrs | _as_counts(dtype), np.dtype(np.int64)
     else:
         try:
-            fill = _fill_value(array, attrs.pop("_FillValue", None))
+            fill = _fill_value(array, attrs.pop("_FillValue", None), attrs.get("_Unsigned"))
         except (ValueError, TypeError, OverflowError, struct.error):
             return unsupported("a _FillValue that is not of its type")
         attrs |= {} if fill is None else {"_FillValue": fill}
@@ -200,7 +200,7 @@ def _as_counts(dtype: np.dtype) -> dict[str, object]:
     return attrs | {"units": units, "calendar": "proleptic_gregorian"}
 
 
-def _fill_value(array: Array, attribute: Any) -> object:
+def _fill_value(array: Array, attribute: Any, unsigned: object) -> object:
     """Returns the stored value that stands for a missing one, or None.
 
     In Zarr 2 that is the array's fill value. In Zarr 3 the fill value only says what unwritten
@@ -217,6 +217,8 @@ def _fill_value(array: Array, attribute: Any) -> object:
         fill = _float(fill)
     elif dtype.kind == "S":
         fill = base64.b64decode(fill)
+    elif dtype.kind == "u" and unsigned == "false" and fill < 0:
+        fill = np.array(fill, f"i{dtype.itemsize}").astype(dtype)
     if dtype.kind in "OS":
         return bytes(fill) if dtype.kind == "S" else str(fill)
     return dtype.type(fill)
