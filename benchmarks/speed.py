@@ -84,6 +84,7 @@ def _bucket(folder: Path) -> Iterator[tuple[str, str, Callable[[], None]]]:
             AWS_EC2_METADATA_DISABLED="true",
         ),
     ):
+        s3fs.S3FileSystem.clear_instance_cache()  # Or zarr would ask an earlier job's server.
         fs = s3fs.S3FileSystem(use_listings_cache=False, **options)
         for name in ("sources", "stores"):
             fs.mkdir(name)
