@@ -51,7 +51,7 @@ def run_part(part: str, jobs: Collection[str], effort: Effort) -> Iterator[tuple
         case "shapes":
             for name in (name for name in everyday.OTHER_SHAPES if name in jobs):
                 print(name, flush=True)
-                yield name, everyday.compare(name, effort, everyday.OTHER_SHAPES)
+                yield name, everyday.compare(name, everyday.OTHER_SHAPES[name], effort)
         case "buckets":
             yield from buckets.buckets()
         case "clusters":

@@ -19,5 +19,8 @@ JOBS = {
     **{n: Comparison(partial(speed.compare, n), job.goal) for n, job in speed.JOBS.items()},
     "references": Comparison(references.compare, references.GOAL),
     **{n: Comparison(partial(cells.compare, n), goal) for n, goal in cells.GOALS.items()},
-    **{n: Comparison(partial(everyday.compare, n), job.goal) for n, job in everyday.JOBS.items()},
+    **{
+        n: Comparison(partial(everyday.compare, n, job), job.goal)
+        for n, job in everyday.JOBS.items()
+    },
 }

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class Job:
     peer: str = "xarray + dask"
     zarrs_helps: bool = True
     """Whether the peer is faster with the zarrs codecs. It is not where it writes little."""
+    bare_fits: bool = True
+    """Whether its bare script, if it has one, can read these inputs. Each knows one shape alone."""
 
     def inputs(self, scale: float) -> Path:
         """Returns the folder of inputs, which is written on first use."""
@@ -86,7 +88,7 @@ JOBS = {
 }
 
 OTHER_SHAPES = {
-    name: replace(JOBS[name], make_inputs=make_inputs)
+    name: replace(JOBS[name], make_inputs=make_inputs, bare_fits=False)
     for name, make_inputs in {
         "monthly": other_shapes.packed_months,
         "rolling": other_shapes.packed_months,
@@ -111,14 +113,13 @@ def scaling(name: str) -> dict[str, Any]:
     return results
 
 
-def compare(name: str, effort: Effort, jobs: Mapping[str, Job] = JOBS) -> dict[str, Any]:
+def compare(name: str, job: Job, effort: Effort) -> dict[str, Any]:
     """Times the job through beam-io, and through its peer with and without zarrs."""
-    job = jobs[name]
     folder = job.inputs(effort.scale)
     peer = [sys.executable, "-m", "benchmarks.everyday.peers", name, folder, TARGET]
     peers = [(f"{job.peer}, zarrs", [*peer, "zarrs"]), (job.peer, peer)]
     commands = {OURS: job.command(folder)} | dict(peers if job.zarrs_helps else peers[::-1])
-    if name in bare.SCRIPTS and jobs is JOBS:  # A bare script knows one shape alone.
+    if name in bare.SCRIPTS and job.bare_fits:
         commands[BARE] = [sys.executable, "-m", bare.__name__, name, folder, TARGET]
     sample = _sample_cells if job.arguments.startswith("h5ad") else _sample_maps
     return take_turns(commands, folder, effort, sample, same=_close)

@@ -91,6 +91,14 @@ def catalogue(out: Path, scale: float) -> None:
             write_maps(path, name, hours, weather(random, 12, 36, 72), packed=False)
 
 
+def packed_to_its_range(dims: tuple[str, ...], values: np.ndarray) -> xr.Variable:
+    """Returns a variable that is stored as int16, scaled from its least value to its greatest."""
+    low, high = float(values.min()), float(values.max())
+    packing = {"scale_factor": (high - low) / 65_532, "add_offset": (high + low) / 2}
+    packing |= {"dtype": "i2", "_FillValue": -32767}
+    return xr.Variable(dims, values, {"units": "K"}, packing)
+
+
 def classic(out: Path, scale: float) -> None:
     """Monthly netCDF3 files of three record variables, each packed to its own range."""
     maps = weather(np.random.default_rng(0), 160, 181, 360)
@@ -101,10 +109,7 @@ def classic(out: Path, scale: float) -> None:
         dataset.time.encoding = {"units": "hours since 1900-01-01", "dtype": "i4"}
         for at, name in enumerate(("t2m", "d2m", "skt")):
             values = maps[(number + 7 * at) % 30 :][: len(steps)] + np.float32(number / 7)
-            low, high = float(values.min()), float(values.max())
-            packing = {"scale_factor": (high - low) / 65_532, "add_offset": (high + low) / 2}
-            packing |= {"dtype": "i2", "_FillValue": -32767}
-            dataset[name] = xr.Variable(tuple(coords), values, {"units": "K"}, packing)
+            dataset[name] = packed_to_its_range(tuple(coords), values)
         path = out / f"surface_{month:%Y%m}.nc"
         dataset.to_netcdf(path, format="NETCDF3_64BIT", unlimited_dims="time")
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from benchmarks.everyday.maps import packed_to_its_range
 from benchmarks.everyday.samples import count_matrix
 from benchmarks.inputs import weather, write_maps
 
@@ -40,10 +41,7 @@ def classic_days(out: Path, scale: float) -> None:
         dataset.time.encoding = {"units": "hours since 1900-01-01", "dtype": "i4"}
         for at, name in enumerate("tuvqz"):
             values = maps[(number + 7 * at) % 36 :][:4] + np.float32(number / 70)
-            low, high = float(values.min()), float(values.max())
-            packing = {"scale_factor": (high - low) / 65_532, "add_offset": (high + low) / 2}
-            packing |= {"dtype": "i2", "_FillValue": -32767}
-            dataset[name] = xr.Variable(tuple(coords), values, {"units": "K"}, packing)
+            dataset[name] = packed_to_its_range(tuple(coords), values)
         dataset.to_netcdf(out / f"levels_{day:%Y%m%d}.nc", format="NETCDF3_CLASSIC")
 
 
